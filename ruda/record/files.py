@@ -1,0 +1,128 @@
+"""Opening files to read, and replacing them so that a crash leaves the old or the new one."""
+
+import errno
+import os
+import re
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedReader
+from pathlib import Path
+from typing import IO
+
+from ruda.record.errors import RecorderError
+
+if sys.platform != "win32":
+    import fcntl
+
+FilePath = str | os.PathLike[str]
+
+_STAGING = re.compile(r"\.ruda-[0-9a-f]{12}\.tmp")
+
+
+def open_regular(path: FilePath) -> BufferedReader:
+    """Open a file to read. A pipe or a device could block for ever, so it is refused."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise RecorderError("it is not a regular file; give the path of a file")
+    return open(path, "rb")
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[Path]:
+    """Yield a temporary path, whose file takes the place of `path` if the block succeeds."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise RecorderError("it exists and is not a regular file; give the path of a file")
+    with staging(target.parent) as token:
+        temporary = staging_folder(target.parent, token) / "record"
+        yield temporary
+        publish(temporary, target)
+
+
+def publish(temporary: Path, target: Path) -> None:
+    """Make a staged file durable, and then visible as `target`."""
+    with open(temporary, "r+b") as file:
+        # A library may have made the file private; the lock file has the user's default mode.
+        with suppress(OSError):
+            shutil.copymode(target if target.exists() else temporary.with_name("lock"), temporary)
+        os.fsync(file.fileno())
+    os.replace(temporary, target)
+    _sync_folder(target.parent)
+
+
+def staging_folder(folder: Path, token: str) -> Path:
+    """Where the save with this token keeps its unfinished files."""
+    return folder / f".ruda-{token}.tmp"
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[str]:
+    """Hold a fresh staging folder inside `folder`, and yield its token.
+
+    It holds a lock that dies with the process, which tells a killed save from a running one.
+    It is a folder because the safetensors library makes temporary files of its own.
+    """
+    _make_folder(folder)
+    _remove_abandoned(folder)
+    lock = None
+    while lock is None:
+        token = os.urandom(6).hex()
+        stage = staging_folder(folder, token)
+        stage.mkdir()
+        lock = _claim(stage)
+    try:
+        yield token
+    finally:
+        lock.close()
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _claim(stage: Path) -> IO[bytes] | None:
+    """Lock a new staging folder; None if another save first took it for abandoned."""
+    try:
+        lock = open(stage / "lock", "ab")  # noqa: SIM115
+    except FileNotFoundError:
+        return None
+    _lock(lock, wait=True)
+    if (stage / "lock").exists():
+        return lock
+    lock.close()
+    return None
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for name in filter(_STAGING.fullmatch, os.listdir(folder)):
+        with suppress(OSError), open(folder / name / "lock", "ab") as lock:
+            if _lock(lock, wait=False):
+                shutil.rmtree(folder / name)
+
+
+def _lock(file: IO[bytes], *, wait: bool) -> bool:
+    """False if the lock is taken, or if the file system has no locks."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return True
+    return False
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    if sys.platform != "win32":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network file systems cannot sync a folder, and say so with these codes.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+        finally:
+            os.close(descriptor)

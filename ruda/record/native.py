@@ -1,0 +1,149 @@
+"""ruda's own format: a tree in the first chunk, and the bytes of its arrays in the rest."""
+
+import io
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from ruda.record import arrays, migrations
+from ruda.record.arrays import Array, StoredArray
+from ruda.record.errors import RecorderError, attempting, brief
+from ruda.record.files import FilePath, open_regular, replacing
+from ruda.record.frames import MAX_CHUNK, FrameReader, FrameWriter
+from ruda.record.trees import MAX_DEPTH, SCALARS, Precision, check_precision, prepare
+from ruda.record.unpack import unpack
+
+# msgpack extension codes. The first three describe data that follows in chunks.
+_ARRAY, _NUMPY_SCALAR, _BYTES, _BIG_INTEGER, _TUPLE = 1, 2, 3, 4, 5
+_TUPLE_MARK = msgpack.ExtType(_TUPLE, b"")
+
+
+@dataclass(frozen=True)
+class MsgpackRecorder:
+    """Saves and loads any plain tree in ruda's format, with checksums over every byte.
+
+    Args:
+        precision: "full" keeps every dtype. "half" and "double" convert the float parameters
+            of modules, and nothing else.
+        chunk_size: the most bytes of an array that are converted and written at once.
+    """
+
+    precision: Precision = "full"
+    _: KW_ONLY
+    chunk_size: int = 2**20
+
+    def __post_init__(self) -> None:
+        check_precision(self.precision)
+        if type(self.chunk_size) is not int or not 8 <= self.chunk_size <= MAX_CHUNK:
+            raise ValueError(
+                f"chunk_size must be an int from 8 to {MAX_CHUNK}, not {self.chunk_size!r}"
+            )
+
+    def save(self, record: object, path: FilePath) -> None:
+        """Write a tree, or an object with `to_tree()`. On failure, `path` is as it was."""
+        with attempting(f"save {os.fspath(path)!r}"):
+            tree = prepare(record, self.precision)
+            with replacing(path) as temporary, open(temporary, "wb") as file:
+                self._write(tree, file)
+
+    def load(self, path: FilePath) -> Any:
+        """Read and verify a file, and return its plain tree."""
+        with attempting(f"load {os.fspath(path)!r}"), open_regular(path) as file:
+            return _read(file)
+
+    def dumps(self, record: object) -> bytes:
+        """The bytes that `save` writes."""
+        with attempting("encode the record"):
+            file = io.BytesIO()
+            self._write(prepare(record, self.precision), file)
+            return file.getvalue()
+
+    def loads(self, data: bytes) -> Any:
+        """The plain tree in the bytes of a file."""
+        with attempting("decode the record"):
+            return _read(io.BytesIO(data))
+
+    def _write(self, tree: Any, file: io.BufferedIOBase) -> None:
+        pending: list[StoredArray] = []
+        try:
+            header = msgpack.packb(_encode(tree, pending), unicode_errors="surrogatepass")
+            if len(header) > MAX_CHUNK:
+                raise ValueError("more than 4 GiB")
+        except ValueError as error:
+            raise RecorderError(
+                f"its strings and numbers are too large ({error}); keep them in arrays or bytes"
+            ) from error
+        writer = FrameWriter(file, migrations.current_version())
+        writer.write(header)
+        for stored in pending:
+            for chunk in stored.chunks(self.chunk_size):
+                writer.write(chunk)
+
+
+def _encode(node: Any, pending: list[StoredArray]) -> Any:
+    """The header's form of a node. Its arrays are appended to `pending`."""
+
+    def defer(code: int, stored: StoredArray) -> Any:
+        pending.append(stored)
+        return msgpack.ExtType(code, msgpack.packb([stored.dtype.name, stored.array.shape]))
+
+    match node:
+        case dict():
+            return {key: _encode(item, pending) for key, item in node.items()}
+        case list():
+            return [_encode(item, pending) for item in node]
+        case tuple():
+            return [_TUPLE_MARK, *(_encode(item, pending) for item in node)]
+        case StoredArray():
+            return defer(_ARRAY, node)
+        case np.generic():
+            return defer(_NUMPY_SCALAR, StoredArray(np.asarray(node), node.dtype, ""))
+        case bytes():
+            return defer(_BYTES, StoredArray(np.frombuffer(node, np.uint8), np.dtype("uint8"), ""))
+        case int() if not -(2**63) <= node < 2**64:
+            digits = node.to_bytes(node.bit_length() // 8 + 1, "little", signed=True)
+            return msgpack.ExtType(_BIG_INTEGER, digits)
+    return node
+
+
+def _read(file: io.BufferedIOBase) -> Any:
+    reader = FrameReader(file)
+    migrations.check_version(reader.version)
+    tree = _decode(unpack(reader.read()), reader, 0)
+    reader.finish()
+    return migrations.migrate(tree, reader.version)
+
+
+def _decode(node: Any, reader: FrameReader, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise RecorderError(f"it is nested more than {MAX_DEPTH} deep, so ruda did not write it")
+    if type(node) in SCALARS:
+        return node
+    if type(node) is dict:
+        return {key: _decode(item, reader, depth + 1) for key, item in node.items()}
+    if type(node) is list:
+        if node and node[0] == _TUPLE_MARK:
+            return tuple(_decode(item, reader, depth + 1) for item in node[1:])
+        return [_decode(item, reader, depth + 1) for item in node]
+    code = node.code if type(node) is msgpack.ExtType else None
+    if code == _BIG_INTEGER:
+        return int.from_bytes(node.data, "little", signed=True)
+    if code in (_ARRAY, _NUMPY_SCALAR, _BYTES):
+        array = _read_array(unpack(node.data), reader)
+        if code == _ARRAY:
+            return array
+        return array.tobytes() if code == _BYTES else array[()]
+    raise RecorderError(f"it holds the unknown value {brief(node)}, so ruda did not write it")
+
+
+def _read_array(description: Any, reader: FrameReader) -> Array:
+    if type(description) is not list or len(description) != 2:
+        raise RecorderError(f"{brief(description)} is not a dtype and a shape")
+    dtype, shape = arrays.dtype_named(description[0]), description[1]
+    reader.require(arrays.element_count(shape) * dtype.itemsize)
+    array = np.empty(shape, dtype)
+    reader.fill(arrays.byte_view(array))
+    return arrays.swap_if_big_endian(array)

@@ -1,0 +1,87 @@
+"""What a plain tree may hold, and how a record becomes one."""
+
+from collections import OrderedDict
+from typing import Any, Literal
+
+import numpy as np
+
+from ruda.record.arrays import DTYPE_NAMES, StoredArray, dtype_named
+from ruda.record.errors import RecorderError, attempting, brief
+
+Precision = Literal["full", "half", "double"]
+
+MAX_DEPTH = 100
+SCALARS = (type(None), bool, int, float, str, bytes)
+# bfloat16 is already half the size, and float16 would only cut its range.
+_CONVERSIONS: dict[str, dict[str, str]] = {
+    "full": {},
+    "half": {"float32": "float16", "float64": "float16"},
+    "double": {"float16": "float64", "bfloat16": "float64", "float32": "float64"},
+}
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Refuse a setting that is not one of its choices."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_precision(precision: object) -> None:
+    """Refuse an unknown precision setting."""
+    check_choice("precision", precision, tuple(_CONVERSIONS))
+
+
+def prepare(record: object, precision: Precision, layout: str | None = None) -> Any:
+    """Check a record and return its plain tree, with a `StoredArray` for each array.
+
+    With a `layout`, an object's `to_foreign_tree` is preferred to its `to_tree`.
+    """
+
+    def walk(node: Any, path: str, depth: int, in_params: bool) -> Any:
+        kind = type(node)
+        if depth > MAX_DEPTH:
+            raise RecorderError(
+                f"{brief(path)} is nested more than {MAX_DEPTH} deep; does it contain itself?"
+            )
+        if kind in SCALARS:
+            return node
+        if kind in (np.ndarray, np.memmap) or isinstance(node, np.generic):
+            name = node.dtype.name
+            if name not in DTYPE_NAMES:
+                raise RecorderError(
+                    f"{brief(path)} has dtype {node.dtype}; "
+                    f"convert it to one of {', '.join(DTYPE_NAMES)}"
+                )
+            if isinstance(node, np.generic):
+                return node
+            with attempting(f"store {brief(path)}"):
+                dtype = dtype_named(_CONVERSIONS[precision].get(name, name) if in_params else name)
+            return StoredArray(np.asarray(node), dtype, path)
+        if kind in (list, tuple):
+            return kind(
+                walk(item, f"{path}.{index}", depth + 1, in_params)
+                for index, item in enumerate(node)
+            )
+        if kind in (dict, OrderedDict):
+            is_module = type(node.get("kind")) is str and node["kind"] == "module"
+            for key in node:
+                if type(key) is not str:
+                    raise RecorderError(
+                        f"{brief(path)} has the key {brief(key)}; keys must be of type str"
+                    )
+            return {
+                key: walk(
+                    item, f"{path}.{key}", depth + 1, key == "params" if is_module else in_params
+                )
+                for key, item in node.items()
+            }
+        if layout is not None and hasattr(kind, "to_foreign_tree"):
+            return walk(node.to_foreign_tree(layout), path, depth + 1, in_params)
+        if hasattr(kind, "to_tree"):
+            return walk(node.to_tree(), path, depth + 1, in_params)
+        raise RecorderError(
+            f"{brief(path)} is a {kind.__name__}, which is not plain data; convert it to dicts, "
+            "lists, numbers, strings and NumPy arrays, or give it a to_tree() method"
+        )
+
+    return walk(record, "record", 0, False)

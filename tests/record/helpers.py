@@ -1,0 +1,72 @@
+"""Trees, and an exact comparison of them, for the tests of every format."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+FIRST_ID, SECOND_ID = "83h0200000000", "lrfckrk4a5oj6"
+DTYPES = [
+    *(np.dtype(name) for name in ("float16", "float32", "float64", "bool")),
+    *(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    np.dtype(ml_dtypes.bfloat16),
+]
+
+
+def assert_same(actual, expected):
+    """Equal in type, dtype, shape and bits, with loaded arrays that are fresh."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_same(actual[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same(*pair)
+    elif isinstance(expected, np.ndarray):
+        assert (actual.dtype.name, actual.shape) == (expected.dtype.name, expected.shape)
+        assert actual.dtype.isnative
+        assert actual.flags.c_contiguous and actual.flags.writeable and actual.flags.owndata
+        assert actual.tobytes() == expected.astype(actual.dtype).tobytes()
+    elif isinstance(expected, float | np.generic):
+        assert np.array(actual).tobytes() == np.array(expected).tobytes()
+    else:
+        assert actual == expected
+
+
+def module_tree(values, layout="ruda", ties=None):
+    """A module tree of the arrays in `values`, with ids that count up."""
+    params = {
+        path: {"id": f"{index:012}0", "value": value}
+        for index, (path, value) in enumerate(values.items())
+    }
+    return {"kind": "module", "layout": layout, "params": params, "ties": ties or {}}
+
+
+def values_of(tree):
+    return {path: param["value"] for path, param in tree["params"].items()}
+
+
+def awkward_arrays():
+    cube = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
+    return {
+        "transposed": cube.transpose(2, 0, 1),
+        "broadcast": np.broadcast_to(np.arange(5, dtype=np.int16), (3, 2, 5)),
+        "strided": cube[::-1, 1::2, ::3],
+        "strided_vector": cube.reshape(-1)[::7],
+        "zero_d": np.array(2.5),
+        "empty": np.zeros((3, 0, 2), np.float32),
+        "big_endian": cube.astype(">f4"),
+        "special": np.array([np.nan, np.inf, -np.inf, -0.0, 1e-45], np.float32),
+        **{dtype.name: np.arange(6).reshape(2, 3).astype(dtype) for dtype in DTYPES},
+    }
+
+
+def run_python(*arguments):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, timeout=60
+    )
