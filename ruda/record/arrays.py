@@ -37,7 +37,8 @@ def dtype_named(name: object) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError as error:
         raise RecorderError("bfloat16 needs ml_dtypes: pip install 'ruda[bfloat16]'") from error
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: type[np.generic] = ml_dtypes.bfloat16
+    return np.dtype(bfloat16)
 
 
 def element_count(shape: Any) -> int:
@@ -78,6 +79,11 @@ class StoredArray:
     array: Array
     dtype: np.dtype[Any]
     path: str
+
+    @property
+    def nbytes(self) -> int:
+        """The size in the file."""
+        return self.array.size * self.dtype.itemsize
 
     def whole(self) -> Array:
         """The array, C-contiguous and in the stored dtype."""

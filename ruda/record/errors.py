@@ -18,9 +18,16 @@ _REMEDIES = {
     errno.EPERM: "check the permissions of the file and its folder",
     errno.EROFS: "use a folder that can be written to",
 }
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = 200
-_SHORT.maxlevel = 2
+
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring, self.maxlevel = 200, 2
+
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print an int of thousands of digits.
+        return repr(x) if x.bit_length() <= 256 else f"<int of {x.bit_length()} bits>"
 
 
 class RecorderError(Exception):
@@ -29,7 +36,7 @@ class RecorderError(Exception):
 
 def brief(value: object) -> str:
     """A `repr` that stays short and printable, whatever a file holds."""
-    return _SHORT.repr(value)
+    return _Brief().repr(value)
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:
@@ -50,3 +57,7 @@ def attempting(action: str) -> Iterator[None]:
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "check the path and the disk")
         raise RecorderError(f"cannot {action}: {error.strerror or error}; {remedy}") from error
+    except UnicodeEncodeError as error:
+        raise RecorderError(
+            f"cannot {action}: {brief(error.object)} is not valid Unicode; rename it"
+        ) from error

@@ -8,9 +8,9 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import BufferedReader
+from io import BufferedReader, BufferedWriter, FileIO
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ruda.record.errors import RecorderError
 
@@ -19,6 +19,7 @@ if sys.platform != "win32":
 
 FilePath = str | os.PathLike[str]
 
+_WRITEBACK_BYTES = 2**23
 _STAGING = re.compile(r"\.ruda-[0-9a-f]{12}\.tmp")
 
 
@@ -39,6 +40,24 @@ def replacing(path: FilePath) -> Iterator[Path]:
         temporary = staging_folder(target.parent, token) / "record"
         yield temporary
         publish(temporary, target)
+
+
+class EagerWriter(BufferedWriter):
+    """A new file that goes to the disk while it is written, so the final sync finds little."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(FileIO(path, "wb"))
+        self._sent = self._written = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self._written += count
+        if self._written - self._sent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # On pages that are still dirty, this hint starts their write and does not wait.
+            with suppress(OSError):
+                os.posix_fadvise(self.fileno(), self._sent, 0, os.POSIX_FADV_DONTNEED)
+            self._sent = self._written
+        return count
 
 
 def publish(temporary: Path, target: Path) -> None:

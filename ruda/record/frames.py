@@ -20,6 +20,11 @@ _WORD = struct.Struct(">BI")
 _CHECKSUM = struct.Struct(">BQ")
 
 
+def bin_header(length: int) -> bytes:
+    """What goes before `length` bytes to make them a msgpack value."""
+    return _WORD.pack(_BIN32, length)
+
+
 class FrameWriter:
     """Writes the preamble, and then one chunk for each call of `write`."""
 
@@ -30,7 +35,7 @@ class FrameWriter:
 
     def write(self, payload: bytes | memoryview) -> None:
         """Append a chunk of at most `MAX_CHUNK` bytes."""
-        self._file.write(_WORD.pack(_BIN32, len(payload)))
+        self._file.write(bin_header(len(payload)))
         self._write_checked(payload)
 
     def _write_checked(self, payload: bytes | memoryview) -> None:
@@ -48,10 +53,7 @@ class FrameReader:
         self._size = file.seek(0, io.SEEK_END)
         file.seek(0)
         if not MAGIC.startswith(file.read(len(MAGIC))):
-            raise RecorderError(
-                "it does not start as a ruda record does; "
-                "ruda.record.load_any reads Burn and safetensors files too"
-            )
+            raise RecorderError(f"it is not a ruda record, or its start is damaged; {RESTORE}")
         word = self._read(_WORD.size)
         self._verify(MAGIC + word)
         self.version: int = _WORD.unpack(word)[1]

@@ -8,10 +8,10 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from ruda.record import arrays, migrations
+from ruda.record import arrays, formats, migrations
 from ruda.record.arrays import Array, StoredArray
 from ruda.record.errors import RecorderError, attempting, brief
-from ruda.record.files import FilePath, open_regular, replacing
+from ruda.record.files import EagerWriter, FilePath, open_regular, replacing
 from ruda.record.frames import MAX_CHUNK, FrameReader, FrameWriter
 from ruda.record.trees import MAX_DEPTH, SCALARS, Precision, check_precision, prepare
 from ruda.record.unpack import unpack
@@ -46,7 +46,7 @@ class MsgpackRecorder:
         """Write a tree, or an object with `to_tree()`. On failure, `path` is as it was."""
         with attempting(f"save {os.fspath(path)!r}"):
             tree = prepare(record, self.precision)
-            with replacing(path) as temporary, open(temporary, "wb") as file:
+            with replacing(path) as temporary, EagerWriter(temporary) as file:
                 self._write(tree, file)
 
     def load(self, path: FilePath) -> Any:
@@ -110,6 +110,7 @@ def _encode(node: Any, pending: list[StoredArray]) -> Any:
 
 
 def _read(file: io.BufferedIOBase) -> Any:
+    formats.refuse_other(file.read(formats.HEAD_SIZE), "ruda")
     reader = FrameReader(file)
     migrations.check_version(reader.version)
     tree = _decode(unpack(reader.read()), reader, 0)

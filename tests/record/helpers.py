@@ -1,10 +1,12 @@
 """Trees, and an exact comparison of them, for the tests of every format."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import ml_dtypes
+import msgpack
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
@@ -70,3 +72,33 @@ def run_python(*arguments):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, timeout=60
     )
+
+
+def burn_file(item, float_type="f32", int_type="i32"):
+    metadata = {"float": float_type, "int": int_type, "version": "0.13.2"}
+    return msgpack.packb({"metadata": metadata, "item": item, "_b": []})
+
+
+def burn_tensor(values, dtype="F32"):
+    array = np.array(values, "<f4")
+    return {"bytes": array.tobytes(), "shape": list(array.shape), "dtype": dtype}
+
+
+def optimizer_tree(state, rule=None, **extra):
+    entry = {"version": 1, "rank": 1, "rule": rule, "path": None, "state": state, **extra}
+    return {"kind": "optimizer", "states": {FIRST_ID: entry}}
+
+
+def safetensors_file(header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+class Layered:
+    """Stands for a module, which chooses its own form for each layout."""
+
+    def to_tree(self):
+        raise AssertionError("a foreign recorder must ask for the foreign tree")
+
+    def to_foreign_tree(self, layout):
+        return module_tree({layout: np.ones(1)}, layout)

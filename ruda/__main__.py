@@ -1,0 +1,43 @@
+"""The `ruda` command."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from ruda.record import RecorderError, load_any
+from ruda.record.listing import lines, printable
+from ruda.record.loading import format_of
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="ruda")
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = "list and verify a ruda, Burn or safetensors file"
+    commands.add_parser("inspect", help=about, description=about).add_argument("file")
+    path = parser.parse_args(arguments).file
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        _inspect(path)
+    except RecorderError as error:
+        print(f"ruda: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would flush into the pipe again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _inspect(path: str) -> None:
+    found, tree = format_of(path), load_any(path)
+    for line in lines(tree):
+        print(line)
+    checked = "all checksums match" if found == "ruda" else "well formed; no tensor has a checksum"
+    print(f"{printable(path)}: {found} format, {checked}", flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
