@@ -8,8 +8,9 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from ruda.record import arrays, formats, migrations
-from ruda.record.arrays import Array, StoredArray
+from ruda.record import formats, migrations
+from ruda.record.array_loader import ArrayLoader
+from ruda.record.arrays import StoredArray
 from ruda.record.errors import RecorderError, attempting, brief
 from ruda.record.files import EagerWriter, FilePath, open_regular, replacing
 from ruda.record.frames import MAX_CHUNK, FrameReader, FrameWriter
@@ -113,38 +114,31 @@ def _read(file: io.BufferedIOBase) -> Any:
     formats.refuse_other(file.read(formats.HEAD_SIZE), "ruda")
     reader = FrameReader(file)
     migrations.check_version(reader.version)
-    tree = _decode(unpack(reader.read()), reader, 0)
+    loader = ArrayLoader(reader)
+    tree = _decode(unpack(reader.read()), loader, 0)
+    loader.fill()
     reader.finish()
     return migrations.migrate(tree, reader.version)
 
 
-def _decode(node: Any, reader: FrameReader, depth: int) -> Any:
+def _decode(node: Any, loader: ArrayLoader, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise RecorderError(f"it is nested more than {MAX_DEPTH} deep, so ruda did not write it")
     if type(node) in SCALARS:
         return node
     if type(node) is dict:
-        return {key: _decode(item, reader, depth + 1) for key, item in node.items()}
+        return {key: _decode(item, loader, depth + 1) for key, item in node.items()}
     if type(node) is list:
         if node and node[0] == _TUPLE_MARK:
-            return tuple(_decode(item, reader, depth + 1) for item in node[1:])
-        return [_decode(item, reader, depth + 1) for item in node]
+            return tuple(_decode(item, loader, depth + 1) for item in node[1:])
+        return [_decode(item, loader, depth + 1) for item in node]
     code = node.code if type(node) is msgpack.ExtType else None
     if code == _BIG_INTEGER:
         return int.from_bytes(node.data, "little", signed=True)
     if code in (_ARRAY, _NUMPY_SCALAR, _BYTES):
-        array = _read_array(unpack(node.data), reader)
+        array = loader.allocate(unpack(node.data))
         if code == _ARRAY:
             return array
+        loader.fill()
         return array.tobytes() if code == _BYTES else array[()]
     raise RecorderError(f"it holds the unknown value {brief(node)}, so ruda did not write it")
-
-
-def _read_array(description: Any, reader: FrameReader) -> Array:
-    if type(description) is not list or len(description) != 2:
-        raise RecorderError(f"{brief(description)} is not a dtype and a shape")
-    dtype, shape = arrays.dtype_named(description[0]), description[1]
-    reader.require(arrays.element_count(shape) * dtype.itemsize)
-    array = np.empty(shape, dtype)
-    reader.fill(arrays.byte_view(array))
-    return arrays.swap_if_big_endian(array)

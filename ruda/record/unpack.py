@@ -42,7 +42,7 @@ def unpack(data: bytes, *, max_containers: int | None = None) -> Any:
             list_hook=count,
             unicode_errors="surrogatepass",
         )
-    except msgpack.OutOfData:
+    except (msgpack.OutOfData, msgpack.BufferFull):
         raise RecorderError(f"it is truncated; {RESTORE}") from None
     except (msgpack.StackError, RecursionError):
         raise RecorderError(f"it is nested too deeply; {RESTORE}") from None

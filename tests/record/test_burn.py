@@ -14,13 +14,13 @@ from tests.record.helpers import (
     SECOND_ID,
     Layered,
     assert_same,
-    awkward_arrays,
     burn_file,
     burn_tensor,
     module_tree,
     optimizer_tree,
     values_of,
 )
+from tests.record.samples import awkward_arrays
 
 RECORDER = BurnRecorder()
 A, B, C, D = (np.array([value, value + 0.5], np.float32) for value in (9, 2, 3, 4))

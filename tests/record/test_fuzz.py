@@ -189,6 +189,11 @@ def shaped(shape, end=0):
 GREEDY_LISTS = b"\xdd\0\1\x86\xa0" * 500 + bytes(100_000)
 HOSTILE = {
     "ruda shape": (RUDA, ruda_file(array_header("float32", [2**30])), "truncated"),
+    "ruda shapes that fit only singly": (
+        RUDA,
+        ruda_file(b"\xdc\x10\0" + array_header("int8", [50_000]) * 4096, bytes(50_000)),
+        "truncated",
+    ),
     "ruda empty shape": (RUDA, ruda_file(array_header("int8", [0, 2**62, 4])), "possible shape"),
     "ruda object dtype": (RUDA, ruda_file(array_header("object", [1]), bytes(8)), "'object'"),
     "ruda chunk": (RUDA, ruda_file(b"\0")[:26] + b"\xc6\xff\xff\xff\xff", "truncated"),
@@ -205,7 +210,7 @@ HOSTILE = {
     "burn bomb": (BURN, gzip.compress(bytes(2**20)) * 500, "gunzip"),
     "safetensors shape": (SAFETENSORS, safetensors_file(shaped([2**30], 2**32)), "damaged"),
     "safetensors empty shape": (SAFETENSORS, safetensors_file(shaped([0, 2**62])), "shape"),
-    "safetensors header": (SAFETENSORS, (2**62).to_bytes(8, "little") + b"{}", "too large"),
+    "safetensors header": (SAFETENSORS, (2**62).to_bytes(8, "little") + b"{}", "damaged"),
     "safetensors deep": (SAFETENSORS, safetensors_file(b'{"a":' * 100_000), "damaged"),
     "safetensors deep metadata": (
         SAFETENSORS,

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
 from ruda.record import MsgpackRecorder, RecorderError, frames, migrations
-from tests.record.helpers import DTYPES, assert_same, awkward_arrays, module_tree, values_of
+from tests.record.helpers import assert_same, module_tree, values_of
+from tests.record.samples import DTYPES, awkward_arrays
 
 RECORDER = MsgpackRecorder()
 
@@ -197,6 +198,16 @@ def test_migrations_run_in_order_from_the_version_of_the_file(monkeypatch):
     assert RECORDER.loads(first) == [1, "to 2", "to 3"]
     assert RECORDER.loads(second) == [2, "to 3"]
     assert round_trip([3]) == [3]
+
+
+def test_large_arrays_between_small_values_round_trip_and_are_verified():
+    large = [np.full(2**19, value, np.int32) for value in (-1, -2, -3, -4)]
+    tree = [large[0], b"between", large[1], np.arange(3), large[2], np.int8(5), large[3]]
+    data = bytearray(RECORDER.dumps(tree))
+    assert_same(RECORDER.loads(data), tree)
+    data[len(data) // 3] ^= 1
+    with pytest.raises(RecorderError, match="wrong checksum"):
+        RECORDER.loads(data)
 
 
 def test_a_200_megabyte_tensor_round_trips(tmp_path):

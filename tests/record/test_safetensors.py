@@ -13,12 +13,12 @@ from ruda.record import RecorderError, SafetensorsRecorder, load_any
 from tests.record.helpers import (
     Layered,
     assert_same,
-    awkward_arrays,
     module_tree,
     optimizer_tree,
     safetensors_file,
     values_of,
 )
+from tests.record.samples import awkward_arrays
 
 RECORDER = SafetensorsRecorder()
 INDEX = "model.safetensors.index.json"
