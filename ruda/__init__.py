@@ -1,0 +1,41 @@
+"""The Burn deep-learning architecture in Python."""
+
+from .autodiff import Autodiff, Gradients, custom_gradient
+from .backend import NumpyBackend, num_threads, set_num_threads
+from .tensor import (
+    Backend,
+    Distribution,
+    Tensor,
+    concat,
+    einsum,
+    maximum,
+    minimum,
+    random_state,
+    seed,
+    set_random_state,
+    stack,
+    where,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Autodiff",
+    "Backend",
+    "Distribution",
+    "Gradients",
+    "NumpyBackend",
+    "Tensor",
+    "concat",
+    "custom_gradient",
+    "einsum",
+    "maximum",
+    "minimum",
+    "num_threads",
+    "random_state",
+    "seed",
+    "set_num_threads",
+    "set_random_state",
+    "stack",
+    "where",
+]

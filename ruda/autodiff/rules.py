@@ -1,0 +1,148 @@
+"""The gradient rules.
+
+A rule takes the output `y` and the op's arguments, on the inner backend, and returns one function
+of the output's gradient `g` for each input. The tape keeps only the functions of tracked inputs,
+and so only the tensors that those close over. The engine undoes broadcasting and casts.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..tensor import Tensor, composites, convolution, ops, random, where
+from ..tensor.dispatch import apply
+from ..tensor.linalg import contract
+from ..tensor.ops import Op
+from ..tensor.shapes import Shape
+from .tape import Patch
+
+
+def _same(g: Tensor) -> Tensor:
+    return g
+
+
+def _zero(g: Tensor) -> Tensor:
+    return g.zeros_like()
+
+
+def _share(g: Tensor, wins: Any, ties: Any) -> Tensor:
+    return where(ties, g * 0.5, where(wins, g, 0.0))
+
+
+def _power(y: Tensor, a: Any, b: Any) -> Any:
+    a, b = (x if type(x) is Tensor else Tensor.full((), x, y.backend, y.dtype) for x in (a, b))
+    # The masks keep 0⁰ and ln 0 from turning a zero gradient into NaN.
+    return (
+        lambda g: g * b * a ** where((b == 0.0) & (a == 0.0), 1.0, b - 1.0),
+        lambda g: g * y * where((a == 0.0) & (b >= 0.0), 1.0, a).log(),
+    )
+
+
+def _extreme(y: Tensor, x: Tensor, axes: Shape) -> Any:
+    def pullback(g: Tensor) -> Tensor:
+        hits = (x == y).astype(g.dtype)
+        return hits * (g / hits.sum(axes, keepdims=True))
+
+    return (pullback,)
+
+
+def _contract(y: Tensor, a: Tensor, b: Tensor, bias: Any, labels: tuple[str, str, str]) -> Any:
+    left, right, out = labels
+    return (
+        lambda g: contract(f"{out},{right}->{left}", g, b),
+        lambda g: contract(f"{left},{out}->{right}", a, g),
+        _same,
+    )
+
+
+def _normalize(
+    outputs: Any, x: Tensor, gamma: Any, beta: Any, axes: Shape, epsilon: float, center: bool
+) -> Any:
+    saved = (outputs[1] if center else None, outputs[2])
+    for_x, for_gamma = composites.NORMALIZE_BACKWARD, composites.NORMALIZE_GAMMA_BACKWARD
+    return (
+        lambda g: apply(for_x, g, x, gamma, *saved, axes=axes, epsilon=epsilon),
+        lambda g: apply(for_gamma, g, x, *saved, shape=gamma.shape, epsilon=epsilon),
+        _same,
+    )
+
+
+def _convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Any, geometry: Any) -> Any:
+    shape = x.shape
+    for_x = convolution.CONVOLUTION_INPUT_BACKWARD
+    for_weight = convolution.CONVOLUTION_WEIGHT_BACKWARD
+    return (
+        lambda g: apply(for_x, g, weight, shape=shape, geometry=geometry),
+        lambda g: apply(for_weight, g, x, shape=weight.shape, geometry=geometry),
+        lambda g: g.sum((0, *range(2, g.ndim))),
+    )
+
+
+def _by(op: Op, *saved: Any, **attrs: Any) -> tuple[Callable[[Tensor], Tensor]]:
+    """The first input's gradient is `op` applied to the output's gradient and `saved`."""
+    return (lambda g: apply(op, g, *saved, **attrs),)
+
+
+RULES: dict[Op, Callable[..., Any]] = {
+    ops.NEGATIVE: lambda y, x: (lambda g: -g,),
+    ops.ABS: lambda y, x: (lambda g: g * x.sign(),),
+    ops.SQRT: lambda y, x: (lambda g: g / (y * 2.0),),
+    ops.EXP: lambda y, x: (lambda g: g * y,),
+    ops.EXPM1: lambda y, x: (lambda g: g * (y + 1.0),),
+    ops.LOG: lambda y, x: (lambda g: g / x,),
+    ops.LOG1P: lambda y, x: (lambda g: g / (x + 1.0),),
+    ops.SIN: lambda y, x: (lambda g: g * x.cos(),),
+    ops.COS: lambda y, x: (lambda g: -g * x.sin(),),
+    ops.TANH: lambda y, x: _by(composites.TANH_BACKWARD, y),
+    ops.ERF: lambda y, x: (lambda g: g * (-x * x).exp() * (2 / math.sqrt(math.pi)),),
+    **dict.fromkeys([ops.SIGN, ops.FLOOR, ops.CEIL, ops.RINT], lambda y, x: (_zero,)),
+    ops.ADD: lambda y, a, b: (_same, _same),
+    ops.SUBTRACT: lambda y, a, b: (_same, lambda g: -g),
+    ops.MULTIPLY: lambda y, a, b: (lambda g: g * b, lambda g: g * a),
+    ops.DIVIDE: lambda y, a, b: (lambda g: g / b, lambda g: -g * (y / b)),
+    ops.POWER: _power,
+    ops.FLOOR_DIVIDE: lambda y, a, b: (_zero, _zero),
+    ops.REMAINDER: lambda y, a, b: (_same, lambda g: -g * (a // b)),
+    ops.MAXIMUM: lambda y, a, b: (
+        lambda g: _share(g, a > b, a == b),
+        lambda g: _share(g, b > a, a == b),
+    ),
+    ops.MINIMUM: lambda y, a, b: (
+        lambda g: _share(g, a < b, a == b),
+        lambda g: _share(g, b < a, a == b),
+    ),
+    ops.WHERE: lambda y, c, a, b: (None, lambda g: where(c, g, 0.0), lambda g: where(c, 0.0, g)),
+    ops.CAST: lambda y, x, dtype: (_same,),
+    ops.SUM: lambda y, x, axes: _by(ops.BROADCAST, shape=x.shape),
+    ops.MAX: _extreme,
+    ops.MIN: _extreme,
+    ops.CUMSUM: lambda y, x, axis: (lambda g: g.flip(axis).cumsum(axis).flip(axis),),
+    ops.CONTRACT: _contract,
+    ops.RESHAPE: lambda y, x, shape: _by(ops.RESHAPE, shape=x.shape),
+    ops.BROADCAST: lambda y, x, shape: (_same,),
+    ops.TRANSPOSE: lambda y, x, axes: _by(ops.TRANSPOSE, axes=tuple(map(axes.index, sorted(axes)))),
+    ops.SLICE: lambda y, x, region: (lambda g: Patch(region, g),),
+    ops.ASSEMBLE: lambda y, *parts, shape, regions: [_by(ops.SLICE, region=r)[0] for r in regions],
+    ops.WINDOWS: lambda y, x, **window: _by(ops.FOLD, shape=x.shape, **window),
+    ops.FOLD: lambda y, x, shape, **window: _by(ops.WINDOWS, **window),
+    ops.TAKE: lambda y, x, rows: _by(ops.ADD_ROWS, rows, shape=x.shape),
+    ops.ADD_ROWS: lambda y, x, rows, shape: _by(ops.TAKE, rows),
+    # A composite without a rule is differentiated through its decomposition.
+    composites.RELU: lambda y, x: _by(composites.RELU_BACKWARD, y),
+    composites.SIGMOID: lambda y, x: _by(composites.SIGMOID_BACKWARD, y),
+    composites.SOFTPLUS: lambda y, x: (lambda g: g * apply(composites.SIGMOID, x),),
+    composites.GELU: lambda y, x, **form: _by(composites.GELU_BACKWARD, x, **form),
+    composites.SOFTMAX: lambda y, x, axis: _by(composites.SOFTMAX_BACKWARD, y, axis=axis),
+    composites.LOG_SOFTMAX: lambda y, x, axis: _by(composites.LOG_SOFTMAX_BACKWARD, y, axis=axis),
+    composites.CROSS_ENTROPY: lambda ys, *xs: _by(composites.CROSS_ENTROPY_BACKWARD, *xs, *ys[1:]),
+    composites.ATTENTION_WEIGHTS: lambda y, scores, mask, scale, causal: (
+        *_by(composites.SOFTMAX_BACKWARD, y, axis=-1, scale=scale),
+        *_by(composites.SOFTMAX_BACKWARD, y, axis=-1),
+    ),
+    composites.NORMALIZE: _normalize,
+    composites.MAX_POOL: lambda ys, x, **window: _by(
+        composites.MAX_POOL_BACKWARD, ys[1], shape=x.shape, **window
+    ),
+    convolution.CONVOLUTION: _convolution,
+    random.DROPOUT: lambda ys, x, *key, p: _by(random.DROPOUT_BACKWARD, ys[1], p=p),
+}

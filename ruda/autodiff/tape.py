@@ -1,0 +1,136 @@
+"""The tape and the backward pass over it.
+
+The tape is the graph of nodes that hangs off the tensors, so it is freed with them.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..tensor import Tensor
+from ..tensor.dtypes import DType
+from ..tensor.functions import assemble, sum_to
+from ..tensor.shapes import Region, Shape
+
+_clock = itertools.count(0, -1)  # counts down, so that a heap yields the newest node first
+
+
+class Node:
+    """One tracked tensor: the nodes it was computed from, and how to reach their gradients.
+
+    `pullbacks` is one function of the gradient for each parent, or a single function that
+    returns all the parents' gradients. A leaf has no parents; a released node has None.
+    """
+
+    __slots__ = ("dtype", "is_reported", "order", "parents", "pullbacks", "shape")
+
+    def __init__(
+        self, shape: Shape, dtype: DType, parents: Sequence[Node | None] = (), pullbacks: Any = ()
+    ) -> None:
+        self.shape, self.dtype, self.order = shape, dtype, next(_clock)
+        self.parents: Sequence[Node | None] | None = parents
+        self.pullbacks = pullbacks
+        self.is_reported = not parents
+
+
+class Patch(NamedTuple):
+    """A gradient that is zero outside `region`. Many slices of one tensor then cost one buffer."""
+
+    region: Region
+    grad: Tensor
+
+
+class Gradients:
+    """What `backward` returns: the gradient of each tensor that asked with `require_grad`."""
+
+    def __init__(self, by_node: dict[Node, Tensor]) -> None:
+        self._by_node: dict[Node, Tensor] | None = by_node
+
+    def get(self, tensor: Tensor) -> Tensor | None:
+        """The gradient of `tensor`, or None."""
+        return self._live().get(self._find(tensor))
+
+    def remove(self, tensor: Tensor) -> Tensor | None:
+        """Take the gradient of `tensor` out, or return None."""
+        return self._live().pop(self._find(tensor), None)
+
+    def _find(self, tensor: Tensor) -> Any:
+        # Under nested Autodiff these gradients may belong to an inner level of the tensor.
+        while tensor._node not in self._live() and tensor.backend.is_autodiff:
+            tensor = tensor._value
+        return tensor._node
+
+    def _live(self) -> dict[Node, Tensor]:
+        if self._by_node is None:
+            raise RuntimeError(
+                "these gradients were consumed by GradientsParams.from_grads; "
+                "use from_module or from_params to take only a share"
+            )
+        return self._by_node
+
+    def _consume(self) -> None:
+        self._by_node = None
+
+    def __len__(self) -> int:
+        return len(self._live())
+
+
+def backward(root: Node, seed: Tensor, keep_tape: bool) -> dict[Node, Tensor]:
+    """The gradients of the reported nodes, given the gradient `seed` of `root`."""
+    reported: dict[Node, Tensor] = {}
+    sums: dict[Node, Tensor | None] = {root: seed}
+    patches: dict[Node, list[Patch]] = {}
+    waiting = [(root.order, root)]
+    while waiting:
+        node = heapq.heappop(waiting)[1]
+        grad = sums.pop(node)
+        if node in patches:
+            grad = _add_patches(grad, patches.pop(node), node.shape)
+        assert grad is not None
+        if node.is_reported:
+            reported[node] = grad
+        parents, pullbacks = node.parents, node.pullbacks
+        if parents is None:
+            raise RuntimeError(
+                "backward: this depends on a tensor that already ran backward and let go of its "
+                "tape; call that one as backward(keep_tape=True), or detach() it"
+            )
+        if node is root and parents and not keep_tape:
+            # Every node that no other tensor holds is now freed as the walk passes it.
+            node.parents = node.pullbacks = None
+        shares = pullbacks(grad) if callable(pullbacks) else [f and f(grad) for f in pullbacks]
+        for parent, share in zip(parents, shares):
+            if parent is None or share is None:
+                continue
+            if parent not in sums:
+                sums[parent] = None
+                heapq.heappush(waiting, (parent.order, parent))
+            if type(share) is Patch:
+                patches.setdefault(parent, []).append(share)
+                continue
+            if share.shape != parent.shape:
+                share = sum_to(share, parent.shape)
+            if share.dtype is not parent.dtype:
+                share = share.astype(parent.dtype)
+            so_far = sums[parent]
+            sums[parent] = share if so_far is None else so_far + share
+    return reported
+
+
+def _add_patches(total: Tensor | None, patches: list[Patch], shape: Shape) -> Tensor | None:
+    for group in [patches] if _are_disjoint(patches, len(shape)) else [[p] for p in patches]:
+        whole = assemble([patch.grad for patch in group], [patch.region for patch in group], shape)
+        total = whole if total is None else total + whole
+    return total
+
+
+def _are_disjoint(patches: list[Patch], rank: int) -> bool:
+    """Whether along some axis no two regions share a position."""
+    for axis in range(rank):
+        spans = sorted(sorted((r[axis][0], r[axis][-1])) for r, _ in patches if r[axis])
+        if all(before[1] < after[0] for before, after in itertools.pairwise(spans)):
+            return True
+    return False

@@ -1,0 +1,134 @@
+"""What the NumPy and CuPy backends share: each op goes to the array library or to a cached plan."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ..kernel.graph import is_fusable
+from ..kernel.plan import Signature
+from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, random
+from ..tensor.dtypes import DTypeLike
+from ..tensor.tensor import make
+
+Run = Callable[[list[Any], Sequence[float]], list[Any]]
+# The array library has no such op, or would take a hundred passes over memory.
+_ALWAYS_PLANNED = {ops.ERF, random.SAMPLE, random.DROPOUT}
+
+
+class Device(Backend):
+    """A backend whose tensors hold arrays of a library with NumPy's interface."""
+
+    _primitives: dict[Op, Callable[..., Any]]
+    # For each op that gains from a plan, the number of elements from which it does.
+    _planned_from: dict[Op, int]
+
+    def __init__(self, device: int = 0, float_dtype: DTypeLike = "float32") -> None:
+        name = type(self).__name__
+        if isinstance(device, bool) or not hasattr(device, "__index__") or device < 0:
+            raise ValueError(f"{name}: device must be a whole number from 0, got {device!r}")
+        self.device, self.float_dtype = operator.index(device), dtypes.resolve(float_dtype)
+        if not dtypes.is_float(self.float_dtype):
+            raise TypeError(f"{name}: float_dtype must be a float dtype, got {self.float_dtype}")
+
+    @property
+    def key(self) -> Hashable:
+        return self.device, self.float_dtype
+
+    def __repr__(self) -> str:
+        dtype = "" if self.float_dtype == "float32" else f", float_dtype='{self.float_dtype}'"
+        return f"{type(self).__name__}({self.device}{dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.device, self.float_dtype.name)
+
+    @abstractmethod
+    def compile(self, function: Callable[..., Any], signature: Signature) -> Run:
+        """Plan `function` for arguments like those of `signature`."""
+
+    @abstractmethod
+    def compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
+        """Run a primitive in the array library."""
+
+    def wrap(self, array: Any) -> Tensor:
+        return make(self, array, array.shape, array.dtype)
+
+    def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
+        arrays = [value._value if type(value) is Tensor else value for value in inputs]
+        if op.kind != "view" or op is ops.RESHAPE:
+            if self._gains_from_plan(op, inputs, arrays):
+                return self._apply_planned(op, inputs, attrs)
+            if dispatch.needs_widening(op, inputs):
+                return dispatch.widened(self.apply, op, inputs, attrs)
+            if op.decompose and op not in self._primitives:
+                return op.decompose(*inputs, **attrs)
+        array = self.compute(op, *arrays, **attrs)
+        return make(self, array, array.shape, array.dtype)
+
+    def _gains_from_plan(self, op: Op, inputs: Sequence[Any], arrays: list[Any]) -> bool:
+        if op in _ALWAYS_PLANNED:
+            return True
+        threshold = self._planned_from.get(op)
+        if threshold is not None:
+            for value, array in zip(inputs, arrays):
+                if value is not array and array.size >= threshold:
+                    if op is ops.RESHAPE:  # a plan only pays where the reshape has to copy
+                        return not array.flags.c_contiguous
+                    return op.kind != "elementwise" or is_fusable(op, inputs)
+        return False
+
+    def _apply_planned(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        signature, arrays, floats = _split(inputs)
+        results = _op_plan(self, op, signature, *attrs.items())(arrays, floats)
+        return self.wrap(results[0]) if len(results) == 1 else tuple(map(self.wrap, results))
+
+    def fuse(self, function: Callable[..., Sequence[Tensor]]) -> Fused:
+        return Fused(self, function)
+
+
+class Fused:
+    """A function of tensors and floats, planned once for each layout of its arguments."""
+
+    def __init__(self, device: Device, function: Callable[..., Sequence[Tensor]]) -> None:
+        self._device, self._latest = device, None
+        self._plan: Any = functools.lru_cache(maxsize=8)(
+            functools.partial(device.compile, function)
+        )
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        signature, arrays, floats = _split(arguments)
+        run = self._latest = self._plan(signature)
+        return [
+            make(self._device, array, array.shape, array.dtype) for array in run(arrays, floats)
+        ]
+
+    def __str__(self) -> str:
+        return str(getattr(self._latest, "plan", "not planned yet"))
+
+
+def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[float]]:
+    """What a plan depends on, and the arrays and floats that it takes on each run."""
+    signature: list[Any] = []
+    arrays, floats = [], []
+    for value in arguments:
+        if type(value) is Tensor:
+            arrays.append(value._value)
+            signature.append((value.shape, value.dtype, value._value.strides))
+        elif type(value) is float:
+            floats.append(value)
+            signature.append(float)
+        else:
+            signature.append(value)
+    return tuple(signature), arrays, floats
+
+
+@functools.lru_cache(maxsize=1024)
+def _op_plan(device: Device, op: Op, signature: Signature, *attrs: tuple[str, Any]) -> Run:
+    def function(*inputs: Any) -> Sequence[Tensor]:
+        result = dispatch.apply(op, *inputs, **dict(attrs))
+        return result if type(result) is tuple else (result,)
+
+    return device.compile(function, signature)

@@ -1,0 +1,84 @@
+"""The CPU backend."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..kernel.cpu import buffers
+from ..kernel.cpu.runner import CpuGraph, Runner, SweepRunner
+from ..kernel.plan import Plan, Signature
+from ..kernel.sweep import trace_sweep
+from ..tensor import Op, Tensor, composites, ops
+from ..tensor.dtypes import DType
+from ..tensor.protocol import Array, Sweep
+from .device import Device, Run
+from .primitives import primitives
+
+
+def _thresholds() -> dict[Op, int]:
+    # One plain pass is about as fast in NumPy until it is worth a second core.
+    single = [op for op in ops.PRIMITIVES.values() if op.kind == "elementwise"]
+    single += [ops.RESHAPE, ops.ASSEMBLE, ops.TAKE]
+    several = [*composites.COMPOSITES.values(), ops.SUM, ops.MAX, ops.MIN, ops.CONTRACT]
+    several += [ops.FOLD, ops.ADD_ROWS, ops.TANH]
+    several.remove(composites.CUMPROD)
+    return dict.fromkeys(single, 2**15) | dict.fromkeys(several, 2**10)
+
+
+class NumpyBackend(Device):
+    """The CPU. Devices are logical, so that code for several of them runs without a GPU."""
+
+    _primitives = primitives(np) | {composites.CUMPROD: lambda x, axis: x.cumprod(axis)}
+    _planned_from = _thresholds()
+
+    @np.errstate(all="ignore")  # inf and NaN are values, as on a GPU
+    def compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
+        return np.asarray(self._primitives[op](*arrays, **attrs))
+
+    def compile(self, function: Callable[..., Any], signature: Signature) -> Run:
+        return Runner(Plan(CpuGraph(self.float_dtype), function, signature), self.compute)
+
+    def from_numpy(self, array: Array, dtype: DType) -> Tensor:
+        copy = buffers.empty(array.shape, dtype)
+        copy[...] = array
+        return self.wrap(copy)
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        array: Array = tensor._value
+        return array
+
+    def export(self, tensor: Tensor) -> Any:
+        return tensor.numpy()
+
+    def sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
+        runner = SweepRunner(*trace_sweep(function, dtypes, scalars), len(dtypes))
+
+        def run(tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None) -> Any:
+            arrays = [tensor._value for tensor in tensors]
+            sums = runner(arrays, numbers, None if scales is None else scales._value.copy())
+            return None if sums is None else self.wrap(sums)
+
+        return run
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        if tensor._value.flags.c_contiguous:
+            return tensor
+        return self.from_numpy(tensor._value, tensor.dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return self.wrap(buffers.empty(shape, dtype))
+
+    def is_private(self, tensor: Tensor) -> bool:
+        # Each count includes the argument of getrefcount. Views refer to the array's base.
+        if sys.getrefcount(tensor._value) != 2 or not tensor._value.flags.carray:
+            return False
+        if tensor._value.base is None:
+            return True
+        return (
+            type(tensor._value.base) is np.ndarray
+            and sys.getrefcount(tensor._value.base) == 2
+            and tensor._value.base.nbytes == tensor._value.nbytes
+            and type(tensor._value.base.base) in (type(None), memoryview)
+        )

@@ -1,0 +1,6 @@
+"""From ops to machine code: a graph, its fusion into kernels, and emitters for numba and CUDA C.
+
+Nothing here is public.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Runs plans on the CPU: numba kernels on one pool of threads."""

@@ -1,0 +1,237 @@
+"""Writes a `Kernel` as the source of a numba function `kernel(args, arrays, task)`.
+
+Every value is a vector. `args` is the address of 64-bit words, whose order `launch_words` and the
+reads here share.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ...tensor import dtypes
+from ..expression import ADJACENT, FIXED, REDUCTIONS, STRIDED, Kernel, accumulator_dtype, neutral
+from ..fusion import Launch
+from ..graph import Node
+
+TASK_WORK = 2**17  # instructions on elements: a few microseconds
+MOST_TASKS = 64
+_COSTS = {"exp": 16, "log": 24, "tanh": 32, "erf": 20, "sin": 100, "cos": 100, "load": 3}
+
+
+def _number(dtype: str, value: float) -> str:
+    if math.isinf(value):
+        return f"number_{dtype}({'-' * (value < 0)}1e999)"
+    return f"number_{dtype}({value - 2**64 if value >= 2**63 else value})"
+
+
+class _Source:
+    """The text of one kernel. `at3` is the address of operand 3, and `v3` is instruction 3."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.varies, self.stages = kernel, kernel.varies(), kernel.stages()
+        self.inner = len(kernel.reduced) - 1
+        self.reduced = {axis for axis, reduced in enumerate(kernel.reduced) if reduced}
+        self.lines, self.depth = ["def kernel(args, arrays, task):"], 1
+        self.known: set[int] = set()
+        self.words = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    def read(self, name: str, reader: str = "word(args, {})", count: int = 1) -> None:
+        self.line(f"{name} = {reader.format(self.words)}")
+        self.words += count
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self.depth, known = self.depth + 1, set(self.known)
+        yield
+        self.depth, self.known = self.depth - 1, known
+
+    def read_constants(self) -> None:
+        for op, dtype, _, value in self.kernel.instructions:
+            if op == "constant":
+                self.read(f"c{value}", "real(args, {})" if "float" in dtype else "word(args, {})")
+
+    def address(self, operand: int) -> str:
+        dtype, moves, is_index = self.kernel.operands[operand]
+        terms = [
+            f"r{axis} * s{operand}_{axis}"
+            for axis in sorted(self.reduced - {self.inner})
+            if moves[axis]
+        ]
+        if moves[-1] != FIXED:
+            adjacent = 1 if is_index else dtypes.resolve(dtype).itemsize
+            terms.append(f"j * {adjacent if moves[-1] == ADJACENT else self.stride(operand)}")
+        return " + ".join([f"at{operand}", *terms])
+
+    def stride(self, operand: int) -> str:
+        return f"s{operand}_{self.inner}"
+
+    def value(self, at: int) -> str:
+        op, dtype, args, value = self.kernel.instructions[at]
+        if op == "literal":
+            return _number(dtype, value)
+        if op == "constant":
+            return f"number_{dtype}(c{value})"
+        if op in ("load", "index"):
+            move, address = self.kernel.operands[value].moves[-1], self.address(value)
+            if op == "index":
+                return f"ramp({address}, {self.stride(value) if move == STRIDED else move})"
+            return [
+                f"load_one_{dtype}({address})",
+                f"load_{dtype}({address}, stop - j)",
+                f"gather_{dtype}({address}, {self.stride(value)}, stop - j)",
+            ][move]
+        return f"{f'cast_{dtype}' if op == 'cast' else op}({', '.join(f'v{x}' for x in args)})"
+
+    def compute(self, roots: Sequence[int]) -> None:
+        for at in self.kernel.needed(roots, self.known):
+            self.line(f"v{at} = {self.value(at)}")
+            self.known.add(at)
+
+    def hoist(self, stage: int, axes: set[int]) -> None:
+        """Compute now all that is ready and does not change along `axes`."""
+        ready = [at for at, needs in enumerate(self.stages) if needs <= stage]
+        self.compute([at for at in ready if not self.varies[at] & axes])
+
+    def store(self, stores: Sequence[tuple[int, int]]) -> None:
+        self.compute([at for at, _ in stores])
+        for at, operand in stores:
+            arguments = f"v{at}, {self.address(operand)}"
+            forms = [
+                f"store_one({arguments})",
+                f"store({arguments}, stop - j)",
+                f"scatter({arguments}, {self.stride(operand)}, stop - j)",
+            ]
+            self.line(forms[self.kernel.operands[operand].moves[-1]])
+
+    def loop(self, axis: int) -> contextlib.AbstractContextManager[None]:
+        if axis == self.inner:
+            return self.block("for j in range(start, stop, LANES):")
+        return self.block(f"for r{axis} in range(n{axis}):")
+
+    def body(self) -> None:
+        """All the work for one position of the outer axes that are not reduced."""
+        operands, stores = self.kernel.operands, self.kernel.stores
+        in_passes = [s for s in stores if any(operands[s[1]].moves[axis] for axis in self.reduced)]
+        self.hoist(0, self.reduced | {self.inner})
+        with contextlib.nullcontext() if self.inner in self.reduced else self.loop(self.inner):
+            for stage in range(max(self.stages) + 1 if self.reduced else 0):
+                self.hoist(stage, self.reduced)
+                self.one_pass(stage, [s for s in in_passes if self.stages[s[0]] == stage])
+            self.store([store for store in stores if store not in in_passes])
+
+    def one_pass(self, stage: int, stores: list[tuple[int, int]]) -> None:
+        listed = enumerate(self.kernel.instructions)
+        sums = {at: x for at, x in listed if x.op in REDUCTIONS and self.stages[at] == stage + 1}
+        if not sums and not stores:
+            return
+        for at, x in sums.items():
+            self.line(f"none{at} = total{at} = {_number(accumulator_dtype(x), neutral(x))}")
+        with contextlib.ExitStack() as loops:
+            for axis in sorted(self.reduced):
+                loops.enter_context(self.loop(axis))
+            self.compute([x.args[0] for x in sums.values()])
+            self.store(stores)
+            for at, x in sums.items():
+                term = f"cast_{accumulator_dtype(x)}(v{x.args[0]})"
+                term = f"keep({term}, stop - j, none{at})" if self.inner in self.reduced else term
+                self.line(f"total{at} = {REDUCTIONS[x.op]}({term}, total{at})")
+        for at, x in sums.items():
+            across = f"{REDUCTIONS[x.op]}_lanes" if self.inner in self.reduced else ""
+            self.line(f"v{at} = cast_{x.dtype}({across}(total{at}))")
+            self.known.add(at)
+
+    def text(self) -> str:
+        return "\n".join(self.lines) + "\n"
+
+
+@functools.cache
+def launch_source(kernel: Kernel) -> str:
+    """A task takes some items. An item is a position of the outer axes and a piece of the last."""
+    source = _Source(kernel)
+    inner, line = source.inner, source.line
+    for name in ("items", "per_task", "piece", *(f"n{axis}" for axis in range(inner + 1))):
+        source.read(name)
+    for k, (_, moves, is_index) in enumerate(kernel.operands):
+        source.read(
+            f"base{k}", "word(args, {} + 1)" if is_index else "operand(args, {}, arrays)", 2
+        )
+        for axis in (axis for axis, move in enumerate(moves) if move == STRIDED):
+            source.read(f"s{k}_{axis}")
+        if not any(moves):
+            line(f"at{k} = base{k}")
+    source.read_constants()
+    # Scalars are hoisted here, since a store might alias them as far as LLVM knows.
+    source.hoist(0, set(range(inner + 1)))
+    outer = [axis for axis in range(inner) if axis not in source.reduced]
+    line(f"pieces = (n{inner} + piece - 1) // piece")
+    line("first = task * per_task")
+    line("rest, start = first // pieces, first % pieces * piece")
+    for axis in reversed(outer):
+        line(f"rest, i{axis} = rest // n{axis}, rest % n{axis}")
+    with source.block("for _ in range(first, min(first + per_task, items)):"):
+        for k, (_, moves, _) in enumerate(kernel.operands):
+            terms = [f" + i{axis} * s{k}_{axis}" for axis in outer if moves[axis]]
+            line(f"at{k} = base{k}{''.join(terms)}")
+        line(f"stop = min(start + piece, n{inner})")
+        source.body()
+        line("start += piece")
+        with contextlib.ExitStack() as carries:
+            counters = [("start", inner), *((f"i{axis}", axis) for axis in reversed(outer))]
+            for (counter, axis), (next_counter, _) in zip(counters, counters[1:]):
+                carries.enter_context(source.block(f"if {counter} >= n{axis}:"))
+                line(f"{counter}, {next_counter} = 0, {next_counter} + 1")
+    return source.text()
+
+
+def work_per_element(kernel: Kernel) -> int:
+    return sum(_COSTS.get(op, 1) for op, *_ in kernel.instructions) + 3 * len(kernel.stores)
+
+
+def launch_words(
+    launch: Launch, locate: Callable[[Node], tuple[int, int]]
+) -> tuple[list[int], int]:
+    """The words of `args` for `launch_source`, and the number of tasks."""
+    kernel, sizes = launch.kernel, launch.sizes
+    wanted = min(max(math.prod(sizes) * work_per_element(kernel) // TASK_WORK, 1), MOST_TASKS)
+    rows = math.prod(size for size, reduced in zip(sizes[:-1], kernel.reduced) if not reduced)
+    pieces = 1 if kernel.reduced[-1] else -(-wanted // rows)
+    piece = -(-sizes[-1] // (pieces * 64)) * 64
+    items = rows * -(-sizes[-1] // piece)
+    per_task = -(-items // wanted)
+    words = [items, per_task, piece, *sizes]
+    for operand, node, strides in zip(kernel.operands, launch.operands, launch.strides):
+        words += (0, node.offset) if operand.is_index else locate(node)
+        unit = 1 if operand.is_index else node.dtype.itemsize
+        words += [stride * unit for stride, move in zip(strides, operand.moves) if move == STRIDED]
+    return words + constant_words(launch.constants), -(-items // per_task)
+
+
+def constant_words(constants: Sequence[float]) -> list[int]:
+    return [np.float64(x).view(np.int64).item() if type(x) is float else int(x) for x in constants]
+
+
+@functools.cache
+def sweep_source(kernel: Kernel, tensors: int, numbers: int) -> str:
+    """A task is a range in one row of tensors. `args` has the constants, then (row, start, stop)s.
+
+    `arrays` begins with the table of `numbers` a row, the scales, and one sum for each task.
+    """
+    source = _Source(kernel)
+    source.read_constants()
+    for at, name in enumerate(("row", "start", "stop")):
+        source.line(f"{name} = word(args, {source.words + at} + task * 3)")
+    addresses = [f"data(arrays, {3 + k} + row * {tensors})" for k in range(tensors)]
+    addresses += [f"data(arrays, 0) + (row * {numbers} + {k}) * 8" for k in range(numbers)]
+    has_scale = len(kernel.operands) > len(addresses) + kernel.reduced[0]
+    addresses += ["data(arrays, 1) + row * 8"] * has_scale + ["data(arrays, 2) + task * 8"]
+    for k, address in enumerate(addresses):
+        source.line(f"at{k} = {address}")
+    source.body()
+    return source.text()

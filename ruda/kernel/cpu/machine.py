@@ -1,0 +1,65 @@
+"""Facts about this CPU, and loading machine code for it."""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+TILE_ROWS = 6  # with two vectors a row, a tile's sums take 12 of the 16 AVX2 registers
+DEPTH = 384  # steps of a contraction whose packed operand stays in the first-level cache
+
+lock = threading.RLock()
+
+
+@functools.cache
+def llvm() -> Any:
+    import llvmlite.binding
+
+    llvmlite.binding.initialize_native_target()
+    llvmlite.binding.initialize_native_asmprinter()
+    return llvmlite.binding
+
+
+@functools.cache
+def cpu() -> tuple[str, str, str]:
+    """The target triple, the CPU's name and its features."""
+    try:
+        features = llvm().get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    return llvm().get_process_triple(), llvm().get_host_cpu_name(), features
+
+
+@functools.cache
+def lanes() -> int:
+    """How many elements a kernel handles at once."""
+    return 16 if "+avx512f" in cpu()[2] else 8
+
+
+def tile_columns(itemsize: int) -> int:
+    return lanes() * 8 // itemsize
+
+
+def target_machine() -> Any:
+    triple, name, features = cpu()
+    return llvm().Target.from_triple(triple).create_target_machine(name, features, opt=3, jit=True)
+
+
+def immortal(value: Any) -> Any:
+    """`value`, never to be freed: a pool thread may still use it while Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+@functools.cache
+def _engine() -> Any:
+    engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), target_machine())
+    return immortal(engine)
+
+
+def load(code: bytes, symbol: str) -> int:
+    """Load an object file, and return the address of `symbol` in it."""
+    _engine().add_object_file(llvm().ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    address: int = _engine().get_function_address(symbol)
+    return address

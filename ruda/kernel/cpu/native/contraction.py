@@ -1,0 +1,158 @@
+"""The kernel behind every matrix product and convolution: C[m, n] = bias[n] + Σ A[m, k]·B[k, n].
+
+Offsets come from tables, so m and k may each stand for several axes with any strides. A window
+view of an image is then a valid A, and a convolution copies no patches.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+
+from ..machine import DEPTH, TILE_ROWS, tile_columns
+from . import memory
+from .intrinsics import native, operand, word
+from .vectors import I64, LANES, Vector, vector_type
+
+
+def _at(builder: Any, address: Any, index: Any, step: int) -> Any:
+    return builder.add(address, builder.mul(I64(index) if type(index) is int else index, I64(step)))
+
+
+def _tile(dtype: str, height: int) -> Any:
+    """Adds A·panel to `height` rows of one panel of C, with the sums held in registers."""
+    itemsize = np.dtype(dtype).itemsize
+    width, step = tile_columns(itemsize) // LANES, LANES * itemsize
+
+    def emit(
+        builder: Any, a: Any, rows: Any, steps: Any, depth: Any, panel: Any, *rest: Any
+    ) -> None:
+        c, c_rows, columns, start = rest  # `start` is a row to start from, or 0 to continue C
+        sources = [builder.add(a, memory.word(builder, rows, I64(i))) for i in range(height)]
+        continues, sums = builder.icmp_signed("==", start, I64(0)), {}
+
+        def places(i: int, j: int, otherwise: Any = None) -> tuple[Any, Any]:
+            row = builder.add(c, memory.word(builder, c_rows, I64(i)))
+            row = row if otherwise is None else builder.select(continues, row, otherwise)
+            return _at(builder, row, j, step), _at(builder, columns, j, -LANES)
+
+        for i, j in np.ndindex(height, width):
+            first = memory.load(builder, dtype, *places(i, j, start))
+            sums[i, j] = cgutils.alloca_once_value(builder, first.value)
+        with cgutils.for_range(builder, depth) as loop:
+            offset, row = (
+                memory.word(builder, steps, loop.index),
+                _at(builder, panel, loop.index, width * step),
+            )
+            b = [memory.load(builder, dtype, _at(builder, row, j, step)) for j in range(width)]
+            for i in range(height):
+                factor = memory.load_one(builder, dtype, builder.add(sources[i], offset))
+                for j in range(width):
+                    total = factor.fma(b[j], factor.like(builder.load(sums[i, j])))
+                    builder.store(total.value, sums[i, j])
+        for (i, j), total in sums.items():
+            memory.store(Vector(builder, builder.load(total), dtype), *places(i, j))
+
+    return native(arity=9)(emit)
+
+
+def _transposed(rows: list[Vector]) -> list[Vector]:
+    """A square of vectors transposed by shuffles that mostly stay inside 128 bits."""
+    size = 1
+    while size < LANES:
+        span = min(max(4, 2 * size), LANES)  # the lanes among which this round interleaves
+        blocks = [range(at, at + size) for at in range(0, LANES, size)]
+        for i in (i for i in range(LANES) if not i & size):
+            halves: tuple[list[int], list[int]] = ([], [])
+            for block in blocks:
+                halves[block[0] % span >= span // 2].extend([*block, *(at + LANES for at in block)])
+            rows[i], rows[i + size] = (rows[i].shuffle(half, rows[i + size]) for half in halves)
+        size *= 2
+    # The first two rounds leave the vectors of each four in the order 0, 2, 1, 3.
+    return [rows[i & ~3 | (i & 1) << 1 | (i & 2) >> 1] for i in range(LANES)]
+
+
+def _packers(dtype: str) -> tuple[Any, Any, Any]:
+    """A panel holds `DEPTH` rows of B, each one tile wide, and then one row of zeros."""
+    itemsize = np.dtype(dtype).itemsize
+    width, step = tile_columns(itemsize) // LANES, LANES * itemsize
+
+    @native(types.int64)
+    def new_panel(builder: Any, unused: Any) -> Any:
+        with builder.goto_entry_block():
+            panel = builder.alloca(vector_type(dtype), (DEPTH + 1) * width)
+            panel.align = 64
+        for j in range(width):
+            builder.store(vector_type(dtype)(None), builder.gep(panel, [I64(DEPTH * width + j)]))
+        return builder.ptrtoint(panel, I64)
+
+    @native()
+    def pack_row(builder: Any, target: Any, source: Any, columns: Any) -> None:
+        for j in range(width):
+            row = memory.load(
+                builder, dtype, _at(builder, source, j, step), _at(builder, columns, j, -LANES)
+            )
+            memory.store(row, _at(builder, target, j, step))
+
+    @native()
+    def pack_square(builder: Any, target: Any, source: Any, offsets: Any, depth: Any) -> None:
+        starts = [builder.add(source, memory.word(builder, offsets, I64(j))) for j in range(LANES)]
+        square = _transposed([memory.load(builder, dtype, start, depth) for start in starts])
+        for k, row in enumerate(square):
+            memory.store(row, _at(builder, target, k, width * step))
+
+    return new_panel, pack_row, pack_square
+
+
+def contraction(dtype: str) -> Callable[[int, int, int], None]:
+    itemsize = np.dtype(dtype).itemsize
+    width = tile_columns(itemsize)
+    row_bytes = width * itemsize
+    full_tile, short_tile, shortest_tile = (_tile(dtype, height) for height in (TILE_ROWS, 4, 2))
+    new_panel, pack_row, pack_square = _packers(dtype)
+
+    def kernel(args: int, arrays: int, task: int) -> None:
+        # `cpu.contraction` lays out the words of `args`: operands, sizes, then where each table is.
+        job = args + word(args, 11) + task * 80
+        c, a = operand(args, 0, arrays) + word(job, 0), operand(args, 2, arrays) + word(job, 1)
+        b, bias = operand(args, 4, arrays) + word(job, 2), operand(args, 6, arrays) + word(job, 3)
+        m_first, m_end, n_first, n_end = word(job, 4), word(job, 5), word(job, 6), word(job, 7)
+        k_first, k_end = word(job, 8), word(job, 9)
+        has_bias, b_is_transposed, block = word(args, 8), word(args, 9), word(args, 10)
+        a_rows, c_rows = args + word(args, 12), args + word(args, 13)
+        a_steps, b_steps, b_columns = (
+            args + word(args, 14),
+            args + word(args, 15),
+            args + word(args, 16),
+        )
+        panel = new_panel(0)
+        for k in range(k_first, k_end, block):
+            depth, steps = min(block, k_end - k), a_steps + k * 8
+            for n in range(n_first, n_end, width):
+                columns = n_end - n
+                if b_is_transposed:
+                    for j in range(0, width, LANES):
+                        for at in range(0, depth, LANES):
+                            target, source = (
+                                panel + at * row_bytes + j * itemsize,
+                                b + (k + at) * itemsize,
+                            )
+                            pack_square(target, source, b_columns + (n + j) * 8, depth - at)
+                else:
+                    for at in range(depth):
+                        source = b + word(b_steps, k + at) + n * itemsize
+                        pack_row(panel + at * row_bytes, source, columns)
+                start = bias + n * itemsize if has_bias and k == 0 else panel + DEPTH * row_bytes
+                start = start if k == k_first else 0
+                for m in range(m_first, m_end, TILE_ROWS):
+                    rows, target, targets = a_rows + m * 8, c + n * itemsize, c_rows + m * 8
+                    if m_end - m > 4:
+                        full_tile(a, rows, steps, depth, panel, target, targets, columns, start)
+                    elif m_end - m > 2:
+                        short_tile(a, rows, steps, depth, panel, target, targets, columns, start)
+                    else:
+                        shortest_tile(a, rows, steps, depth, panel, target, targets, columns, start)
+
+    return kernel

@@ -1,0 +1,102 @@
+"""Loads and stores of vectors at plain integer addresses.
+
+Each takes the number of elements that remain, so one loop body also serves the tail.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from .vectors import ELEMENTS, I32, I64, LANES, Vector, call, suffix, vector_type
+
+
+def _in_memory(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+def pointer(builder: Any, address: Any, to: Any) -> Any:
+    return builder.inttoptr(address, to.as_pointer())
+
+
+def word(builder: Any, address: Any, index: Any) -> Any:
+    return builder.load(builder.gep(pointer(builder, address, I64), [index]))
+
+
+def lane_numbers(builder: Any, dtype: str = "int64") -> Vector:
+    return Vector(builder, vector_type(dtype)(list(range(LANES))), dtype)
+
+
+def within(builder: Any, count: Any) -> Vector:
+    """True in the first `count` lanes."""
+    count = builder.select(builder.icmp_signed("<", count, I64(LANES)), count, I64(LANES))
+    return lane_numbers(builder, "int32") < Vector.splat(
+        builder, builder.trunc(count, I32), "int32"
+    )
+
+
+def load_one(builder: Any, dtype: str, address: Any) -> Vector:
+    scalar = builder.load(pointer(builder, address, ELEMENTS[_in_memory(dtype)]), align=1)
+    return Vector.splat(builder, scalar, _in_memory(dtype)).cast(dtype)
+
+
+def store_one(vector: Vector, address: Any, lane: Any = None) -> None:
+    builder, vector = vector.builder, vector.cast(_in_memory(vector.dtype))
+    scalar = builder.extract_element(vector.value, I32(0) if lane is None else lane)
+    builder.store(scalar, pointer(builder, address, scalar.type), align=1)
+
+
+def load(builder: Any, dtype: str, address: Any, count: Any = None) -> Vector:
+    """Lanes from `count` on are zero, and their memory is not touched."""
+    stored = _in_memory(dtype)
+    kind = vector_type(stored)
+    source, result = pointer(builder, address, kind), cgutils.alloca_once(builder, kind)
+    count = I64(LANES) if count is None else count
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (
+        whole,
+        tail,
+    ):
+        with whole:
+            builder.store(builder.load(source, align=1), result)
+        with tail:
+            args = [source, I32(1), within(builder, count).value, kind(None)]
+            builder.store(
+                call(builder, f"llvm.masked.load.{suffix(stored)}.p0", kind, args), result
+            )
+    return Vector(builder, builder.load(result), stored).cast(dtype)
+
+
+def store(vector: Vector, address: Any, count: Any = None) -> None:
+    builder, vector = vector.builder, vector.cast(_in_memory(vector.dtype))
+    target = pointer(builder, address, vector.value.type)
+    count = I64(LANES) if count is None else count
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (
+        whole,
+        tail,
+    ):
+        with whole:
+            builder.store(vector.value, target, align=1)
+        with tail:
+            args = [vector.value, target, I32(1), within(builder, count).value]
+            call(builder, f"llvm.masked.store.{suffix(vector.dtype)}.p0", ir.VoidType(), args)
+
+
+def _lane_addresses(builder: Any, address: Any, stride: Any, count: Any) -> list[tuple[Any, Any]]:
+    """Each lane and its address. Lanes past the end repeat lane 0."""
+    lanes = [I64(lane) for lane in range(LANES)]
+    lanes = [builder.select(builder.icmp_signed("<", at, count), at, I64(0)) for at in lanes]
+    return [(lane, builder.add(address, builder.mul(lane, stride))) for lane in lanes]
+
+
+def gather(builder: Any, dtype: str, address: Any, stride: Any, count: Any) -> Vector:
+    stored = _in_memory(dtype)
+    result = vector_type(stored)(ir.Undefined)
+    for at, (_, source) in enumerate(_lane_addresses(builder, address, stride, count)):
+        scalar = builder.load(pointer(builder, source, ELEMENTS[stored]), align=1)
+        result = builder.insert_element(result, scalar, I32(at))
+    return Vector(builder, result, stored).cast(dtype)
+
+
+def scatter(vector: Vector, address: Any, stride: Any, count: Any) -> None:
+    for lane, target in _lane_addresses(vector.builder, address, stride, count):
+        store_one(vector, target, lane)

@@ -1,0 +1,113 @@
+"""The loops that share a program's tasks among threads.
+
+The caller publishes a job and works on it too. Each thread has its own run of tasks, so that it
+keeps finding the same data in its cache, and steals from the others when that is done. The caller
+waits only for tasks that were claimed, so a worker that is asleep or gone delays nothing.
+"""
+
+import os
+import platform
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from .intrinsics import native, set_word, word
+from .memory import pointer
+from .vectors import I32, I64, call
+
+# Words of the pool's state. Those that different threads write lie on cache lines of their own.
+THREADS, OWNER, EPOCH, OPEN, KERNEL, ARGS, ARRAYS, TASKS, SHARES = 0, 8, 9, 16, 17, 18, 19, 20, 21
+WORKING, CLAIMED, LINE = 24, 32, 16
+SPINS = 30_000  # about a millisecond: longer than the Python between two ops
+
+
+def _slot(builder: Any, state: Any, index: Any) -> Any:
+    return builder.gep(pointer(builder, state, I64), [index])
+
+
+@native(types.int64)
+def read(builder: Any, state: Any, index: Any) -> Any:
+    return builder.load_atomic(_slot(builder, state, index), "seq_cst", 8)
+
+
+@native(types.int64)
+def swap(builder: Any, state: Any, index: Any, value: Any) -> Any:
+    return builder.atomic_rmw("xchg", _slot(builder, state, index), value, "seq_cst")
+
+
+@native(types.int64)
+def fetch_add(builder: Any, state: Any, index: Any, value: Any) -> Any:
+    return builder.atomic_rmw("add", _slot(builder, state, index), value, "seq_cst")
+
+
+@native()
+def relax(builder: Any, spins: Any) -> None:
+    """Wait a moment, and now and then offer the core to any thread that wants it."""
+    if platform.machine() in ("x86_64", "AMD64"):
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
+    if os.name == "posix":
+        with builder.if_then(builder.icmp_signed("==", builder.and_(spins, I64(63)), I64(63))):
+            call(builder, "sched_yield", I32, [])
+
+
+@native()
+def invoke(builder: Any, kernel: Any, args: Any, arrays: Any, task: Any) -> None:
+    unused = cgutils.alloca_once(builder, I64)
+    signature = ir.FunctionType(I32, [unused.type, unused.type, I64, I64, I64])
+    builder.call(pointer(builder, kernel, signature), [unused, unused, args, arrays, task])
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _drain(state: int, thread: int) -> None:
+    tasks, shares = word(state, TASKS), word(state, SHARES)
+    for turn in range(shares):
+        share = (thread + turn) % shares
+        first, end = tasks * share // shares, tasks * (share + 1) // shares
+        while first + read(state, CLAIMED + share * LINE) < end:
+            task = first + fetch_add(state, CLAIMED + share * LINE, 1)
+            if task < end:
+                invoke(word(state, KERNEL), word(state, ARGS), word(state, ARRAYS), task)
+
+
+def run(program: int, arrays: int, state: int) -> None:
+    """Run a program: its length, then (kernel, args, tasks, is shared) for each launch."""
+    for at in range(1, 1 + 4 * word(program, 0), 4):
+        kernel, args, tasks = word(program, at), word(program, at + 1), word(program, at + 2)
+        shares = min(word(state, THREADS), tasks) if word(program, at + 3) else 1
+        if shares < 2 or swap(state, OWNER, 1):  # another Python thread may have the pool
+            for task in range(tasks):
+                invoke(kernel, args, arrays, task)
+            continue
+        for index, value in ((KERNEL, kernel), (ARGS, args), (ARRAYS, arrays)):
+            set_word(state, index, value)
+        set_word(state, TASKS, tasks)
+        set_word(state, SHARES, shares)
+        for share in range(shares):
+            set_word(state, CLAIMED + share * LINE, 0)
+        swap(state, OPEN, fetch_add(state, EPOCH, 1) + 1)
+        _drain(state, 0)
+        swap(state, OPEN, 0)
+        spins = 0
+        while read(state, WORKING):
+            relax(spins)
+            spins += 1
+        swap(state, OWNER, 0)
+
+
+def work(thread: int, unused: int, state: int) -> None:
+    """Help with jobs, and return when there has been none for a while."""
+    finished, spins = 0, 0
+    while spins < SPINS:
+        job = read(state, OPEN)
+        if job in (0, finished):
+            relax(spins)
+            spins += 1
+            continue
+        fetch_add(state, WORKING, 1)
+        if read(state, OPEN) == job:  # still open, so the caller will wait for this thread
+            _drain(state, thread)
+        fetch_add(state, WORKING, -1)
+        finished, spins = job, 0

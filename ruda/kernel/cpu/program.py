@@ -1,0 +1,146 @@
+"""A list of kernel launches that runs in one native call, on ruda's own pool of threads.
+
+One pool does products and element-wise work alike. With two, such as BLAS's beside OpenMP's,
+each spins on the cores that the other needs.
+"""
+
+import contextlib
+import ctypes
+import functools
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...tensor.protocol import Array
+from . import cache
+from .machine import immortal
+
+MOST_THREADS = 256
+
+
+class Native(NamedTuple):
+    """One launch: `kernel(words, arrays, task)` for each of `tasks`."""
+
+    source: str
+    words: Array | Sequence[int]
+    tasks: int
+    is_shared: bool = True  # worth more than one thread
+
+
+def import_kernel(module: str, expression: str) -> str:
+    """The source that takes a kernel from a file in `native`."""
+    return f"from {__package__}.native import {module}\nkernel = {module}.{expression}\n"
+
+
+@functools.cache
+def _entry(name: str) -> Any:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)  # releases the GIL
+    function = signature(cache.address(import_kernel("threads", name)))
+    return functools.partial(function, _UNUSED, _UNUSED)
+
+
+_UNUSED = ctypes.addressof(immortal(ctypes.c_int64()))
+
+
+def usable_cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):  # a container may get less than it sees
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(min(count or 1, -(-quota // period)), 1)
+    return count or 1
+
+
+def threads_from_environment() -> int | None:
+    for name in ("RUDA_NUM_THREADS", "OMP_NUM_THREADS"):
+        value = os.environ.get(name, "").strip()
+        if value.isdecimal() and int(value) > 0:
+            return int(value)
+        if value and name == "RUDA_NUM_THREADS":
+            raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
+    return None
+
+
+class _Pool:
+    def __init__(self, threads: int = 0) -> None:
+        self.state = immortal((ctypes.c_int64 * (64 + 16 * MOST_THREADS))())  # word 0: threads
+        self.state[0], self.address = threads, ctypes.addressof(self.state)
+        self.started, self.lock = 1, threading.Lock()
+        self.asleep: list[tuple[int, Any]] = []
+        self.is_awake = False
+
+    def threads(self) -> int:
+        if not self.state[0]:
+            self.state[0] = min(threads_from_environment() or usable_cores(), MOST_THREADS)
+        count: int = self.state[0]
+        return count
+
+    def wake(self) -> None:
+        work = _entry("work")
+        with self.lock:
+            for number in range(self.started, self.threads()):
+                arguments = (number, work)
+                threading.Thread(
+                    None, self._serve, f"ruda-{number}", arguments, daemon=True
+                ).start()
+                self.started += 1
+            for number, gate in self.asleep:
+                if number < self.threads():
+                    gate.release()
+            self.asleep = [sleeper for sleeper in self.asleep if sleeper[0] >= self.threads()]
+            self.is_awake = True
+
+    def _serve(self, number: int, work: Any) -> None:
+        gate = threading.Lock()
+        while gate.acquire():
+            work(number, 0, self.address)
+            with self.lock:
+                self.asleep.append((number, gate))
+                self.is_awake = False
+
+
+_pool = _Pool()
+
+
+def _renew_pool() -> None:
+    global _pool
+    _pool = _Pool(_pool.state[0])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_pool)
+
+
+def num_threads() -> int:
+    """How many threads ruda's CPU kernels use."""
+    return _pool.threads()
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads ruda's CPU kernels use. Results do not depend on it.
+
+    The default is `RUDA_NUM_THREADS`, or `OMP_NUM_THREADS`, or else every usable core.
+    """
+    if operator.index(count) < 1:
+        raise ValueError(f"set_num_threads: needs at least 1, got {count}")
+    _pool.state[0], _pool.is_awake = min(count, MOST_THREADS), False
+
+
+class Program:
+    def __init__(self, launches: Sequence[Native]) -> None:
+        self._words = [np.asarray(launch.words, np.int64) for launch in launches]
+        table = [len(launches)]
+        for (source, _, tasks, is_shared), words in zip(launches, self._words):
+            table += [cache.address(source), words.ctypes.data, tasks, is_shared]
+        self._table = np.array(table, np.int64)
+        self._address, self._run = self._table.ctypes.data, _entry("run")
+        self._is_shared = any(launch.is_shared and launch.tasks > 1 for launch in launches)
+
+    def __call__(self, arrays: tuple[Array, ...]) -> None:
+        if self._is_shared and not _pool.is_awake:
+            _pool.wake()
+        self._run(self._address, id(arrays), _pool.address)

@@ -1,0 +1,143 @@
+"""Groups element-wise ops and reductions into kernels, and drops dead work.
+
+The graph is read backwards, and each node joins the kernel of its first consumer if it fits.
+So a value is computed as late as possible, and is stored only if something else needs it too.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..tensor import ops, shapes
+from ..tensor.shapes import Shape
+from . import strides as layout
+from .expression import ADJACENT, FIXED, STRIDED, Expression, Kernel, Operand
+from .graph import Graph, Node
+
+LARGEST_KERNEL = 192  # instructions; compile time grows faster than linearly
+# Not worth computing again for every element that they are broadcast to.
+_COSTLY = {ops.DIVIDE, ops.SQRT, ops.POWER, ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P}
+_COSTLY |= {ops.SIN, ops.COS, ops.TANH, ops.ERF}
+
+
+@dataclass
+class Launch:
+    """A kernel with what it runs on."""
+
+    kernel: Kernel
+    sizes: list[int]  # of the loop axes
+    operands: list[Node]
+    strides: list[list[int]]  # for each operand and loop axis
+    constants: list[float]
+
+
+@dataclass(eq=False)
+class _Group:
+    position: int
+    shape: Shape
+    axes: Shape | None
+    members: list[Node]  # the last one first
+    stored: set[Node] = field(default_factory=set)
+
+    def admit(self, node: Node, is_stored: bool) -> bool:
+        root = self.members[0]
+        in_runs = root.kind == "reduce" and root.reduces is None
+        if len(self.members) >= LARGEST_KERNEL or node.owner is not None:
+            return False
+        if node.reduces and node.reduces[0] == self.shape:
+            fits = not in_runs and self.axes in (None, node.reduces[1])
+            self.axes = node.reduces[1] if fits else self.axes
+        elif node.kind == "reduce":
+            fits = False
+        else:
+            per_row = self.axes is not None and shapes.reduced(self.shape, self.axes)
+            repeats = not is_stored and (node.op not in _COSTLY or node.size == 1)
+            fits = node.shape in (self.shape, per_row) or repeats
+        if fits:
+            self.members.append(node)
+            self.stored.update([node] * is_stored)
+        return fits
+
+
+def fuse(graph: Graph, outputs: Sequence[Node]) -> list[Launch | Node]:
+    """The kernels and calls that compute `outputs`, in order."""
+    end = _Group(len(graph.nodes), (), None, [])
+    # For each node, the steps that use it, and whether they use it other than through memory.
+    uses: dict[Node, set[tuple[_Group, bool]]] = defaultdict(set)
+    for output in outputs:
+        uses[output].add((end, False))
+    groups: list[_Group] = []
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        users = uses.pop(node, None)
+        if not users:
+            continue
+        if node.kind == "view":
+            onward = {(group, False) for group, _ in users}
+        elif node.kind in ("map", "reduce", "call"):
+            group = min((group for group, _ in users), key=lambda group: group.position)
+            joins = node.kind != "call" and (group, False) not in users
+            if not (joins and group.admit(node, is_stored=len(users) > 1)):
+                shape = node.inputs[0].shape if node.kind == "reduce" else node.shape
+                groups.append(_Group(position, *(node.reduces or (shape, None)), [node], {node}))
+                group = groups[-1]
+            onward = {(group, node.kind != "call")}
+        for source in node.inputs:
+            uses[source] |= onward
+    return [g.members[0] if g.members[0].kind == "call" else _launch(g) for g in reversed(groups)]
+
+
+def _launch(group: _Group) -> Launch:
+    members = group.members[::-1]
+    expression = Expression()
+    for node in members:
+        expression.compute(node)
+    stored = [node for node in members if node in group.stored]
+    stores = [
+        (expression.position(x), len(expression.operands) + at) for at, x in enumerate(stored)
+    ]
+    nodes = expression.operands + stored
+    axes = _merge(list(_loop_axes(group, nodes)))
+    sizes, reduced, columns = ([axis[part] for axis in axes] for part in range(3))
+    strides = [list(row) for row in zip(*columns)]
+    operands = []
+    for node, row in zip(nodes, strides):
+        moves = [STRIDED if stride else FIXED for stride in row]
+        moves[-1] = ADJACENT if row[-1] == 1 else moves[-1]
+        operands.append(Operand(node.dtype.name, tuple(moves), node.base.kind == "index"))
+    kernel = Kernel(tuple(expression.instructions), tuple(operands), tuple(stores), tuple(reduced))
+    return Launch(kernel, sizes, nodes, strides, expression.constants)
+
+
+_Axis = tuple[int, bool, tuple[int, ...]]  # size, whether reduced, and each operand's stride
+
+
+def _loop_axes(group: _Group, nodes: list[Node]) -> Iterator[_Axis]:
+    """The axes in memory order."""
+    root = group.members[0]
+    reductions = [node for node in group.members if node.kind == "reduce"]
+    leader = reductions[-1].inputs[0] if reductions else root
+    result = reductions[-1] if reductions else min(group.stored, key=lambda node: node.size)
+    kept = (1,) * (len(leader.shape) - len(result.shape)) + result.shape
+    for axis in layout.order_of(leader.strides):
+        size, runs = leader.shape[axis], kept[axis]
+        steps = tuple(layout.spread(node.strides, len(leader.shape))[axis] for node in nodes)
+        if 1 < runs < size:  # a first stage: the result has one value for each run
+            length = size // runs
+            yield runs, False, tuple(s if x is root else s * length for x, s in zip(nodes, steps))
+            yield length, True, tuple(0 if x is root else s for x, s in zip(nodes, steps))
+        elif size > 1:
+            yield size, runs == 1, steps
+    if leader.size == 1:
+        yield 1, False, (0,) * len(nodes)
+
+
+def _merge(axes: list[_Axis]) -> list[_Axis]:
+    """Reduced axes moved inward, and neighbours that every operand walks as one merged."""
+    result: list[_Axis] = []
+    for size, reduced, steps in [*sorted(axes[:-1], key=lambda axis: axis[1]), axes[-1]]:
+        if result and result[-1][1:] == (reduced, tuple(step * size for step in steps)):
+            size *= result.pop()[0]
+        result.append((size, reduced, steps))
+    return result

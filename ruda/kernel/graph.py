@@ -1,0 +1,296 @@
+"""A backend that computes nothing: it turns ops into a graph of values with memory layouts.
+
+Composites are decomposed, views become strides, and repeated work is shared.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, shapes
+from ..tensor.dtypes import FLOAT64, INT64, DType
+from ..tensor.protocol import Array
+from ..tensor.shapes import Region, Shape
+from ..tensor.tensor import make
+from ..tensor.tracing import CaptureError, Placeholder
+from . import strides as layout
+
+# The longest reduction that one kernel does across memory, and along it if rows are few.
+ACROSS_LIMIT, ALONG_LIMIT = 64, 16384
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One value. `kind` is one of:
+
+    input, constant: an array from outside      number: the Python number `attrs["value"]`
+    index: its own offset, in no memory         buffer: memory that other nodes write into
+    view: strides into `base`                   map, reduce: fused into kernels
+    call: an op that the target runs whole
+    """
+
+    kind: str
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    op: Any = None
+    inputs: tuple[Node, ...] = ()
+    attrs: dict[str, Any] = field(default_factory=dict)
+    owner: Node | None = None  # whose memory it lies in, if not its own
+    offset: int = 0
+    # The (shape, axes) of the reduction that it is a result of.
+    reduces: tuple[Shape, Shape] | None = None
+
+    @property
+    def base(self) -> Node:
+        return self.owner or self
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class RuntimeFloat(Placeholder):
+    """A float argument of a plan."""
+
+    node: Node
+
+
+def is_fusable(op: Op, inputs: Sequence[Any]) -> bool:
+    """Whether the emitters know this element-wise op. The rest have no cheap exact form."""
+    if op in (ops.LEFT_SHIFT, ops.RIGHT_SHIFT):
+        return type(inputs[1]) is int and 0 <= inputs[1] < inputs[0].dtype.itemsize * 8
+    if op is ops.POWER:
+        return all(dtypes.is_float(x.dtype) for x in inputs if type(x) is Tensor)
+    return op not in (ops.FLOOR_DIVIDE, ops.REMAINDER)
+
+
+class Graph(Backend):
+    """Collects nodes in order. A target overrides `call` for the ops it has kernels for."""
+
+    def __init__(self, float_dtype: DType) -> None:
+        self.float_dtype = float_dtype
+        self.nodes: list[Node] = []
+        self._known: dict[Hashable, Node] = {}
+        self.floats = self.add(Node("input", (0,), FLOAT64, (1,)))  # all float arguments
+
+    @property
+    def key(self) -> Hashable:
+        return id(self)
+
+    def from_numpy(self, array: Array, dtype: DType) -> Tensor:
+        attrs, strides = {"array": np.array(array, dtype, order="C")}, layout.dense(array.shape)
+        return self.tensor(self.add(Node("constant", array.shape, dtype, strides, attrs=attrs)))
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        raise CaptureError("a fused function cannot read a tensor's values; choose with where()")
+
+    def add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        return node
+
+    def tensor(self, node: Node) -> Tensor:
+        return make(self, node, node.shape, node.dtype)
+
+    def input(self, shape: Shape, dtype: DType, strides: Shape) -> Tensor:
+        return self.tensor(self.add(Node("input", shape, dtype, layout.normal(shape, strides))))
+
+    def runtime_float(self) -> RuntimeFloat:
+        self.floats.shape = (self.floats.size + 1,)
+        return RuntimeFloat(self.view(self.floats, (), (), self.floats.size - 1))
+
+    def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
+        if dispatch.needs_widening(op, inputs):
+            return dispatch.widened(self.apply, op, inputs, attrs)
+        if op.infer is None:
+            assert op.decompose is not None
+            return op.decompose(*inputs, **attrs)
+        values = [value._value if type(value) is Tensor else value for value in inputs]
+        key = (op, *[repr(x) if type(x) is float else x for x in values], *attrs.items())
+        if key not in self._known:
+            shape, dtype = op.infer(*inputs, **attrs)
+            if 0 in shape:
+                node = self.buffer(shape, dtype)
+            elif op.kind == "elementwise":
+                node = self._elementwise(op, inputs, values, shape, dtype)
+            else:
+                node = self._lower(op, values, attrs, shape, dtype)
+            self._known[key] = node
+        return self.tensor(self._known[key])
+
+    def _elementwise(
+        self, op: Op, inputs: Sequence[Any], values: list[Any], shape: Shape, dtype: DType
+    ) -> Node:
+        common = [value.dtype for value in values if type(value) is Node][-1]
+        nodes = [self._operand(value, common) for value in values]
+        if is_fusable(op, inputs):
+            return self.map(op, nodes, shape, dtype)
+        return self.call(op, nodes, {}, shape, dtype)
+
+    def _lower(self, op: Op, xs: list[Any], attrs: Any, shape: Shape, dtype: DType) -> Node:
+        if op is ops.ARANGE:
+            return self.add(Node("index", shape, INT64, layout.dense(shape)))
+        if op is ops.FULL:
+            return self.filled(xs[0], shape, dtype)
+        if op is ops.ASSEMBLE:
+            return self._assemble(xs, attrs["regions"], shape)
+        if any(x is not None and x.size == 0 for x in xs):
+            # Sums of nothing: every op that can get here starts from zero, or from its bias.
+            bias = xs[2] if op is ops.CONTRACT else None
+            return self.filled(0, shape, dtype) if bias is None else self.repeated(bias, shape)
+        if op.kind == "view":
+            return self._view_op(op, xs[0], attrs, shape)
+        if op.kind == "reduction":
+            return self.reduce(op, xs[0], attrs["axes"])
+        if op is ops.FOLD:
+            return self._fold(xs[0], **attrs)
+        return self.call(op, [x for x in xs if x is not None], attrs, shape, dtype)
+
+    def _operand(self, value: Any, dtype: DType) -> Node:
+        if type(value) is Node:
+            return value
+        if type(value) is RuntimeFloat:
+            return self.map(ops.CAST, [value.node], (), dtype)
+        key = ("number", repr(value), dtype)
+        if key not in self._known:
+            self._known[key] = self.add(Node("number", (), dtype, (), attrs={"value": value}))
+        return self._known[key]
+
+    # Building blocks, also for targets
+
+    def call(self, op: Op, inputs: Sequence[Node], attrs: Any, shape: Shape, dtype: DType) -> Node:
+        """An op that is not fused. By default the backend's array library runs it."""
+        stored = tuple(self.stored(node) for node in inputs)
+        return self.add(Node("call", shape, dtype, layout.dense(shape), op, stored, attrs))
+
+    def buffer(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Node:
+        return self.add(Node("buffer", shape, dtype, layout.dense(shape, order)))
+
+    def view(self, x: Node, shape: Shape, strides: Sequence[int], offset: int = 0) -> Node:
+        node = Node("view", shape, x.dtype, layout.normal(shape, strides), inputs=(x,))
+        node.owner, node.offset = x.base, x.offset + offset
+        return self.add(node)
+
+    def repeated(self, x: Node, shape: Shape) -> Node:
+        return self.view(x, shape, layout.spread(x.strides, len(shape)))
+
+    def filled(self, value: Any, shape: Shape, dtype: DType) -> Node:
+        scalar = self._operand(
+            dispatch.number("full", value, dtype) if value == 0 else value, dtype
+        )
+        return self.repeated(scalar, shape) if shape else scalar
+
+    def map(self, op: Op, inputs: Sequence[Node], shape: Shape, dtype: DType) -> Node:
+        """An element-wise op, laid out like its largest input."""
+        in_memory = [x for x in inputs if x.base.kind != "index"] or inputs
+        largest = max(
+            in_memory, key=lambda x: math.prod(n for n, s in zip(x.shape, x.strides) if s)
+        )
+        order = layout.order_of(layout.spread(largest.strides, len(shape)))
+        node = Node("map", shape, dtype, layout.dense(shape, order), op, tuple(inputs))
+        node.reduces = next((x.reduces for x in inputs if x.reduces and x.shape == shape), None)
+        return self.add(node)
+
+    def copy(self, x: Node, order: Sequence[int] | None = None) -> Node:
+        """`x` in gapless memory of its own, in C order unless `order` is given."""
+        return self.add(Node("map", x.shape, x.dtype, layout.dense(x.shape, order), ops.CAST, (x,)))
+
+    def stored(self, x: Node) -> Node:
+        """`x` where a kernel that is not fused can read it."""
+        return self.copy(x) if x.base.kind in ("number", "index") else x
+
+    def contiguous(self, x: Node) -> Node:
+        return self.stored(x) if x.strides == layout.dense(x.shape) else self.copy(x)
+
+    def reduce(self, op: Op, x: Node, axes: Shape) -> Node:
+        """A reduction, in stages where one kernel would miss the cache or use one core."""
+        order = [axis for axis in layout.order_of(x.strides) if x.shape[axis] > 1]
+        inward = [axis for axis in reversed(order) if axis in axes]
+        if not inward:
+            return x
+        limit = ACROSS_LIMIT if order[-1] not in axes else ALONG_LIMIT
+        count = math.prod(x.shape[axis] for axis in inward)
+        now, shape = inward, list(x.shape)
+        if count > limit and (limit == ACROSS_LIMIT or x.size < 4 * count):
+            counts = itertools.accumulate((x.shape[axis] for axis in inward), lambda a, b: a * b)
+            now = [axis for axis, count in zip(inward, counts) if count <= limit] or inward[:1]
+            length = x.shape[now[0]]
+            if length > limit:  # reduce runs of this axis, if it has a fitting divisor
+                run = next((n for n in range(limit, limit // 16, -1) if length % n == 0), length)
+                shape[now[0]] = -(length // run)
+        result = tuple(max(-n, 1) if axis in now else n for axis, n in enumerate(shape))
+        strides = layout.dense(result, layout.order_of(x.strides))
+        node = self.add(Node("reduce", result, x.dtype, strides, op, (x,)))
+        if result == shapes.reduced(x.shape, tuple(now)):
+            node.reduces = (x.shape, tuple(sorted(now)))
+        return self.reduce(op, node, axes)
+
+    def _view_op(self, op: Op, x: Node, attrs: Any, shape: Shape) -> Node:
+        if op is ops.BROADCAST:
+            return self.repeated(x, shape)
+        if op is ops.SLICE:
+            return self._region(x, attrs["region"])
+        if op is ops.TRANSPOSE:
+            return self.view(x, shape, [x.strides[axis] for axis in attrs["axes"]])
+        if op is ops.WINDOWS:
+            return self._windows(x, **attrs)
+        strides = layout.reshaped(x.shape, x.strides, shape)
+        if strides is None:
+            return self.view(self.copy(x), shape, layout.dense(shape))
+        return self.view(x, shape, strides)
+
+    def _region(self, x: Node, region: Region) -> Node:
+        strides = [stride * positions.step for stride, positions in zip(x.strides, region)]
+        offset = sum(stride * positions.start for stride, positions in zip(x.strides, region))
+        return self.view(x, tuple(map(len, region)), strides, offset)
+
+    def _windows(self, x: Node, size: Shape, stride: Shape, dilation: Shape) -> Node:
+        lead, space = x.strides[: -len(size)], x.strides[-len(size) :]
+        strides = [*lead, *(a * b for a, b in zip(space * 2, stride + dilation))]
+        return self.view(x, shapes.windowed(x.shape, size, stride, dilation), strides)
+
+    def _write(self, target: Node, op: Op, *inputs: Node) -> Node:
+        """A map whose result lands in the view `target`."""
+        node = Node("map", target.shape, target.dtype, target.strides, op, inputs)
+        node.owner, node.offset = target.base, target.offset
+        return self.add(node)
+
+    def _written(self, buffer: Node, writes: Sequence[Node]) -> Node:
+        node = self.view(buffer, buffer.shape, buffer.strides)
+        node.inputs = tuple(writes)
+        return node
+
+    def _clear(self, target: Node) -> Node:
+        return self._write(target, ops.CAST, self.filled(0, (), target.dtype))
+
+    def _assemble(self, parts: list[Node], regions: Sequence[Region], shape: Shape) -> Node:
+        buffer = self.buffer(shape, parts[0].dtype, layout.order_of(parts[0].strides))
+        gaps = sum(part.size for part in parts) < buffer.size
+        writes = [self._clear(buffer)] if gaps else []
+        for part, region in zip(parts, regions):
+            if part.size:
+                writes.append(self._write(self._region(buffer, region), ops.CAST, part))
+        return self._written(buffer, writes)
+
+    def _fold(self, x: Node, shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Node:
+        buffer = self.buffer(shape, x.dtype, layout.order_of(x.strides[: len(shape)]))
+        if all(gap * (k - 1) < step for k, step, gap in zip(size, stride, dilation)):
+            writes = [self._clear(buffer)] if x.size < buffer.size else []
+            writes.append(self._write(self._windows(buffer, size, stride, dilation), ops.CAST, x))
+            return self._written(buffer, writes)
+        # Windows overlap, so add one place of every window at a time.
+        write, outer = self._clear(buffer), x.shape[: len(shape)]
+        for at in itertools.product(*map(range, size)):
+            region = shapes.window_region(shape, at, outer[-len(size) :], stride, dilation)
+            target = self._region(self._written(buffer, [write]), region)
+            offset = sum(k * step for k, step in zip(at, x.strides[len(shape) :]))
+            part = self.view(x, outer, x.strides[: len(shape)], offset)
+            write = self._write(target, ops.ADD, target, part)
+        return self._written(buffer, [write])

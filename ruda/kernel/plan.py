@@ -1,0 +1,100 @@
+"""A traced function as an ordered list of steps, with a place in memory for every value."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..tensor import Tensor
+from ..tensor.dtypes import DType
+from ..tensor.shapes import Shape
+from . import strides as layout
+from .fusion import Launch, fuse
+from .graph import Graph, Node
+
+ALIGNMENT = 64
+# (shape, dtype, strides in bytes) for a tensor, `float` for a float, and otherwise the value.
+Signature = Sequence[tuple[Shape, DType, Shape] | type[float] | Any]
+
+
+class Plan:
+    """A run needs these arrays, which `locate` numbers in this order: the tensor arguments, the
+    float arguments as one array, the `constants`, one array for each of `results`, and an arena
+    of `arena_bytes` for everything else. Results never lie in the arena.
+    """
+
+    def __init__(self, graph: Graph, function: Callable[..., Any], signature: Signature) -> None:
+        arguments = [_argument(graph, entry) for entry in signature]
+        outputs: list[Node] = [tensor._value for tensor in function(*arguments)]
+        whole = {node: _whole(graph, node) for node in outputs}
+        self.outputs = [whole[node] for node in outputs]
+        self.steps = fuse(graph, self.outputs)
+        touched = [[node.base for node in _touched(step)] for step in self.steps]
+        used = dict.fromkeys(base for bases in touched for base in bases)
+        self.inputs = [argument._value for argument in arguments if type(argument) is Tensor]
+        self.constants = [base for base in used if base.kind == "constant"]
+        self.results = list(dict.fromkeys(node.base for node in self.outputs))
+        own = [*self.inputs, graph.floats, *self.constants, *self.results]
+        self._places = {base: (slot, 0) for slot, base in enumerate(own)}
+        self.arena_bytes = self._share_arena(touched, len(own))
+
+    def locate(self, node: Node) -> tuple[int, int]:
+        """The number of the array that holds `node`, and its offset there in bytes."""
+        slot, start = self._places[node.base]
+        return slot, start + node.offset * node.dtype.itemsize
+
+    def _share_arena(self, touched: list[list[Node]], slot: int) -> int:
+        """Give each temporary the lowest gap that is free for as long as it lives."""
+        last_use = {base: step for step, bases in enumerate(touched) for base in bases}
+        live: list[tuple[int, int, int]] = []  # start, end, last use
+        peak = 0
+        for step, bases in enumerate(touched):
+            live = [block for block in live if block[2] >= step]
+            for base in bases:
+                if base in self._places or base.kind == "index":
+                    continue
+                size, start = -(-base.size * base.dtype.itemsize // ALIGNMENT) * ALIGNMENT, 0
+                for taken, end, _ in live:
+                    if start + size <= taken:
+                        break
+                    start = end
+                bisect.insort(live, (start, start + size, last_use[base]))
+                self._places[base], peak = (slot, start), max(peak, start + size)
+        return peak
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.steps)} steps, {self.arena_bytes:,} bytes of shared buffers"]
+        for step in self.steps:
+            if isinstance(step, Launch):
+                sources = ("load", "index", "literal", "constant")
+                names = [op for op, *_ in step.kernel.instructions if op not in sources]
+                lines.append(f"  fused {step.sizes}: {' '.join(names)}")
+            else:
+                shapes = ", ".join(str(node.shape) for node in step.inputs)
+                lines.append(f"  {step.op.name} {shapes} -> {step.shape}")
+        return "\n".join(lines)
+
+
+def _argument(graph: Graph, entry: Any) -> Any:
+    if type(entry) is tuple:
+        shape, dtype, strides = entry
+        return graph.input(shape, dtype, tuple(stride // dtype.itemsize for stride in strides))
+    return graph.runtime_float() if entry is float else entry
+
+
+def _whole(graph: Graph, node: Node) -> Node:
+    """`node` as all of a buffer that the plan itself fills."""
+    order = layout.order_of(node.strides)
+    is_computed = node.base.kind in ("map", "reduce", "call", "buffer")
+    if (
+        is_computed
+        and node.size == node.base.size
+        and node.strides == layout.dense(node.shape, order)
+    ):
+        return node
+    return graph.copy(node, order) if node.size else graph.buffer(node.shape, node.dtype)
+
+
+def _touched(step: Launch | Node) -> list[Node]:
+    return step.operands if isinstance(step, Launch) else [*step.inputs, step]

@@ -1,0 +1,165 @@
+"""From operands to a backend: which backend computes an op, and in which dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import dtypes, ops, shapes
+from . import tensor as core
+from .dtypes import BOOL, FLOAT32, INT64, DType
+from .ops import Op
+from .protocol import Backend
+from .tracing import Placeholder, current
+
+Operand: TypeAlias = "core.Tensor | float | np.ndarray[Any, Any] | np.generic"
+
+_FLOAT_ONLY = {ops.DIVIDE, ops.SQRT, ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P}
+_FLOAT_ONLY |= {ops.SIN, ops.COS, ops.TANH, ops.ERF}
+_NOT_FLOAT = {ops.AND, ops.OR, ops.XOR, ops.INVERT, ops.LEFT_SHIFT, ops.RIGHT_SHIFT}
+_NOT_BOOL = {ops.NEGATIVE, ops.SUBTRACT, ops.SIGN, ops.POWER, ops.FLOOR_DIVIDE, ops.REMAINDER}
+_NOT_BOOL |= {ops.LEFT_SHIFT, ops.RIGHT_SHIFT}
+
+
+def place(name: str, backend: Backend) -> Backend:
+    """The backend on which a new tensor is made."""
+    if not isinstance(backend, Backend):
+        raise TypeError(f"{name}: expected a backend such as NumpyBackend(), got {backend!r}")
+    return backend if current.capture is None else current.capture.translate(backend)
+
+
+def expect_tensor(name: str, value: Any) -> core.Tensor:
+    if not isinstance(value, core.Tensor):
+        hint = "use its .value" if hasattr(value, "value") else "wrap it: Tensor(data, backend)"
+        raise TypeError(f"{name}: expected a Tensor, got {type(value).__name__}; {hint}")
+    return value
+
+
+def unify(name: str, inputs: Sequence[Any]) -> tuple[Backend, Sequence[Any]]:
+    """The outermost backend among the tensors, and the inputs lifted to it."""
+    backend = None
+    for value in inputs:
+        if type(value) is core.Tensor:
+            if backend is None:
+                backend = value.backend
+            elif value.backend is not backend:
+                return _lift_all(name, inputs)
+    if backend is None:
+        raise TypeError(f"{name}: at least one argument must be a Tensor")
+    return backend, inputs
+
+
+def _lift_all(name: str, inputs: Sequence[Any]) -> tuple[Backend, list[Any]]:
+    if capture := current.capture:
+        inputs = [capture.adopt(x) if type(x) is core.Tensor else x for x in inputs]
+    backends = (value.backend for value in inputs if type(value) is core.Tensor)
+    backend = max(backends, key=lambda backend: backend.depth)
+    lifted = [backend.lift(value) if type(value) is core.Tensor else value for value in inputs]
+    for before, after in zip(inputs, lifted):
+        if after is None and before is not None:
+            raise ValueError(
+                f"{name}: tensors are on {backend} and on {before.backend}; move one with to_device"
+            )
+    return backend, lifted
+
+
+def apply(op: Op, *inputs: Any, **attrs: Any) -> Any:
+    """Apply an op to checked inputs, on their backend."""
+    backend, lifted = unify(op.name, inputs)
+    return backend.apply(op, *lifted, **attrs)
+
+
+def promoted(name: str, operands: Sequence[Any], floating: bool = False) -> list[Any]:
+    """The operands with one dtype. Python numbers stay numbers, and never widen a tensor."""
+    backend, operands = unify(name, operands)
+    values = [_operand(name, value, backend) for value in operands]
+    dtype, integral = BOOL, False
+    for value in values:
+        if type(value) is core.Tensor:
+            dtype = dtypes.promote(dtype, value.dtype)
+        elif type(value) is int:
+            integral = True
+        elif type(value) is not bool:
+            floating = True
+    if floating and not dtypes.is_float(dtype):
+        dtype = backend.float_dtype
+    elif integral and dtype == BOOL:
+        dtype = INT64
+    return [
+        value.astype(dtype) if type(value) is core.Tensor else number(name, value, dtype)
+        for value in values
+    ]
+
+
+def _operand(name: str, value: Any, backend: Backend) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, core.Tensor | int | float | Placeholder):
+        return value
+    if isinstance(value, np.ndarray | list | tuple):
+        return core.Tensor(value, backend)
+    return expect_tensor(name, value)
+
+
+def number(name: str, value: Any, dtype: DType) -> Any:
+    """A Python number of the kind that `dtype` holds."""
+    if isinstance(value, Placeholder):
+        return value
+    if dtypes.is_float(dtype):
+        return float(value)
+    if dtype == BOOL:
+        return bool(value)
+    if int(value) not in dtypes.integer_range(dtype):
+        raise OverflowError(f"{name}: {value} does not fit {dtype}; widen the tensor with astype")
+    return int(value)
+
+
+def unary(op: Op, x: core.Tensor) -> core.Tensor:
+    if x.dtype.kind != "f" or op in _NOT_FLOAT:
+        (x,) = promoted(op.name, (x,), op in _FLOAT_ONLY)
+        _check_dtype(op, x.dtype)
+    result: core.Tensor = x.backend.apply(op, x)
+    return result
+
+
+def binary(op: Op, a: Any, b: Any) -> core.Tensor:
+    result: core.Tensor
+    if type(a) is core.Tensor and a.dtype.kind == "f" and op not in _NOT_FLOAT:
+        alike = type(b) is core.Tensor and b.backend is a.backend and b.dtype is a.dtype
+        if alike and a.shape != b.shape:
+            shapes.broadcast(op.name, a.shape, b.shape)
+        if alike or type(b) is float:
+            result = a.backend.apply(op, a, b)
+            return result
+    a, b = promoted(op.name, (a, b), op in _FLOAT_ONLY)
+    if type(a) is type(b):
+        shapes.broadcast(op.name, a.shape, b.shape)
+    _check_dtype(op, (a if type(a) is core.Tensor else b).dtype)
+    result = apply(op, a, b)
+    return result
+
+
+def _check_dtype(op: Op, dtype: DType) -> None:
+    if (op in _NOT_FLOAT and dtypes.is_float(dtype)) or (op in _NOT_BOOL and dtype == BOOL):
+        raise TypeError(f"{op.name}: not defined for {dtype}; convert with astype")
+
+
+def widened(apply: Callable[..., Any], op: Op, inputs: Sequence[Any], attrs: Any) -> Any:
+    """Apply an op to half-precision inputs in float32, and round its first result once."""
+    halves = [type(value) is core.Tensor and dtypes.is_half(value.dtype) for value in inputs]
+    dtype = inputs[halves.index(True)].dtype
+    wide = [value.astype(FLOAT32) if half else value for value, half in zip(inputs, halves)]
+    result = apply(op, *wide, **attrs)
+    first, *rest = result if isinstance(result, tuple) else (result,)
+    first = first.astype(dtype) if first.dtype == FLOAT32 else first
+    return (first, *rest) if rest else first
+
+
+def needs_widening(op: Op, inputs: Sequence[Any]) -> bool:
+    """Whether the op does arithmetic on a half-precision tensor."""
+    for value in inputs:
+        if type(value) is core.Tensor and value.dtype.itemsize == 2 and value.dtype.kind in "fV":
+            return op.kind not in ("view", "movement") and op is not ops.CAST
+    return False

@@ -1,0 +1,219 @@
+"""The random stream. Each draw is a pure function of the seed, a counter and the shape.
+
+The bits come from Threefry-2x32 (Salmon et al., 2011) written in integer ops, so every backend
+draws the same ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import operator
+import secrets
+import threading
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from . import dispatch, dtypes, shapes, tracing
+from .composites import composite
+from .dtypes import FLOAT32, FLOAT64, INT64, UINT32, DType, DTypeLike
+from .functions import where
+from .protocol import Backend
+from .shapes import Axes, Shape
+from .tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What `Tensor.random` draws from. `Distribution.Default` is uniform on [0, 1)."""
+
+    kind: str
+    first: float
+    second: float = 0.0
+    Default: ClassVar[Distribution]
+
+    @staticmethod
+    def uniform(low: float = 0.0, high: float = 1.0) -> Distribution:
+        """Uniform from `low` up to `high`. An integer dtype gets the integers in [low, high)."""
+        if not -math.inf < low <= high < math.inf:
+            raise ValueError(f"uniform: needs finite low <= high, got {low} and {high}")
+        return Distribution("uniform", float(low), float(high))
+
+    @staticmethod
+    def normal(mean: float = 0.0, std: float = 1.0) -> Distribution:
+        """Normal with the given mean and standard deviation."""
+        if not (math.isfinite(mean) and 0 <= std < math.inf):
+            raise ValueError(f"normal: needs a finite mean and std >= 0, got {mean} and {std}")
+        return Distribution("normal", float(mean), float(std))
+
+    @staticmethod
+    def bernoulli(p: float = 0.5) -> Distribution:
+        """1 with probability `p`, otherwise 0."""
+        if not 0 <= p <= 1:
+            raise ValueError(f"bernoulli: p must be in [0, 1], got {p}")
+        return Distribution("bernoulli", float(p))
+
+
+Distribution.Default = Distribution.uniform()
+
+
+class Stream:
+    """A seed, a lane that tells ranks and workers apart, and the number of draws so far."""
+
+    def __init__(self, seed: int, lane: str = "", draws: int = 0) -> None:
+        self.seed, self.lane, self.draws = seed, lane, draws
+        self._lock = threading.Lock()
+
+    def next_key(self) -> tuple[float, float]:
+        """Two 32-bit words. They are floats because plans take floats as inputs."""
+        with self._lock:
+            position, self.draws = self.draws, self.draws + 1
+        key = hashlib.blake2b(f"{self.seed}/{self.lane}/{position}".encode(), digest_size=8)
+        high, low = divmod(int.from_bytes(key.digest(), "little"), 2**32)
+        return float(low), float(high)
+
+    def to_tree(self) -> dict[str, Any]:
+        return {"kind": "random", "seed": self.seed, "lane": self.lane, "draws": self.draws}
+
+    @staticmethod
+    def from_tree(tree: Any) -> Stream:
+        fields = {"seed": int, "lane": str, "draws": int}
+        if not isinstance(tree, Mapping) or any(type(tree.get(k)) is not fields[k] for k in fields):
+            raise ValueError(f"not a state of the random stream: {tree!r}")
+        return Stream(tree["seed"], tree["lane"], tree["draws"])
+
+
+_process_stream = Stream(secrets.randbits(63))
+_override: ContextVar[Stream | None] = ContextVar("stream", default=None)
+
+
+def stream() -> Stream:
+    return _override.get() or _process_stream
+
+
+@contextlib.contextmanager
+def using(other: Stream) -> Iterator[None]:
+    """Let this thread draw from another stream for a while."""
+    token = _override.set(other)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+@tracing.effect(tracing.nothing)
+def seed(value: int) -> None:
+    """Start the random stream again from `value`."""
+    set_random_state(Stream(operator.index(value), stream().lane).to_tree())
+
+
+def random_state() -> dict[str, Any]:
+    """The position of the random stream, as plain data."""
+    tracing.refuse("reading the random state")
+    return stream().to_tree()
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    """Put the random stream back where `random_state` found it."""
+    tracing.refuse("setting the random state")
+    saved, live = Stream.from_tree(state), stream()
+    live.seed, live.lane, live.draws = saved.seed, saved.lane, saved.draws
+
+
+@tracing.effect(lambda: (tracing.a_float(), tracing.a_float()))
+def _draw_key() -> tuple[float, float]:
+    return stream().next_key()
+
+
+class KeyLog(threading.local):
+    """Lets activation checkpointing note the keys of a forward pass, and use them again."""
+
+    noted: list[Any] | None = None
+    replayed: Iterator[Any] | None = None
+
+
+key_log = KeyLog()
+
+
+def next_key() -> tuple[float, float]:
+    key = _draw_key() if key_log.replayed is None else next(key_log.replayed)
+    if key_log.noted is not None:
+        key_log.noted.append(key)
+    return key
+
+
+def threefry(key: tuple[Tensor, Tensor], low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The 20 rounds of Threefry-2x32 on uint32 counters."""
+    keys = (*key, key[0] ^ key[1] ^ 0x1BD11BDA)
+    low, high = low + keys[0], high + keys[1]
+    for block in range(1, 6):
+        for turn in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            low = low + high
+            high = ((high << turn) | (high >> (32 - turn))) ^ low
+        low, high = low + keys[block % 3], high + (keys[(block + 1) % 3] + block)
+    return low, high
+
+
+def _bits(first: Tensor, second: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+    counter = Tensor.arange(math.prod(shape), first.backend)._reshape(shape)
+    return threefry((first, second), counter.astype(UINT32), (counter >> 32).astype(UINT32))
+
+
+def _unit(low: Tensor, high: Tensor, dtype: DType) -> Tensor:
+    """Uniform on [0, 1), with as many bits as `dtype` holds exactly."""
+    if dtype == FLOAT64:
+        return ((low.astype(INT64) << 21) | (high >> 11)).astype(dtype) * 2.0**-53
+    return (low >> 8).astype("int32").astype(dtype) * 2.0**-24
+
+
+def _sample(
+    first: Tensor, second: Tensor, a: float, b: float, kind: str, shape: Shape, dtype: DType
+) -> Tensor:
+    low, high = _bits(first, second, shape)
+    if kind == "normal":  # Box-Muller, from 32 bits for the radius and 32 for the angle
+        radius = (((low.astype(dtype) + 0.5) * 2.0**-32).log() * -2.0).sqrt()
+        return radius * (high.astype(dtype) * (2.0**-31 * math.pi)).cos() * b + a
+    unit = _unit(low, high, dtype)
+    return unit < a if kind == "bernoulli" else unit * b + a
+
+
+def _dropout(x: Tensor, first: Tensor, second: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    dropped = _unit(*_bits(first, second, x.shape), FLOAT32) < p
+    return _dropout_backward(x, dropped, p), dropped
+
+
+def _dropout_backward(grad: Tensor, dropped: Tensor, p: float) -> Tensor:
+    return where(dropped, 0.0, grad * (1 / (1 - p) if p < 1 else 0.0))
+
+
+SAMPLE = composite(_sample)
+DROPOUT, DROPOUT_BACKWARD = composite(_dropout), composite(_dropout_backward)
+
+
+def key_on(backend: Backend) -> list[Tensor]:
+    """The stream's next key, as two uint32 tensors."""
+    return [Tensor.full((), word, backend, UINT32) for word in next_key()]
+
+
+def draw(size: Axes, distribution: Distribution, backend: Backend, dtype: DTypeLike) -> Tensor:
+    backend, shape = dispatch.place("random", backend), shapes.as_shape("random", size)
+    if not isinstance(distribution, Distribution):
+        raise TypeError(f"random: expected, say, Distribution.normal(0, 1), got {distribution!r}")
+    dtype = backend.float_dtype if dtype is None else dtypes.resolve(dtype)
+    kind, a, b = distribution.kind, distribution.first, distribution.second
+    whole = kind != "bernoulli" and not dtypes.is_float(dtype)
+    if whole and (kind == "normal" or not dtypes.is_integer(dtype)):
+        raise TypeError(f"random: a {kind} distribution cannot be drawn as {dtype}")
+    if whole:
+        a, b = math.ceil(a), math.ceil(b)
+        if a == b or not all(end in dtypes.integer_range(dtype) for end in (a, b - 1)):
+            raise ValueError(f"random: [{a}, {b}) is empty or does not fit {dtype}")
+    spread = float(b - a if kind == "uniform" else b)
+    working = FLOAT64 if whole or (dtype == FLOAT64 and kind != "bernoulli") else FLOAT32
+    result: Tensor = backend.apply(
+        SAMPLE, *key_on(backend), float(a), spread, kind=kind, shape=shape, dtype=working
+    )
+    return (result.floor().clip(max=b - 1) if whole else result).astype(dtype)

@@ -1,0 +1,678 @@
+"""`Tensor`: an immutable array on a backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import dispatch, dtypes, ops, shapes
+from .dtypes import BOOL, INT64, DType, DTypeLike
+from .ops import Op
+from .protocol import Array, Backend
+from .shapes import Axes, Shape
+from .tracing import CaptureError, Placeholder
+
+if TYPE_CHECKING:
+    from .dispatch import Operand
+    from .random import Distribution
+
+
+def _unary(op: Op, summary: str) -> Callable[[Tensor], Tensor]:
+    def method(self: Tensor) -> Tensor:
+        return dispatch.unary(op, self)
+
+    method.__doc__ = summary
+    return method
+
+
+def _binary(op: Op) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda self, other: dispatch.binary(op, self, other)
+
+
+def _swapped(op: Op) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda self, other: dispatch.binary(op, other, self)
+
+
+class Tensor:
+    """An immutable array on a backend. Operations are spelled as in NumPy.
+
+    `Tensor(data, backend)` copies `data`. Float data takes the backend's float dtype unless
+    `dtype` is given.
+    """
+
+    # `_value` belongs to the backend: an array on a device, the inner tensor under a decorator.
+    __slots__ = ("_node", "_value", "backend", "dtype", "shape")
+    backend: Backend
+    shape: Shape
+    dtype: DType
+    _value: Any
+    _node: Any
+
+    __array_priority__ = 1000  # `array + tensor` is the tensor's job
+
+    def __new__(cls, data: Any, backend: Backend, dtype: DTypeLike = None) -> Tensor:
+        backend = dispatch.place("Tensor", backend)
+        if isinstance(data, Placeholder):
+            return Tensor.full((), data, backend, dtype)  # type: ignore[arg-type]
+        source = data if isinstance(data, Tensor) else _as_array(data)
+        if dtype is not None:
+            dtype = dtypes.resolve(dtype)
+        elif dtypes.is_float(dtype := dtypes.resolve(source.dtype)):
+            dtype = backend.float_dtype
+        if isinstance(source, Tensor):
+            return source.detach()._move(backend, dtype)
+        return backend.from_numpy(source, dtype)
+
+    # Creation
+
+    @staticmethod
+    def full(shape: Axes, value: float, backend: Backend, dtype: DTypeLike = None) -> Tensor:
+        """A tensor filled with `value`, of the backend's float dtype unless `dtype` is given."""
+        backend = dispatch.place("full", backend)
+        dtype = backend.float_dtype if dtype is None else dtypes.resolve(dtype)
+        value, shape = dispatch.number("full", value, dtype), shapes.as_shape("full", shape)
+        result: Tensor = backend.apply(ops.FULL, value, shape=shape, dtype=dtype)
+        return result
+
+    @staticmethod
+    def zeros(shape: Axes, backend: Backend, dtype: DTypeLike = None) -> Tensor:
+        """A tensor of zeros."""
+        return Tensor.full(shape, 0, backend, dtype)
+
+    @staticmethod
+    def ones(shape: Axes, backend: Backend, dtype: DTypeLike = None) -> Tensor:
+        """A tensor of ones."""
+        return Tensor.full(shape, 1, backend, dtype)
+
+    @staticmethod
+    def arange(stop: int | range, backend: Backend, dtype: DTypeLike = None) -> Tensor:
+        """The integers below `stop`, or those of a `range`; int64 unless `dtype` is given."""
+        span = stop if isinstance(stop, range) else range(*shapes.integers("arange", [stop]))
+        result: Tensor = dispatch.place("arange", backend).apply(ops.ARANGE, size=len(span))
+        if (span.start, span.step) != (0, 1):
+            result = result * span.step + span.start
+        return result if dtype is None else result.astype(dtype)
+
+    @staticmethod
+    def linspace(
+        start: float, stop: float, count: int, backend: Backend, dtype: DTypeLike = None
+    ) -> Tensor:
+        """`count` evenly spaced values from `start` to `stop`, both included."""
+        return Tensor(np.linspace(start, stop, count), backend, dtype)
+
+    @staticmethod
+    def eye(size: int, backend: Backend, dtype: DTypeLike = None) -> Tensor:
+        """The identity matrix."""
+        index = Tensor.arange(size, backend)
+        return (index[:, None] == index).astype(backend.float_dtype if dtype is None else dtype)
+
+    @staticmethod
+    def random(
+        shape: Axes, distribution: Distribution, backend: Backend, dtype: DTypeLike = None
+    ) -> Tensor:
+        """A draw from the random stream, such as `Distribution.normal(0, 1)`."""
+        return random.draw(shape, distribution, backend, dtype)
+
+    def full_like(self, value: float) -> Tensor:
+        """A tensor of this shape, dtype and backend, filled with `value`."""
+        return Tensor.full(self.shape, value, self.backend, self.dtype)
+
+    def zeros_like(self) -> Tensor:
+        """Zeros of this shape, dtype and backend."""
+        return self.full_like(0)
+
+    def ones_like(self) -> Tensor:
+        """Ones of this shape, dtype and backend."""
+        return self.full_like(1)
+
+    # Reading and moving
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def numpy(self) -> Array:
+        """The values as a read-only array that never changes."""
+        array = self.backend.to_numpy(self).view()
+        array.flags.writeable = False
+        return array
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"item: a tensor of shape {self.shape} is not a single value")
+        return self.backend.to_numpy(self).item()
+
+    def tolist(self) -> Any:
+        """The values as nested lists."""
+        return self.backend.to_numpy(self).tolist()
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        """The values converted to `dtype`."""
+        if dtype is self.dtype or (dtype := dtypes.resolve(dtype)) == self.dtype:
+            return self
+        return self._apply(ops.CAST, dtype=dtype)
+
+    def to_device(self, backend: Backend) -> Tensor:
+        """The tensor on another backend. Gradients flow back across the move.
+
+        A tensor of its own backend's float dtype takes that of the new backend.
+        """
+        backend = dispatch.place("to_device", backend)
+        follows = self.dtype == self.backend.float_dtype
+        return self._move(backend, backend.float_dtype if follows else self.dtype)
+
+    def _move(self, backend: Backend, dtype: DType) -> Tensor:
+        lifted = backend.lift(self)
+        if lifted is not None:
+            return lifted.astype(dtype)
+        if self.backend.depth > backend.depth and self.backend.is_autodiff:
+            return self.inner()._move(backend, dtype)
+        return backend.receive(self, dtype)
+
+    def _apply(self, op: Op, **attrs: Any) -> Tensor:
+        result: Tensor = self.backend.apply(op, self, **attrs)
+        return result
+
+    # Autodiff
+
+    def _tape(self, name: str) -> Any:
+        if not self.backend.is_autodiff:
+            raise TypeError(
+                f"{name}: the tensor is on {self.backend}, which records no gradients; use "
+                "Autodiff(backend), or train() on a module that valid() returned"
+            )
+        return self.backend
+
+    def require_grad(self) -> Tensor:
+        """A tensor whose gradient `backward` reports. It also works on a computed tensor."""
+        result: Tensor = self._tape("require_grad").require_grad(self)
+        return result
+
+    @property
+    def is_require_grad(self) -> bool:
+        """Whether `backward` reports this tensor's gradient."""
+        return self._node is not None and self._node.is_reported
+
+    def detach(self) -> Tensor:
+        """The same values, cut from the tape."""
+        if not self.backend.is_autodiff:
+            return self
+        return make(self.backend, self._value.detach(), self.shape, self.dtype)
+
+    def inner(self) -> Tensor:
+        """The same values on the inner backend."""
+        result: Tensor = self._value if self.backend.is_autodiff else self
+        return result
+
+    @staticmethod
+    def from_inner(tensor: Tensor) -> Tensor:
+        """The same values on `Autodiff(tensor.backend)`."""
+        backend = dispatch.expect_tensor("from_inner", tensor).backend.with_autodiff()
+        return make(backend, tensor, tensor.shape, tensor.dtype)
+
+    def backward(self, keep_tape: bool = False) -> Any:
+        """The `Gradients` of this tensor's sum.
+
+        This tensor then lets go of its tape; pass `keep_tape=True` to differentiate through it
+        again. Other tensors keep theirs.
+        """
+        return self._tape("backward").backward(self, keep_tape)
+
+    def grad(self, gradients: Any) -> Tensor | None:
+        """This tensor's gradient on the inner backend, or None if it has none."""
+        result: Tensor | None = gradients.get(self)
+        return result
+
+    # Element-wise
+
+    __add__, __radd__ = _binary(ops.ADD), _swapped(ops.ADD)
+    __sub__, __rsub__ = _binary(ops.SUBTRACT), _swapped(ops.SUBTRACT)
+    __mul__, __rmul__ = _binary(ops.MULTIPLY), _binary(ops.MULTIPLY)
+    __truediv__, __rtruediv__ = _binary(ops.DIVIDE), _swapped(ops.DIVIDE)
+    __floordiv__, __rfloordiv__ = _binary(ops.FLOOR_DIVIDE), _swapped(ops.FLOOR_DIVIDE)
+    __mod__, __rmod__ = _binary(ops.REMAINDER), _swapped(ops.REMAINDER)
+    __and__, __rand__ = _binary(ops.AND), _swapped(ops.AND)
+    __or__, __ror__ = _binary(ops.OR), _swapped(ops.OR)
+    __xor__, __rxor__ = _binary(ops.XOR), _swapped(ops.XOR)
+    __lshift__, __rshift__ = _binary(ops.LEFT_SHIFT), _binary(ops.RIGHT_SHIFT)
+    __lt__, __gt__ = _binary(ops.LESS), _swapped(ops.LESS)
+    __le__, __ge__ = _binary(ops.LESS_EQUAL), _swapped(ops.LESS_EQUAL)
+    __rpow__ = _swapped(ops.POWER)
+    __neg__ = _unary(ops.NEGATIVE, "-x")
+    __invert__ = _unary(ops.INVERT, "Logical or bitwise not.")
+    __abs__ = abs = _unary(ops.ABS, "|x|")
+    sign = _unary(ops.SIGN, "-1, 0 or 1.")
+    sqrt = _unary(ops.SQRT, "√x")
+    exp = _unary(ops.EXP, "eˣ")
+    expm1 = _unary(ops.EXPM1, "eˣ - 1, exact near 0.")
+    log = _unary(ops.LOG, "ln x")
+    log1p = _unary(ops.LOG1P, "ln(1 + x), exact near 0.")
+    sin = _unary(ops.SIN, "sin x")
+    cos = _unary(ops.COS, "cos x")
+    tanh = _unary(ops.TANH, "tanh x")
+    erf = _unary(ops.ERF, "The error function.")
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else dispatch.binary(ops.EQUAL, self, other)
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else dispatch.binary(ops.NOT_EQUAL, self, other)
+
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __pow__(self, exponent: Operand) -> Tensor:
+        if isinstance(exponent, int | float):
+            if not dtypes.is_float(self.dtype):
+                if isinstance(exponent, int) and exponent < 0:
+                    raise ValueError(f"power: {self.dtype} has no power {exponent}; use a float")
+            elif exponent in (2, 3):
+                return self * self if exponent == 2 else self * self * self
+            elif exponent in (0.5, -0.5):
+                return self.sqrt() if exponent > 0 else 1 / self.sqrt()
+        return dispatch.binary(ops.POWER, self, exponent)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return linalg.matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return linalg.matmul(other, self)
+
+    def floor(self) -> Tensor:
+        """Rounded down."""
+        return self._apply(ops.FLOOR) if dtypes.is_float(self.dtype) else self
+
+    def ceil(self) -> Tensor:
+        """Rounded up."""
+        return self._apply(ops.CEIL) if dtypes.is_float(self.dtype) else self
+
+    def round(self) -> Tensor:
+        """Rounded to the nearest integer, halves to even."""
+        return self._apply(ops.RINT) if dtypes.is_float(self.dtype) else self
+
+    def isnan(self) -> Tensor:
+        """True where the value is NaN."""
+        return self != self
+
+    def isfinite(self) -> Tensor:
+        """True where the value is neither NaN nor infinite."""
+        return self.abs() < math.inf
+
+    def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+        """The values limited to [min, max]. NaN stays NaN."""
+        result = self if min is None else functions.where(self < min, min, self)
+        return result if max is None else functions.where(result > max, max, result)
+
+    # Reductions
+
+    def _reduce(self, op: Op, axis: Axes, keepdims: bool) -> Tensor:
+        axes = shapes.axes_of(op.name, axis, self.shape)
+        if op is not ops.SUM and 0 in self.shape and any(self.shape[at] == 0 for at in axes):
+            raise ValueError(f"{op.name}: shape {self.shape} has no values along axes {axes}")
+        result = self._apply(op, axes=axes) if axes else self
+        return result if keepdims else result._reshape(shapes.without(self.shape, axes))
+
+    def _countable(self) -> Tensor:
+        return self if dtypes.is_float(self.dtype) or self.dtype == "uint64" else self.astype(INT64)
+
+    def _precise(self) -> tuple[Tensor, DType]:
+        """Values in which statistics do not overflow, and the dtype of the result."""
+        dtype = self.dtype if dtypes.is_float(self.dtype) else self.backend.float_dtype
+        return self.astype(dtypes.working(dtype)), dtype
+
+    def _count(self, name: str, axis: Axes) -> int:
+        return math.prod([self.shape[at] for at in shapes.axes_of(name, axis, self.shape)])
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The sum. Integers and booleans add up in 64 bits."""
+        return self._countable()._reduce(ops.SUM, axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The largest value. Equal values share the gradient."""
+        return self._reduce(ops.MAX, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The smallest value. Equal values share the gradient."""
+        return self._reduce(ops.MIN, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The arithmetic mean."""
+        x, dtype = self._precise()
+        return (x.sum(axis, keepdims) / float(self._count("mean", axis))).astype(dtype)
+
+    def var(self, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        """The variance, divided by n - ddof."""
+        x, dtype = self._precise()
+        count = max(self._count("var", axis) - ddof, 0)
+        return (((x - x.mean(axis, True)) ** 2).sum(axis, keepdims) / count).astype(dtype)
+
+    def std(self, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        """The standard deviation. Its gradient is 0 where it is 0."""
+        x, dtype = self._precise()
+        count = max(self._count("std", axis) - ddof, 0)
+        return ((x - x.mean(axis, True)).norm(axis, keepdims) / math.sqrt(count)).astype(dtype)
+
+    def norm(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The Euclidean norm. It does not overflow, and its gradient at 0 is 0."""
+        x, dtype = self._precise()
+        if 0 in self.shape:
+            return x.sum(axis, keepdims).astype(dtype)
+        peak = functions.finite_peak(x.abs(), axis, 1.0)
+        peak = functions.where(peak == 0, 1.0, peak)
+        squares = ((x / peak) ** 2).sum(axis, keepdims)
+        root = functions.where(
+            squares == 0, 0.0, functions.where(squares == 0, 1.0, squares).sqrt()
+        )
+        return (root * peak._reshape(root.shape)).astype(dtype)
+
+    def logsumexp(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """ln Σ eˣ, without overflow."""
+        x, dtype = self._precise()
+        peak = functions.finite_peak(x, axis, 0.0)
+        total = (x - peak).exp().sum(axis, keepdims)
+        return (total.log() + peak._reshape(total.shape)).astype(dtype)
+
+    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The product."""
+        axes, result = shapes.axes_of("prod", axis, self.shape), self._countable()
+        for at in axes:
+            empty = self.shape[at] == 0
+            result = result.sum(at, True) + 1 if empty else result.cumprod(at)._narrow(at, -1, None)
+        return result if keepdims else result._reshape(shapes.without(self.shape, axes))
+
+    def any(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """Whether any value is true."""
+        return self.astype(BOOL).sum(axis, keepdims) != 0
+
+    def all(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """Whether every value is true."""
+        return ~(~self.astype(BOOL)).any(axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The index of the first largest value; in the flattened tensor if `axis` is None."""
+        x, at = self.detach()._along("argmax", axis)
+        if x.shape[at] == 0:
+            raise ValueError(f"argmax: shape {self.shape} has no values along axis {axis}")
+        drop = shapes.reduced if keepdims else shapes.without
+        shape = drop(self.shape, shapes.axes_of("argmax", axis, self.shape))
+        return x._apply(ops.ARGMAX, axis=at)._reshape(shape)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The index of the first smallest value."""
+        return self._reversed_order().argmax(axis, keepdims)
+
+    def _reversed_order(self) -> Tensor:
+        return -self.detach() if dtypes.is_float(self.dtype) else ~self
+
+    def _along(self, name: str, axis: int | None) -> tuple[Tensor, int]:
+        if axis is None:
+            return self._reshape((self.size,)), 0
+        return self, shapes.axis_of(name, axis, self.shape)
+
+    def cumsum(self, axis: int | None = None) -> Tensor:
+        """Running sums; of the flattened tensor if `axis` is None."""
+        x, axis = self._countable()._along("cumsum", axis)
+        return x._apply(ops.CUMSUM, axis=axis)
+
+    def cumprod(self, axis: int | None = None) -> Tensor:
+        """Running products; of the flattened tensor if `axis` is None."""
+        x, axis = self._countable()._along("cumprod", axis)
+        return x._apply(composites.CUMPROD, axis=axis)
+
+    # Order
+
+    def argsort(self, axis: int = -1, descending: bool = False) -> Tensor:
+        """The indices that sort along `axis`. The sort is stable, and NaN counts as largest."""
+        x, axis = self.detach()._along("argsort", axis)
+        if not descending:
+            return x._apply(ops.ARGSORT, axis=axis)
+        return (x.shape[axis] - 1 - x.flip(axis).argsort(axis)).flip(axis)
+
+    def sort(self, axis: int = -1, descending: bool = False) -> Tensor:
+        """The values in order along `axis`."""
+        return self.gather(self.argsort(axis, descending), axis)
+
+    def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+        """The `k` largest or smallest values along `axis`, in order, and their indices."""
+        axis = shapes.axis_of("topk", axis, self.shape)
+        if not 0 <= k <= self.shape[axis]:
+            raise ValueError(f"topk: k = {k} is out of range for axis {axis} of {self.shape}")
+        indices = self.argsort(axis, largest)._narrow(axis, 0, k)
+        return self.gather(indices, axis), indices
+
+    # Shape
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        return self if shape == self.shape else self._apply(ops.RESHAPE, shape=shape)
+
+    def _slice(self, region: shapes.Region) -> Tensor:
+        if region == tuple(map(range, self.shape)):
+            return self
+        return self._apply(ops.SLICE, region=region)
+
+    def _narrow(self, axis: int, start: int | None, stop: int | None) -> Tensor:
+        positions = range(self.shape[axis])[start:stop]
+        return self._slice(shapes.region_along(self.shape, axis, positions))
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """The same elements in another shape. One size may be -1."""
+        return self._reshape(shapes.reshaped(self.shape, shapes.integers("reshape", shape)))
+
+    def flatten(self, start: int = 0, end: int = -1) -> Tensor:
+        """The axes from `start` to `end`, both included, merged into one."""
+        shape = self.shape or (1,)
+        first, last = (shapes.axis_of("flatten", axis, shape) for axis in (start, end))
+        if first > last:
+            raise ValueError(f"flatten: axis {start} comes after axis {end} in shape {shape}")
+        merged = math.prod(shape[first : last + 1])
+        return self._reshape((*shape[:first], merged, *shape[last + 1 :]))
+
+    def transpose(self, *axes: int | Sequence[int]) -> Tensor:
+        """The axes in the given order, or reversed. To exchange two, use `swapaxes`."""
+        given = shapes.integers("transpose", axes) or range(self.ndim)[::-1]
+        order = tuple([shapes.axis_of("transpose", axis, self.shape) for axis in given])
+        if sorted(order) != list(range(self.ndim)):
+            raise ValueError(
+                f"transpose: axes {given} do not list every axis of shape {self.shape} once; "
+                "to exchange two axes use swapaxes"
+            )
+        return self if list(order) == sorted(order) else self._apply(ops.TRANSPOSE, axes=order)
+
+    @property
+    def T(self) -> Tensor:
+        """The axes reversed."""
+        return self.transpose()
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        """Two axes exchanged."""
+        first, second = (shapes.axis_of("swapaxes", axis, self.shape) for axis in (first, second))
+        order = list(range(self.ndim))
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
+    def moveaxis(self, source: int, destination: int) -> Tensor:
+        """One axis moved to another place."""
+        order = list(range(self.ndim))
+        moved = order.pop(shapes.axis_of("moveaxis", source, self.shape))
+        order.insert(shapes.axis_of("moveaxis", destination, self.shape), moved)
+        return self.transpose(order)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        """Without the given axes of size 1, or without all of them."""
+        ones = tuple(at for at, size in enumerate(self.shape) if size == 1)
+        axes = ones if axis is None else shapes.axes_of("squeeze", axis, self.shape)
+        if not set(axes) <= set(ones):
+            raise ValueError(f"squeeze: axis {axis} of shape {self.shape} does not have size 1")
+        return self._reshape(shapes.without(self.shape, axes))
+
+    def expand_dims(self, axis: int) -> Tensor:
+        """With a new axis of size 1."""
+        axis = shapes.axis_of("expand_dims", axis, self.shape, extra=1)
+        return self._reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
+    def broadcast_to(self, *shape: int | Sequence[int]) -> Tensor:
+        """The tensor repeated to `shape`, without a copy."""
+        target = shapes.as_shape("broadcast_to", shape)
+        if shapes.broadcast("broadcast_to", self.shape, target) != target:
+            raise ValueError(f"broadcast_to: shape {self.shape} does not broadcast to {target}")
+        return self if target == self.shape else self._apply(ops.BROADCAST, shape=target)
+
+    def flip(self, axis: Axes = None) -> Tensor:
+        """The elements in reverse order along the given axes, or along all."""
+        axes = shapes.axes_of("flip", axis, self.shape)
+        steps = [-1 if at in axes else 1 for at in range(self.ndim)]
+        return self._slice(tuple(range(size)[::step] for size, step in zip(self.shape, steps)))
+
+    def repeat(self, repeats: int, axis: int | None = None) -> Tensor:
+        """Each element `repeats` times along `axis`."""
+        x, axis = self._along("repeat", axis)
+        shape = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+        return x.expand_dims(axis + 1).broadcast_to(shape).flatten(axis, axis + 1)
+
+    def split(self, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+        """Equal parts, or the parts between the given indices, as `numpy.split` gives."""
+        axis = shapes.axis_of("split", axis, self.shape)
+        size, cuts = self.shape[axis], shapes.integers("split", sections)
+        if np.ndim(sections) == 0:
+            if cuts[0] < 1 or size % cuts[0]:
+                raise ValueError(
+                    f"split: axis {axis} of {self.shape} has no {sections} equal parts"
+                )
+            cuts = tuple(size // cuts[0] * part for part in range(1, cuts[0]))
+        return [self._narrow(axis, *ends) for ends in zip((0, *cuts), (*cuts, size))]
+
+    def pad(self, widths: Any, value: float = 0) -> Tensor:
+        """Padded with `value`. `widths` is as in `numpy.pad`: n, (before, after) or one per axis."""
+        return functions.pad(self, widths, value)
+
+    def tril(self, k: int = 0) -> Tensor:
+        """The last two axes with zeros above diagonal `k`."""
+        return functions.where(self._diagonals("tril") <= k, self, False)
+
+    def triu(self, k: int = 0) -> Tensor:
+        """The last two axes with zeros below diagonal `k`."""
+        return functions.where(self._diagonals("triu") >= k, self, False)
+
+    def _diagonals(self, name: str) -> Tensor:
+        if self.ndim < 2:
+            raise ValueError(f"{name}: needs at least two axes, got shape {self.shape}")
+        rows, columns = (Tensor.arange(size, self.backend) for size in self.shape[-2:])
+        return columns - rows[:, None]
+
+    # Indexing
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return indexing.index(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("a Tensor is immutable; build a new one with where, scatter_add or concat")
+
+    def take(self, indices: Any, axis: int = 0) -> Tensor:
+        """The slices at `indices` along `axis`."""
+        return self[(slice(None),) * shapes.axis_of("take", axis, self.shape) + (indices,)]
+
+    def gather(self, indices: Any, axis: int = -1) -> Tensor:
+        """out[i, j] = self[i, indices[i, j]] for axis 1, as `numpy.take_along_axis` gives."""
+        return indexing.gather(self, indices, axis)
+
+    def scatter_add(self, indices: Any, values: Operand, axis: int = -1) -> Tensor:
+        """A copy with out[i, indices[i, j]] += values[i, j] for axis 1. Repeats add up."""
+        return indexing.scatter_add(self, indices, values, axis)
+
+    # Python and array protocols
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len: a tensor of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(f"a tensor of shape {self.shape} is not one bool; use any() or all()")
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        try:
+            values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(", precision=4)
+        except CaptureError:
+            values = "<traced>"
+        tracked = ", tracked" if self._node is not None else ""
+        return f"Tensor({values}, shape={self.shape}, {self.dtype}, {self.backend}{tracked})"
+
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        # Most consumers ignore the read-only flag, so sharing is only done on request.
+        array = self.backend.export(self)
+        return (array if copy is False else array.copy()).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.backend.export(self).__dlpack_device__()
+
+    @staticmethod
+    def from_dlpack(source: Any, backend: Backend, dtype: DTypeLike = None) -> Tensor:
+        """A copy of another library's array."""
+        on_host = source.__dlpack_device__()[0] == 1
+        array = np.from_dlpack(source) if on_host else np.from_dlpack(source, device="cpu")
+        return Tensor(array, backend, dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self.numpy(), self.backend, self.dtype)
+
+    def __copy__(self) -> Tensor:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self
+
+
+def make(backend: Backend, value: Any, shape: Shape, dtype: DType, node: Any = None) -> Tensor:
+    """A tensor around a backend's own value, without a copy."""
+    tensor = object.__new__(Tensor)
+    tensor.backend = backend
+    tensor._value = value
+    tensor.shape = shape
+    tensor.dtype = dtype
+    tensor._node = node
+    return tensor
+
+
+def _as_array(data: Any) -> Array:
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"Tensor: the data is not a rectangular array: {error}") from None
+    if array.dtype.kind in "OSUc":
+        raise TypeError(
+            f"Tensor: expected real numbers, got {type(data).__name__} of {array.dtype}"
+        )
+    return array
+
+
+# These build on Tensor, and its methods call them.
+from . import composites, functions, indexing, linalg, random  # noqa: E402

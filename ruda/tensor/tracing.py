@@ -1,0 +1,83 @@
+"""The hooks through which `ruda.compile` sees what a function does besides tensor ops."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+
+if TYPE_CHECKING:
+    from .protocol import Backend
+    from .tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class CaptureError(RuntimeError):
+    """A compiled function did something that a replay could not repeat."""
+
+
+class Placeholder:
+    """Stands for a Python float whose value is known only when a plan runs."""
+
+    __slots__ = ()
+
+
+class Capture(Protocol):
+    def translate(self, backend: Backend) -> Backend:
+        """The tracing form of a backend that the function closed over."""
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """A tensor that the function closed over, as a constant of the trace."""
+
+    def check_owned(self, tensor: Tensor, what: str) -> None:
+        """Raise if the function closed over this state instead of taking it as an argument."""
+
+    def placeholder(self) -> Placeholder:
+        """A new float, for the result of an effect."""
+
+    def call(self, function: Callable[..., Any], predict: Callable[..., Any], *args: Any) -> Any:
+        """Record a call that every replay makes again."""
+
+
+class _Current(threading.local):
+    capture: Capture | None = None
+
+
+current = _Current()
+
+
+def effect(predict: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Mark a function that reads or changes state outside of tensors.
+
+    A trace does not run it. `predict`, given the same arguments, returns a stand-in for the
+    result, and each replay makes the real call.
+    """
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if current.capture is None:
+                return function(*args, **kwargs)
+            return current.capture.call(function, predict, args, kwargs)
+
+        return cast(Function, wrapper)
+
+    return decorate
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """The prediction for an effect without a result."""
+
+
+def a_float(*args: Any, **kwargs: Any) -> Any:
+    """The prediction for an effect that returns a float."""
+    assert current.capture is not None
+    return current.capture.placeholder()
+
+
+def refuse(what: str) -> None:
+    """Raise inside a trace, where `what` would happen once and never again."""
+    if current.capture is not None:
+        raise CaptureError(f"{what} cannot be captured; do it outside the compiled function")
