@@ -1,7 +1,7 @@
 """The Burn deep-learning architecture in Python."""
 
 from .autodiff import Autodiff, Gradients, custom_gradient
-from .backend import NumpyBackend, num_threads, set_num_threads
+from .backend import CupyBackend, NumpyBackend, num_threads, set_num_threads
 from .tensor import (
     Backend,
     Distribution,
@@ -22,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Autodiff",
     "Backend",
+    "CupyBackend",
     "Distribution",
     "Gradients",
     "NumpyBackend",

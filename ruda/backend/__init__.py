@@ -1,6 +1,7 @@
 """The devices: NumPy on the CPU and CuPy on the GPU."""
 
 from ..kernel.cpu.program import num_threads, set_num_threads
+from .cupy_backend import CupyBackend
 from .numpy_backend import NumpyBackend
 
-__all__ = ["NumpyBackend", "num_threads", "set_num_threads"]
+__all__ = ["CupyBackend", "NumpyBackend", "num_threads", "set_num_threads"]

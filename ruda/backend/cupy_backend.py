@@ -1,0 +1,204 @@
+"""The GPU backend."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..kernel.cuda import gpu, handwritten
+from ..kernel.cuda.gpu import DeviceArray
+from ..kernel.cuda.lowering import CudaGraph
+from ..kernel.cuda.runner import Runner, SweepRunner
+from ..kernel.graph import Graph
+from ..kernel.plan import Signature
+from ..kernel.sweep import trace_sweep
+from ..tensor import Op, Tensor, dtypes, ops
+from ..tensor.dtypes import INT64, DType, DTypeLike
+from ..tensor.protocol import Array, Sweep
+from ..tensor.shapes import Shape
+from .device import Device, Run
+
+_KEEP_ALL_VALUES = (ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST)
+
+
+class CupyBackend(Device):
+    """An NVIDIA GPU, through CuPy. The host waits for it only when a value is read.
+
+    With `tf32`, float32 products round their inputs to 10 bits of mantissa and run on tensor
+    cores. Products of float16 or bfloat16 tensors always do, and add up in float32.
+    """
+
+    def __init__(
+        self, device: int = 0, float_dtype: DTypeLike = "float32", *, tf32: bool = False
+    ) -> None:
+        super().__init__(device, float_dtype)
+        if not isinstance(tf32, bool):
+            raise TypeError(f"CupyBackend: tf32 must be True or False, got {tf32!r}")
+        self.tf32, self._gpu = tf32, gpu.find_gpu(gpu.library(), self.device)
+
+    @property
+    def key(self) -> Hashable:
+        return self.device, self.float_dtype, self.tf32, self._gpu
+
+    def __repr__(self) -> str:
+        return super().__repr__()[:-1] + ", tf32=True" * self.tf32 + ")"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        constructor, arguments = super().__reduce__()
+        return functools.partial(constructor, tf32=self.tf32), arguments
+
+    def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
+        if op.kind in ("view", "creation") or op is ops.CHECK_INDEX:
+            arrays = [value._value if type(value) is Tensor else value for value in inputs]
+            if array := self.compute(op, *arrays, **attrs):
+                return self.wrap(array)
+        return self._apply_planned(op, inputs, attrs)
+
+    def compute(self, op: Op, *arrays: Any, **attrs: Any) -> DeviceArray | None:
+        """The result of an op that may need no plan, or None if it does."""
+        if op is ops.ARANGE:
+            return self._ramp((attrs["size"],), INT64, 0, 1)
+        (x,) = arrays
+        if op is ops.FULL:
+            with np.errstate(all="ignore"):
+                bits = np.array(x).astype(attrs["dtype"]).view(f"i{attrs['dtype'].itemsize}")
+            return self._ramp(attrs["shape"], attrs["dtype"], bits.item(), 0)
+        if op is ops.CHECK_INDEX:
+            return _checked_on_host(x, **attrs)
+        if not (found := _view(op, x.shape, x.dtype, x.strides, *attrs.items())):
+            return None
+        view = DeviceArray(x.memory, x.address + found[0], found[1], x.dtype, found[2])
+        view.extremes = x.extremes if op in _KEEP_ALL_VALUES else None
+        return view
+
+    def _ramp(self, shape: Shape, dtype: DType, first: int, step: int) -> DeviceArray:
+        with self._gpu.current():
+            array, bits = self._gpu.empty(shape, dtype), np.dtype(f"u{dtype.itemsize}")
+            words = (array.address, first, step)
+            self._gpu.launch(*handwritten.call(handwritten.RAMP, bits, array.size, *words))
+        return array
+
+    def compile(self, function: Callable[..., Any], signature: Signature) -> Run:
+        return Runner(CudaGraph(self.float_dtype, self._gpu, self.tf32), function, signature)
+
+    def from_numpy(self, array: Array, dtype: DType) -> Tensor:
+        array = np.asarray(array, dtype)
+        with self._gpu.current():
+            copy = self._gpu.upload(array)
+        if dtypes.is_integer(dtype) and array.size:
+            copy.extremes = int(array.min()), int(array.max())
+        return self.wrap(copy)
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        with self._gpu.current():
+            array = self._gpu.download(self.contiguous(tensor)._value)
+        self._gpu.index_errors.raise_pending()
+        return array
+
+    def receive(self, tensor: Tensor, dtype: DType) -> Tensor:
+        while tensor.backend.is_autodiff:
+            tensor = tensor.inner()
+        source = tensor.backend
+        if not isinstance(source, CupyBackend):
+            return super().receive(tensor, dtype)
+        if source._gpu is self._gpu:  # values never change, so they can share memory
+            return self.wrap(tensor._value).astype(dtype)
+        array, copy = source.contiguous(tensor)._value, self.empty(tensor.shape, tensor.dtype)
+        if size := array.size * array.dtype.itemsize:
+            # This copy is ordered with the work of both devices, and the host does not wait.
+            with self._gpu.current():
+                self._gpu.cupy.cuda.runtime.memcpyPeer(
+                    copy._value.address, self.device, array.address, source.device, size
+                )
+        copy._value.extremes = array.extremes
+        return copy.astype(dtype)
+
+    def export(self, tensor: Tensor) -> Any:
+        return _Exported(self, tensor)
+
+    def sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
+        runner = SweepRunner(self._gpu, *trace_sweep(function, dtypes, scalars), len(dtypes))
+
+        def run(tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None) -> Any:
+            sums = runner([x._value for x in tensors], numbers, getattr(scales, "_value", None))
+            return sums and self.wrap(sums)
+
+        return run
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor._value.is_contiguous else self._copy(tensor)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        array = tensor._value
+        if not array.size:
+            return self.empty(array.shape, array.dtype)
+        (copy,) = _copier(self, (array.shape, array.dtype, array.strides))([array], ())
+        return self.wrap(copy)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        with self._gpu.current():
+            return self.wrap(self._gpu.empty(shape, dtype))
+
+    def is_private(self, tensor: Tensor) -> bool:
+        # Each count includes the argument of getrefcount. Views and exports refer to the memory.
+        return (
+            sys.getrefcount(tensor._value) == 2
+            and sys.getrefcount(tensor._value.memory) == 2
+            and tensor._value.is_contiguous
+        )
+
+
+def _checked_on_host(x: DeviceArray, name: str, lowest: int, size: int) -> DeviceArray | None:
+    """Indices that came from the host raise at once, and mostly need no kernel."""
+    if x.extremes is None:
+        return None
+    for index in x.extremes:
+        if not lowest <= index < size:
+            raise ops.index_error(index, name, lowest, size)
+    return x if x.dtype == INT64 and x.extremes[0] >= 0 else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _view(
+    op: Op, shape: Shape, dtype: DType, strides: Shape, *attrs: tuple[str, Any]
+) -> tuple[int, Shape, Shape] | None:
+    """The offset, shape and strides of a view, or None if it needs memory of its own."""
+    graph, unit = Graph(dtype), dtype.itemsize
+    x = graph.input(shape, dtype, tuple(stride // unit for stride in strides))
+    node = graph.apply(op, x, **dict(attrs))._value
+    if node.base is not x._value:
+        return None
+    return node.offset * unit, node.shape, tuple(stride * unit for stride in node.strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _copier(backend: CupyBackend, layout: tuple[Shape, DType, Shape]) -> Run:
+    return backend.compile(lambda x: [x.backend.tensor(x.backend.copy(x._value))], [layout])
+
+
+class _Exported:
+    """A tensor for DLPack. CuPy's own `copy` would land on whichever device is current."""
+
+    def __init__(self, backend: CupyBackend, tensor: Tensor) -> None:
+        self._backend, self._tensor = backend, tensor
+
+    def copy(self) -> _Exported:
+        return _Exported(self._backend, self._backend._copy(self._tensor))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 2, self._backend.device  # kDLCUDA
+
+    def __dlpack__(self, **options: Any) -> Any:
+        device, array = self._backend._gpu, self._tensor._value
+        if array.dtype.name == "bfloat16" and device.cupy.__version__.startswith("13."):
+            raise TypeError("__dlpack__: bfloat16 needs CuPy 14; upgrade, or convert with astype")
+        if min(array.strides, default=0) < 0:  # PyTorch aborts on these
+            array = self._backend._copy(self._tensor)._value
+        with device.current():
+            strides = None if array.is_contiguous else array.strides
+            shared = device.cupy.ndarray(array.shape, array.dtype, device.pointer(array), strides)
+            return shared.__dlpack__(**options)
