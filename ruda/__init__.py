@@ -1,7 +1,9 @@
 """The Burn deep-learning architecture in Python."""
 
+from . import nn
 from .autodiff import Autodiff, Gradients, custom_gradient
 from .backend import CupyBackend, NumpyBackend, num_threads, set_num_threads
+from .module import Module, Param, ParamId, RunningState
 from .tensor import (
     Backend,
     Distribution,
@@ -25,13 +27,18 @@ __all__ = [
     "CupyBackend",
     "Distribution",
     "Gradients",
+    "Module",
     "NumpyBackend",
+    "Param",
+    "ParamId",
+    "RunningState",
     "Tensor",
     "concat",
     "custom_gradient",
     "einsum",
     "maximum",
     "minimum",
+    "nn",
     "num_threads",
     "random_state",
     "seed",

@@ -1,0 +1,234 @@
+"""The two kinds of state in a module: `Param` is trained, and `RunningState` is not."""
+
+from __future__ import annotations
+
+import base64
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..tensor import Backend, Tensor, dispatch
+from ..tensor.dtypes import is_float
+from ..tensor.tracing import current
+
+
+class ParamId(int):
+    """64 random bits that name a parameter through every step, move and save.
+
+    They do not come from the random stream, so two models built from one seed never collide.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, value: int | None = None) -> ParamId:
+        if value is not None and not 0 <= value < 2**64:
+            raise ValueError(f"ParamId: {value} does not fit 64 bits")
+        return super().__new__(cls, secrets.randbits(64) if value is None else value)
+
+    @staticmethod
+    def parse(text: str) -> ParamId:
+        """The id that `str` printed as `text`."""
+        try:
+            data = base64.b32hexdecode(text.upper() + "===")
+        except (ValueError, AttributeError):
+            data = b""
+        if len(data) != 8:
+            raise ValueError(f"ParamId: {text!r} is not 13 base32hex digits")
+        return ParamId(int.from_bytes(data, "little"))
+
+    def __str__(self) -> str:
+        return base64.b32hexencode(self.to_bytes(8, "little")).decode().rstrip("=").lower()
+
+    def __repr__(self) -> str:
+        return f"ParamId({self})"
+
+
+class ParamMapper(NamedTuple):
+    """All of a parameter besides its id and value."""
+
+    load: Callable[[Tensor], Tensor] | None = None
+    save: Callable[[Tensor], Tensor] | None = None
+    is_trainable: bool = True
+    is_distributed: bool = False
+    is_lowered: bool = False  # valid() took it off an Autodiff backend
+
+
+def on_base(tensor: Tensor) -> Tensor:
+    """The tensor under every `Autodiff`."""
+    while tensor.backend.is_autodiff:
+        tensor = tensor._value
+    return tensor
+
+
+class Param:
+    """A tensor with an identity. It is trainable if it holds floats, and it never changes."""
+
+    __slots__ = ("_id", "_mapper", "_value")
+    _id: ParamId
+    _value: Tensor
+    _mapper: ParamMapper
+
+    def __new__(cls, tensor: Tensor) -> Param:
+        return Param.from_mapped_value(ParamId(), tensor, ParamMapper())
+
+    @staticmethod
+    def from_mapped_value(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
+        """The inverse of `consume`. The value is cut from any tape that computed it."""
+        backend: Any = dispatch.expect_tensor("Param", tensor).backend
+        if backend.is_autodiff:
+            learns = mapper.is_trainable and is_float(tensor.dtype)
+            tensor = backend.leaf(on_base(tensor)) if learns else tensor.detach()
+        return assemble(id, tensor, mapper)
+
+    @property
+    def id(self) -> ParamId:
+        """The identity under which gradients and optimizer state are kept."""
+        return self._id
+
+    @property
+    def value(self) -> Tensor:
+        """The tensor to compute with."""
+        if current.capture is not None:
+            current.capture.check_owned(self._value, "Param")
+        return self._value
+
+    @property
+    def is_trainable(self) -> bool:
+        """False if it is frozen or holds no floats. `valid()` does not change this."""
+        return self._mapper.is_trainable and self._value.dtype.kind in "fV"
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether `step` averages its gradient across ranks."""
+        return self._mapper.is_distributed
+
+    def consume(self) -> tuple[ParamId, Tensor, ParamMapper]:
+        """The id, the value, and the flags and mappers."""
+        return self._id, self.value, self._mapper
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Param:
+        """The parameter with the value `function(value)`, and the same id, flags and mappers."""
+        tensor = function(self.value)
+        if tensor is self._value:
+            return self
+        return Param.from_mapped_value(self._id, tensor, self._mapper)
+
+    def no_grad(self) -> Param:
+        """The parameter, frozen."""
+        return self._with_trainable(False)
+
+    def require_grad(self) -> Param:
+        """The parameter, unfrozen."""
+        return self._with_trainable(True)
+
+    def _with_trainable(self, flag: bool) -> Param:
+        if flag == self._mapper.is_trainable:
+            return self
+        mapper = self._mapper._replace(is_trainable=flag)
+        return Param.from_mapped_value(self._id, self.value, mapper)
+
+    def set_distributed(self, flag: bool = True) -> Param:
+        """The parameter, marked so that `step` averages its gradient across ranks."""
+        return assemble(self._id, self._value, self._mapper._replace(is_distributed=flag))
+
+    def load_mapper(self, function: Callable[[Tensor], Tensor]) -> Param:
+        """The parameter with a function that turns a recorded tensor into its value."""
+        return assemble(self._id, self._value, self._mapper._replace(load=function))
+
+    def save_mapper(self, function: Callable[[Tensor], Tensor]) -> Param:
+        """The parameter with a function that turns its value into the tensor to record."""
+        return assemble(self._id, self._value, self._mapper._replace(save=function))
+
+    def _with_id(self, id: ParamId) -> Param:
+        return Param.from_mapped_value(id, self.value, self._mapper)
+
+    def _moved(self, backend: Backend, keep_link: bool) -> Param:
+        tensor, mapper = self.value.to_device(backend), self._mapper._replace(is_lowered=False)
+        if keep_link and tensor._node is not None:
+            return assemble(self._id, tensor.require_grad(), mapper)
+        return Param.from_mapped_value(self._id, tensor, mapper)
+
+    def _lowered(self) -> Param:
+        if self._mapper.is_lowered or not self._value.backend.is_autodiff:
+            return self
+        mapper = self._mapper._replace(is_lowered=True)
+        return assemble(self._id, self.value.inner().detach(), mapper)
+
+    def _raised(self) -> Param:
+        if self._value.backend.is_autodiff and not self._mapper.is_lowered:
+            return self
+        mapper = self._mapper._replace(is_lowered=False)
+        return Param.from_mapped_value(self._id, Tensor.from_inner(self.value), mapper)
+
+    def __repr__(self) -> str:
+        frozen = "" if self.is_trainable else ", frozen"
+        return f"Param({self._value.shape}, {self._value.dtype}, id={self._id}{frozen})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Param.from_mapped_value, (self._id, self._value, self._mapper)
+
+    def __deepcopy__(self, memo: Any) -> Param:
+        return self._with_id(ParamId())
+
+
+def assemble(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
+    param = object.__new__(Param)
+    param._id, param._value, param._mapper = id, tensor, mapper
+    return param
+
+
+class RunningState:
+    """State that `forward` updates and no optimizer trains, such as a batch norm's statistics.
+
+    An update is pending until the next `step`, which hands it to the new module and takes it back
+    from the old one. So a module that you kept still has its own statistics.
+    """
+
+    __slots__ = ("_base", "_id", "_pending")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._id, self._base = ParamId(), dispatch.expect_tensor("RunningState", tensor).detach()
+        self._pending: Tensor | None = None
+
+    @property
+    def id(self) -> ParamId:
+        """The identity under which it is recorded."""
+        return self._id
+
+    @property
+    def _value(self) -> Tensor:
+        return self._base if self._pending is None else self._pending
+
+    @property
+    def value(self) -> Tensor:
+        """The latest value."""
+        if current.capture is not None:
+            current.capture.check_owned(self._base, "RunningState")
+        return self._value
+
+    def update(self, tensor: Tensor) -> None:
+        """Set the value. It keeps its shape, dtype and backend, and gets no gradient."""
+        old = self.value
+        if dispatch.expect_tensor("RunningState.update", tensor).shape != old.shape:
+            raise ValueError(f"RunningState.update: shape {tensor.shape} is not {old.shape}")
+        self._pending = tensor.detach()._move(old.backend, old.dtype)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> RunningState:
+        """A state of its own with the value `function(value)`, and the same id."""
+        return RunningState._of(self._id, function(self.value))
+
+    def _with_id(self, id: ParamId) -> RunningState:
+        return RunningState._of(id, self.value)
+
+    @staticmethod
+    def _of(id: ParamId, tensor: Tensor) -> RunningState:
+        state = object.__new__(RunningState)
+        state._id, state._pending = id, None
+        state._base = dispatch.expect_tensor("RunningState", tensor).detach()
+        return state
+
+    def __repr__(self) -> str:
+        return f"RunningState({self._base.shape}, {self._base.dtype}, id={self._id})"
+
+    def __deepcopy__(self, memo: Any) -> RunningState:
+        return self._with_id(ParamId())

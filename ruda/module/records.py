@@ -1,0 +1,248 @@
+"""A module's record, and how one is checked and loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..record import RecorderError
+from ..tensor import Tensor, dtypes
+from ..tensor.protocol import Array
+from .param import Param, ParamId, RunningState
+from .walker import Branch, Layout, flatten, join
+
+
+@dataclass(frozen=True)
+class ForeignLayout:
+    """How another framework stores one layer's fields.
+
+    `rename` maps own names to foreign ones, and the fields in `transpose` have their axes
+    reversed there. `constants` are foreign entries without a counterpart: they are ignored when
+    read, and written to Burn's files with the given value.
+    """
+
+    rename: Mapping[str, str] = field(default_factory=dict)
+    transpose: Sequence[str] = ()
+    constants: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `load_partial` left out, by path. `misshapen` also has wrong dtypes, with the reason."""
+
+    missing: list[str]
+    unexpected: list[str]
+    misshapen: dict[str, str]
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected or self.misshapen)
+
+    def __str__(self) -> str:
+        wrong = [f"{path} {reason}" for path, reason in self.misshapen.items()]
+        parts = {"missing": self.missing, "unexpected": self.unexpected, "misshapen": wrong}
+        listed = (f"{name}: {abridged(paths)}" for name, paths in parts.items() if paths)
+        return "; ".join(listed) or "everything was loaded"
+
+
+def abridged(names: Sequence[str], most: int = 8) -> str:
+    shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def tree_of(record: Any, kind: str) -> Mapping[str, Any]:
+    """A record or its plain tree, as a tree of the given kind."""
+    tree = record.to_tree() if hasattr(record, "to_tree") else record
+    found = tree.get("kind") if isinstance(tree, Mapping) else None
+    if not isinstance(found, str) or found != kind:
+        what = f"one of kind {found!r}" if isinstance(found, str) else type(record).__name__
+        raise RecorderError(f"expected a record of kind {kind!r}, got {what}")
+    result: Mapping[str, Any] = tree
+    return result
+
+
+def parse_id(text: Any) -> ParamId:
+    try:
+        return ParamId.parse(text)
+    except ValueError as error:
+        raise RecorderError(str(error)) from None
+
+
+class _Entry(NamedTuple):
+    id: ParamId | None
+    value: Array
+
+
+class ModuleRecord(Mapping[str, Array]):
+    """The parameters and running state of a module, as arrays by dotted path."""
+
+    def __init__(
+        self, entries: dict[str, _Entry], layout: str = "ruda", source: Layout | None = None
+    ) -> None:
+        # Tied paths share one entry. `source` knows the layers, for foreign layouts.
+        self._entries, self._layout, self._source = entries, layout, source
+
+    def __getitem__(self, path: str) -> Array:
+        return self._entries[path].value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"ModuleRecord({abridged(list(self))})"
+
+    def to_tree(self) -> dict[str, Any]:
+        """The record as plain data."""
+        params, ties, first_paths = {}, {}, {}  # type: ignore[var-annotated]
+        for path, entry in self._entries.items():
+            if first_paths.setdefault(id(entry), path) != path:
+                ties[path] = first_paths[id(entry)]
+            else:
+                params[path] = {
+                    "id": None if entry.id is None else str(entry.id),
+                    "value": entry.value,
+                }
+        return {"kind": "module", "layout": self._layout, "params": params, "ties": ties}
+
+    def to_foreign_tree(self, layout: str) -> dict[str, Any]:
+        """The record as plain data in the layout "burn" or "pytorch"."""
+        if self._source is None or layout == self._layout:
+            return self.to_tree()
+        names, constants = _translate(self._source, layout)
+        entries = {}
+        for path, entry in self._entries.items():
+            name, is_transposed = names[path]
+            entries[name] = entry._replace(value=entry.value.T) if is_transposed else entry
+        tree = ModuleRecord(entries, layout).to_tree()
+        return tree | {"constants": constants} if layout == "burn" else tree
+
+    @staticmethod
+    def from_tree(tree: Any) -> ModuleRecord:
+        """The record in a plain tree, as a recorder returns it."""
+        if isinstance(tree, ModuleRecord):
+            return tree
+        tree = tree_of(tree, "module")
+        params, ties, layout = tree.get("params"), tree.get("ties", {}), tree.get("layout", "ruda")
+        if not isinstance(params, Mapping) or not isinstance(ties, Mapping):
+            raise RecorderError("a module's record needs the dicts 'params' and 'ties'")
+        if layout not in ("ruda", "burn", "pytorch"):
+            raise RecorderError(f"a module's record has the unknown layout {layout!r}")
+        entries = {}
+        for path, param in params.items():
+            if not isinstance(param, Mapping) or not isinstance(param.get("value"), np.ndarray):
+                raise RecorderError(f"the record of {path!r} has no array as its 'value'")
+            saved_id = None if param.get("id") is None else parse_id(param["id"])
+            entries[str(path)] = _Entry(saved_id, param["value"])
+        for alias, first in ties.items():
+            if not isinstance(first, str) or first not in params:
+                raise RecorderError(f"{alias!r} is tied to {first!r}, which is not in the record")
+            entries[str(alias)] = entries[first]
+        return ModuleRecord(entries, layout)
+
+
+def record_of(module: Any, trainable_only: bool) -> ModuleRecord:
+    layout, leaves = flatten(module)
+    entries: dict[str, _Entry] = {}
+    for leaf, paths in zip(leaves, layout.places):
+        is_param = type(leaf) is Param
+        if (is_param and leaf.is_trainable) or not (trainable_only or type(leaf) is Tensor):
+            save = leaf._mapper.save if is_param else None
+            value = save(leaf.value.detach()) if save else leaf.value
+            entries |= dict.fromkeys(paths, _Entry(leaf.id, value.numpy()))
+    return ModuleRecord(entries, source=layout)
+
+
+def _translate(layout: Layout, style: str) -> tuple[dict[str, tuple[str, bool]], dict[str, Any]]:
+    """For each path its foreign name and whether it is transposed, and the foreign constants."""
+    names: dict[str, tuple[str, bool]] = {}
+    constants: dict[str, Any] = {}
+    placeholders = [None] * len(layout.places)
+
+    def descend(branch: Branch, path: str, foreign: str) -> None:
+        form = ForeignLayout()
+        if branch.is_module and style != "ruda":
+            form = branch.build(placeholders).foreign_layout(style)
+            fields = {key for key in branch.items if key != "training" and key[0] != "_"}
+            fields -= {k for k, x in branch.children if isinstance(x, int) or x.unchanging is None}
+            # Burn keeps a nil for each field that has no parameters.
+            nils = dict.fromkeys(sorted(fields) if style == "burn" else ())
+            constants.update({join(foreign, k): v for k, v in (nils | {**form.constants}).items()})
+        for key, child in branch.children:
+            name = join(foreign, form.rename.get(key, key))
+            if isinstance(child, int):
+                names[join(path, key)] = name, key in form.transpose
+            elif child.unchanging is None:
+                descend(child, join(path, key), name)
+
+    descend(layout.root, "", "")
+    return names, constants
+
+
+def load(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadReport]:
+    """The module with all that fits loaded, and what did not fit."""
+    layout, leaves = flatten(module)
+    names, constants = _translate(layout, record._layout)
+    report, unclaimed = LoadReport([], [], {}), dict(record._entries)
+    loaded: dict[int, tuple[ParamId | None, Tensor]] = {}
+    for at in sorted(layout.params + layout.states):
+        found = []
+        for name, is_transposed in map(names.__getitem__, layout.places[at]):
+            if entry := unclaimed.pop(name, None):
+                found.append((name, entry.id, entry.value.T if is_transposed else entry.value))
+        if not found:
+            report.missing.append(names[layout.path(at)][0])
+            continue
+        name, saved_id, array = found[0]
+        for other, _, value in found[1:]:
+            if value is not array and (value.shape, value.tobytes()) != (
+                array.shape,
+                array.tobytes(),
+            ):
+                raise RecorderError(f"{name} and {other} are tied here, but differ in the record")
+        try:
+            loaded[at] = saved_id, _fitted(leaves[at], array)
+        except _Misfit as reason:
+            report.misshapen[name] = str(reason)
+    report.unexpected.extend(name for name in unclaimed if name not in constants)
+
+    result = [leaf.map(lambda x: x) if type(leaf) is RunningState else leaf for leaf in leaves]
+    taken = {leaves[at].id for at in layout.params + layout.states if at not in loaded}
+    for at, (saved_id, tensor) in loaded.items():
+        # An id is adopted only once, since two leaves with one id would be a tie.
+        wanted = [id for id in (saved_id, leaves[at].id) if id is not None and id not in taken]
+        new_id = wanted[0] if wanted and keep_ids else ParamId()
+        taken.add(new_id)
+        result[at] = leaves[at].map(lambda _, tensor=tensor: tensor)._with_id(new_id)
+    return layout.build(result), report
+
+
+class _Misfit(Exception):
+    pass
+
+
+def _fitted(leaf: Param | RunningState, array: Array) -> Tensor:
+    slot, load_mapper = leaf.value, leaf._mapper.load if isinstance(leaf, Param) else None
+    try:
+        dtype = dtypes.resolve(array.dtype)
+    except TypeError:
+        raise _Misfit(f"has the unsupported dtype {array.dtype}") from None
+    if load_mapper:
+        array = load_mapper(Tensor(array, slot.backend, dtypes.promote(dtype, slot.dtype))).numpy()
+    if array.shape != slot.shape:
+        hint = "; is it in PyTorch's layout?" if array.shape[::-1] == slot.shape else ""
+        raise _Misfit(f"has shape {array.shape}, but the module needs {slot.shape}{hint}")
+    if dtypes.is_float(array.dtype) != dtypes.is_float(slot.dtype):
+        raise _Misfit(f"has dtype {array.dtype}, but the module needs {slot.dtype}")
+    if not np.can_cast(array.dtype, slot.dtype):
+        with np.errstate(all="ignore"):
+            narrow = array.astype(slot.dtype)
+        is_float = dtypes.is_float(slot.dtype)
+        if (np.isinf(narrow) > np.isinf(array) if is_float else narrow != array).any():
+            raise _Misfit(f"has values that do not fit {slot.dtype}")
+        array = narrow
+    return Tensor(array, slot.backend, slot.dtype)
