@@ -1,32 +1,136 @@
 """One suite for all backends: a test that takes one of these fixtures runs on each of them."""
 
+import functools
+import importlib.util
 import os
+import shutil
 
-import hypothesis
 import pytest
 
 import ruda
+from ruda.kernel.cuda import gpu
+from tests.gpu import nvrtc, stand_in
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=int(os.environ.get("RUDA_TEST_EXAMPLES", "15")),
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=int(os.environ.get("RUDA_TEST_EXAMPLES", "15")),
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
+
+NO_COMPILER = None if shutil.which("g++") else "the stand-in for CuPy needs g++"
 
 
-@pytest.fixture(scope="session", params=["numpy"])
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=["cuda", "stand-in"],
+        help="run only the tests that take a backend, on CupyBackend: on a GPU, or over a stand-in "
+        "for CuPy after which NVRTC compiles every kernel",
+    )
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        ruda.CupyBackend()
+    except (ImportError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def pytest_configure(config):
+    chosen = config.getoption("backend")
+    if chosen == "cuda" and why_no_gpu():
+        raise pytest.UsageError(f"--backend cuda needs a GPU. {why_no_gpu()}")
+    if chosen == "stand-in" and (problem := NO_COMPILER or nvrtc.why_unavailable()):
+        raise pytest.UsageError(f"--backend stand-in: {problem}")
+
+
+def pytest_generate_tests(metafunc):
+    if "make_backend" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("backend")
+        names = [chosen] if chosen else ["numpy", "cuda"]
+        metafunc.parametrize("make_backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("backend"):
+        wanted = {"make_backend", "make_gpu"}
+        config.hook.pytest_deselected(items=[x for x in items if wanted.isdisjoint(x.fixturenames)])
+        items[:] = [item for item in items if not wanted.isdisjoint(item.fixturenames)]
+
+
+class ModuleOfOptionalImports(pytest.Module):
+    """A machine with a GPU may lack the test extra. Its other tests still run."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = error.__cause__
+            if type(missing) is ModuleNotFoundError and not missing.name.startswith("ruda"):
+                pytest.skip(f"{missing.name} is not installed", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.getoption("backend") == "cuda":
+        return ModuleOfOptionalImports.from_parent(parent, path=module_path)
+    return None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _whole_run_over_the_stand_in(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        if is_chosen := pytestconfig.getoption("backend") == "stand-in":
+            patch.setattr(gpu, "library", lambda: stand_in.cupy)
+        yield
+    if is_chosen:
+        assert not nvrtc.complaints(list(stand_in.compiled))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("backend") == "stand-in" and stand_in.compiled:
+        targets, count = " and ".join(nvrtc.ARCHITECTURES), len(stand_in.compiled)
+        terminalreporter.line(f"No GPU was used. NVRTC was given {count} kernels for {targets}.")
+
+
+@pytest.fixture(scope="session")
 def make_backend(request):
     """The backend's class: call it as `make_backend(device, float_dtype=...)`."""
-    return ruda.NumpyBackend
+    if request.param == "cuda" and why_no_gpu():
+        pytest.skip(why_no_gpu())
+    return ruda.NumpyBackend if request.param == "numpy" else ruda.CupyBackend
+
+
+@pytest.fixture
+def make_gpu(pytestconfig, monkeypatch):
+    """`CupyBackend` over the stand-in, or under `--backend cuda` on the GPU."""
+    if pytestconfig.getoption("backend") != "cuda":
+        if NO_COMPILER:
+            pytest.skip(NO_COMPILER)
+        monkeypatch.setattr(gpu, "library", lambda: stand_in.cupy)
+    return ruda.CupyBackend
 
 
 @pytest.fixture
 def device(make_backend):
     return make_backend()
+
+
+@pytest.fixture
+def second_device(make_backend):
+    try:
+        return make_backend(1)
+    except ValueError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture

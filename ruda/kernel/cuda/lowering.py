@@ -76,7 +76,7 @@ class CudaGraph(Graph):
         return first
 
     def _argsort(self, x: Node, axis: int = 0) -> Node:
-        """A merge sort. CuPy's sort would make the host wait, in every embedding's backward."""
+        """A merge sort, which takes every dtype and never makes the host wait."""
         axes = [*(other for other in range(len(x.shape)) if other != axis), axis]
         keys = self.view(x, tuple(x.shape[at] for at in axes), [x.strides[at] for at in axes])
         order = keys = self.contiguous(keys)  # the first pass reads no order

@@ -1,0 +1,227 @@
+"""A strict stand-in for CuPy with two devices. It runs the CUDA source itself, built for the host.
+
+It has only the names that ruda calls, and test_cupy_names.py finds each of them in the real CuPy.
+Its arrays do no arithmetic and do not convert to NumPy. Kernels, copies and products may touch only
+live memory of the right device, and new memory holds garbage. It says nothing about speed.
+"""
+
+import collections
+import ctypes
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.gpu import host_build
+
+__version__ = "13.6.0"
+DEVICES = 2
+counts = collections.Counter()  # of uploads, downloads, waits, peer copies, launches and products
+compiled = {}  # source: options
+
+
+class _Current(threading.local):
+    device = 0
+
+
+_current = _Current()
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def _bytes(address, size, device):
+    found = host_build.device().device_of(address, size)
+    if found != device:
+        raise CUDARuntimeError("illegal address" if found < 0 else "address on another device")
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+class Device:
+    def __init__(self, device):
+        if not 0 <= device < DEVICES:
+            raise CUDARuntimeError("cudaErrorInvalidDevice")
+        self._number = device
+
+    @property
+    def compute_capability(self):
+        return "80"
+
+    def __enter__(self):
+        self._before, _current.device = _current.device, self._number
+
+    def __exit__(self, *args):
+        _current.device = self._before
+
+
+class BaseMemory:
+    def __init__(self, size):
+        # The gap after the end keeps an overrun from landing in another allocation.
+        self._data, self._device = np.full(size + 64, 0xFF, np.uint8), _current.device
+        self._free = host_build.device().freed
+        self.ptr = self._data.ctypes.data if size else 0
+        if size:
+            host_build.device().allocated(self.ptr, size, self._device)
+
+    def __del__(self):
+        self._free(self.ptr)
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+    def memset_async(self, value, size):
+        _bytes(self.ptr, size, _current.device)[:] = value
+
+
+def alloc(size):
+    return MemoryPointer(BaseMemory(size), 0)
+
+
+class ndarray:
+    def __init__(self, shape, dtype, memptr, strides=None):
+        if np.dtype(dtype).kind not in "biuf":
+            raise ValueError(f"Unsupported dtype {dtype}")
+        self.data, self._layout = memptr, (shape, dtype, strides)
+
+    def _view(self):
+        (shape, dtype, strides), memory = self._layout, self.data.mem
+        if memory._device != _current.device:
+            raise CUDARuntimeError("the array is on another device")
+        return np.ndarray(shape, dtype, memory._data[:-64], self.data.ptr - memory.ptr, strides)
+
+    def get(self):
+        counts.update(["downloads", "waits"])
+        return self._view().copy()
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        """The capsule says CPU, where the memory really is, and keeps the allocation alive."""
+        view = self._view()
+        holder = _Holder(view.__array_interface__, self)
+        return np.asarray(holder).__dlpack__(max_version=max_version, copy=copy)
+
+
+class _Holder:
+    def __init__(self, interface, owner):
+        self.__array_interface__, self._owner = interface, owner
+
+
+def array(obj):
+    if type(obj) is not np.ndarray:
+        raise TypeError(f"expected a host array, got {type(obj)}")
+    counts["uploads"] += 1
+    result = ndarray(obj.shape, obj.dtype, alloc(obj.nbytes))
+    result._view()[...] = obj
+    return result
+
+
+def getDeviceCount():
+    return DEVICES
+
+
+def memcpyPeer(dst, dstDevice, src, srcDevice, size):
+    counts["peer copies"] += 1
+    _bytes(dst, size, dstDevice)[:] = _bytes(src, size, srcDevice)
+
+
+def compile_using_nvrtc(source, options):
+    assert type(options) is tuple and "--fmad=false" in options  # as host_build assumes
+    compiled[source] = options
+    return source.encode(), None
+
+
+class Module:
+    def load(self, cubin):
+        self._library, self._device = host_build.kernel(cubin.decode()), _current.device
+
+    def get_function(self, name):
+        assert hasattr(self._library, name)
+        return Function(self, name)
+
+
+class Function:
+    def __init__(self, module, funcname):
+        library, self._device = module._library, module._device
+        self._entry = ctypes.cast(library.enter, ctypes.c_void_p), library.image
+        self._bytes = ctypes.c_int.in_dll(library, "argument_bytes").value
+
+    def __call__(self, grid, block, args):
+        (blocks,), (threads,), (words,) = grid, block, args
+        if self._device != _current.device:
+            raise CUDARuntimeError("the kernel was loaded on another device")
+        if type(words) is not np.ndarray or words.size != 1 or words.nbytes != self._bytes:
+            raise TypeError(f"the kernel takes one struct of {self._bytes} bytes, got {words!r}")
+        if not (0 < blocks < 2**31 and 0 < threads <= 1024 and self._bytes <= 32764):
+            raise CUDARuntimeError(f"invalid launch: {grid}, {block}, {self._bytes} bytes")
+        counts["launches"] += 1
+        arguments = (words.ctypes.data, self._bytes, blocks, threads, self._device)
+        if failure := host_build.device().launch(*self._entry, *arguments):
+            raise CUDARuntimeError(failure.decode())
+
+
+def get_cublas_handle():
+    return 1000 + _current.device
+
+
+_DATA_TYPES = {0: "float32", 1: "float64", 2: "float16", 14: "bfloat16"}
+# The (inputs, result, arithmetic) that cuBLAS documents, of those that are of use here.
+_PRODUCTS = {(0, 0, 68), (0, 0, 77), (1, 1, 70), (2, 0, 68), (14, 0, 68)}
+
+
+def _matrices(address, data_type, shape, leading, stride, is_transposed=False):
+    """A batch of matrices whose columns are adjacent in memory."""
+    batch, rows, columns = (shape[0], shape[2], shape[1]) if is_transposed else shape
+    dtype = np.dtype(_DATA_TYPES[data_type])
+    if not rows <= leading < 2**31 or stride < 0 or address % dtype.itemsize:
+        raise CUDARuntimeError("CUBLAS_STATUS_INVALID_VALUE")
+    reach = (batch - 1) * stride + (columns - 1) * leading + rows
+    memory = _bytes(address, reach * dtype.itemsize, _current.device)
+    strides = [step * dtype.itemsize for step in (stride, 1, leading)]
+    result = np.ndarray((batch, rows, columns), dtype, memory, 0, strides)
+    return result.swapaxes(1, 2) if is_transposed else result
+
+
+def gemmStridedBatchedEx(
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
+    beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
+):  # fmt: skip
+    if handle != get_cublas_handle() or algo != -1:
+        raise CUDARuntimeError("CUBLAS_STATUS_INVALID_VALUE")
+    if Atype != Btype or (Atype, Ctype, computeType) not in _PRODUCTS:
+        raise CUDARuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+    counts.update(["products", f"{_DATA_TYPES[Atype]} products"])
+    result = _matrices(C, Ctype, (batchCount, m, n), ldc, strideC)
+    a = _matrices(A, Atype, (batchCount, m, k), lda, strideA, transa).astype(result.dtype)
+    b = _matrices(B, Btype, (batchCount, k, n), ldb, strideB, transb).astype(result.dtype)
+    if computeType == 77:  # TF32 keeps 10 bits of mantissa
+        a, b = (((x.view("u4") + 0x1000) & 0xFFFFE000).view("f4") for x in (a, b))
+    scalar = ctypes.c_double if computeType == 70 else ctypes.c_float
+    alpha, beta = scalar.from_address(alpha).value, scalar.from_address(beta).value
+    with np.errstate(all="ignore"):
+        result[...] = alpha * (a @ b) + (beta * result if beta else 0)
+
+
+def _namespace(*members, **more):
+    return SimpleNamespace(**{member.__name__: member for member in members}, **more)
+
+
+cuda = _namespace(
+    *(Device, BaseMemory, MemoryPointer, Module, Function, alloc, get_cublas_handle),
+    runtime=_namespace(CUDARuntimeError, getDeviceCount, memcpyPeer),
+    compiler=_namespace(compile_using_nvrtc),
+    cublas=_namespace(
+        gemmStridedBatchedEx,
+        CUBLAS_COMPUTE_32F=68,
+        CUBLAS_COMPUTE_64F=70,
+        CUBLAS_COMPUTE_32F_FAST_TF32=77,
+        CUBLAS_GEMM_DEFAULT=-1,
+    ),
+)
+# All that ruda gets to see.
+cupy = type("cupy", (), {"__version__": __version__, "cuda": cuda, "ndarray": ndarray})()
+cupy.array = array
