@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..tensor import Tensor, dispatch, shapes
+from ..tensor import Tensor, dispatch, dtypes, shapes
 from .decorator import Autodiff
 from .tape import Node
 
@@ -42,7 +42,7 @@ def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[...
         if backend.inner.is_autodiff:  # the inner tape must use this backward too
             result = wrapper(*values, **options)
         parents, expected = [x._node for x in tensors], [x.shape for x in tensors]
-        if not any(parents):
+        if not any(parents) or not dtypes.is_float(result.dtype):
             return backend.wrap(result)
         checked = functools.partial(_checked, name, pullback, expected)
         return backend.wrap(result, Node(result.shape, result.dtype, parents, checked))
@@ -58,6 +58,11 @@ def _checked(name: str, pullback: Any, expected: list[shapes.Shape], grad: Tenso
     for share, shape in zip(shares, expected):
         if share is not None:
             given = dispatch.expect_tensor(name, share).shape
+            if share.backend != grad.backend:
+                raise ValueError(
+                    f"{name}: backward gave a gradient on {share.backend}, not on {grad.backend}; "
+                    "pass every tensor that it uses as an argument"
+                )
             if shapes.broadcast(name, given, shape) != given:
                 raise ValueError(f"{name}: backward gave shape {given} for an input of {shape}")
     return shares

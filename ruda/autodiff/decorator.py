@@ -97,15 +97,13 @@ class Autodiff(Backend):
         return self.wrap(tensor.inner()._move(self._inner, dtype), node)
 
     def require_grad(self, tensor: Tensor) -> Tensor:
-        if tensor._node is not None:
-            tensor._node.is_reported = True
-            return tensor
         if not is_float(tensor.dtype):
             raise TypeError(f"require_grad: only floats have gradients, got {tensor.dtype}")
-        inner = tensor._value
-        if self._inner.is_autodiff:
-            inner = inner.require_grad()
-        return self.wrap(inner, Node(tensor.shape, tensor.dtype))
+        inner = tensor._value.require_grad() if self._inner.is_autodiff else tensor._value
+        if tensor._node is None:
+            return self.wrap(inner, Node(tensor.shape, tensor.dtype))
+        tensor._node.is_reported = True
+        return tensor
 
     def leaf(self, values: Tensor) -> Tensor:
         """A tensor of the base backend as a new leaf of every tape."""

@@ -80,7 +80,8 @@ def fuse(graph: Graph, outputs: Sequence[Node]) -> list[Launch | Node]:
             joins = node.kind != "call" and (group, False) not in users
             if not (joins and group.admit(node, is_stored=len(users) > 1)):
                 shape = node.inputs[0].shape if node.kind == "reduce" else node.shape
-                groups.append(_Group(position, *(node.reduces or (shape, None)), [node], {node}))
+                shape, axes = node.reduces or (shape, None)
+                groups.append(_Group(position, shape, axes, [node], {node}))
                 group = groups[-1]
             onward = {(group, node.kind != "call")}
         for source in node.inputs:
@@ -98,16 +99,15 @@ def _launch(group: _Group) -> Launch:
         (expression.position(x), len(expression.operands) + at) for at, x in enumerate(stored)
     ]
     nodes = expression.operands + stored
-    axes = _merge(list(_loop_axes(group, nodes)))
-    sizes, reduced, columns = ([axis[part] for axis in axes] for part in range(3))
+    sizes, reduced, columns = zip(*_merge(list(_loop_axes(group, nodes))))
     strides = [list(row) for row in zip(*columns)]
     operands = []
     for node, row in zip(nodes, strides):
         moves = [STRIDED if stride else FIXED for stride in row]
         moves[-1] = ADJACENT if row[-1] == 1 else moves[-1]
         operands.append(Operand(node.dtype.name, tuple(moves), node.base.kind == "index"))
-    kernel = Kernel(tuple(expression.instructions), tuple(operands), tuple(stores), tuple(reduced))
-    return Launch(kernel, sizes, nodes, strides, expression.constants)
+    kernel = Kernel(tuple(expression.instructions), tuple(operands), tuple(stores), reduced)
+    return Launch(kernel, list(sizes), nodes, strides, expression.constants)
 
 
 _Axis = tuple[int, bool, tuple[int, ...]]  # size, whether reduced, and each operand's stride

@@ -1,5 +1,6 @@
 """Memory layouts. Strides count elements."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ def dense(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 
 def normal(shape: Shape, strides: Sequence[int]) -> Shape:
-    """An axis of size 1 has no meaningful stride: make it 0, so that equal layouts compare equal."""
+    """An axis of size 1 has no meaningful stride. Make it 0, so that equal layouts match."""
     return tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
 
 
@@ -35,7 +36,7 @@ def order_of(strides: Shape) -> list[int]:
 def merged(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
     """The one stride that walks these axes in order, or None if there is none."""
     axes = [(size, stride) for size, stride in zip(sizes, strides) if size != 1]
-    for (_, outer), (size, inner) in zip(axes, axes[1:]):
+    for (_, outer), (size, inner) in itertools.pairwise(axes):
         if outer != size * inner:
             return None
     return axes[-1][1] if axes else 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from . import dtypes, ops, shapes
 from . import tensor as core
-from .dtypes import BOOL, FLOAT32, INT64, DType
+from .dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from .ops import Op
 from .protocol import Backend
 from .tracing import Placeholder, current
@@ -74,7 +75,7 @@ def apply(op: Op, *inputs: Any, **attrs: Any) -> Any:
 def promoted(name: str, operands: Sequence[Any], floating: bool = False) -> list[Any]:
     """The operands with one dtype. Python numbers stay numbers, and never widen a tensor."""
     backend, operands = unify(name, operands)
-    values = [_operand(name, value, backend) for value in operands]
+    values = [_operand(name, value, backend, operands) for value in operands]
     dtype, integral = BOOL, False
     for value in values:
         if type(value) is core.Tensor:
@@ -93,13 +94,15 @@ def promoted(name: str, operands: Sequence[Any], floating: bool = False) -> list
     ]
 
 
-def _operand(name: str, value: Any, backend: Backend) -> Any:
+def _operand(name: str, value: Any, backend: Backend, others: Sequence[Any]) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, core.Tensor | int | float | Placeholder):
         return value
     if isinstance(value, np.ndarray | list | tuple):
-        return core.Tensor(value, backend)
+        # Beside a float64 tensor, float data must not pass through a narrower dtype.
+        is_wide = any(type(x) is core.Tensor and x.dtype == FLOAT64 for x in others)
+        return core.Tensor(value, backend, FLOAT64 if is_wide else None)
     return expect_tensor(name, value)
 
 
@@ -107,11 +110,13 @@ def number(name: str, value: Any, dtype: DType) -> Any:
     """A Python number of the kind that `dtype` holds."""
     if isinstance(value, Placeholder):
         return value
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name}: expected a number, got {value!r}")
     if dtypes.is_float(dtype):
         return float(value)
     if dtype == BOOL:
         return bool(value)
-    if int(value) not in dtypes.integer_range(dtype):
+    if not math.isfinite(value) or int(value) not in dtypes.integer_range(dtype):
         raise OverflowError(f"{name}: {value} does not fit {dtype}; widen the tensor with astype")
     return int(value)
 
@@ -125,20 +130,19 @@ def unary(op: Op, x: core.Tensor) -> core.Tensor:
 
 
 def binary(op: Op, a: Any, b: Any) -> core.Tensor:
-    result: core.Tensor
     if type(a) is core.Tensor and a.dtype.kind == "f" and op not in _NOT_FLOAT:
         alike = type(b) is core.Tensor and b.backend is a.backend and b.dtype is a.dtype
         if alike and a.shape != b.shape:
             shapes.broadcast(op.name, a.shape, b.shape)
         if alike or type(b) is float:
-            result = a.backend.apply(op, a, b)
+            result: core.Tensor = a.backend.apply(op, a, b)
             return result
     a, b = promoted(op.name, (a, b), op in _FLOAT_ONLY)
     if type(a) is type(b):
         shapes.broadcast(op.name, a.shape, b.shape)
     _check_dtype(op, (a if type(a) is core.Tensor else b).dtype)
-    result = apply(op, a, b)
-    return result
+    general: core.Tensor = apply(op, a, b)
+    return general
 
 
 def _check_dtype(op: Op, dtype: DType) -> None:

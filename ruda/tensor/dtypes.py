@@ -8,8 +8,11 @@ import numpy as np
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = Any
 
-BOOL, INT64, UINT32 = np.dtype("bool"), np.dtype("int64"), np.dtype("uint32")
-FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+BOOL: DType = np.dtype("bool")
+INT64: DType = np.dtype("int64")
+UINT32: DType = np.dtype("uint32")
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NAMES = ["float16", "bfloat16", "float32", "float64", *_INTEGERS, "bool"]
@@ -29,7 +32,7 @@ def resolve(dtype: DTypeLike) -> DType:
             import ml_dtypes
         except ImportError:
             raise ImportError("bfloat16 needs ml_dtypes: pip install ml_dtypes") from None
-        return np.dtype(ml_dtypes.bfloat16)
+        name = ml_dtypes.bfloat16
     return np.dtype(name)
 
 

@@ -50,7 +50,7 @@ def index(x: Tensor, key: Any) -> Tensor:
                 continue
             if type(item) is not slice:
                 arrays[len(shape)] = as_indices("index", item, x)
-            region.append(range(size)[item] if type(item) is slice else range(size))
+            region.append(_sliced(size, item) if type(item) is slice else range(size))
             shape.append(len(region[-1]))
     x = x._slice(tuple(region))._reshape(tuple(shape))
     if not arrays:
@@ -65,6 +65,13 @@ def index(x: Tensor, key: Any) -> Tensor:
     order, before = list(range(picked.ndim)), min(arrays)
     moved = rows.ndim + before
     return picked.transpose(order[rows.ndim : moved] + order[: rows.ndim] + order[moved:])
+
+
+def _sliced(size: int, item: slice) -> range:
+    try:
+        return range(size)[item]
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"index: {item} needs integer bounds and a step other than 0") from None
 
 
 def _expand(x: Tensor, key: Any) -> list[Any]:
@@ -133,4 +140,4 @@ def scatter_add(x: Tensor, indices: Any, values: Any, axis: int) -> Tensor:
         raise ValueError(f"scatter_add: values {values.shape} exceed indices {positions.shape}")
     values = values.broadcast_to(positions.shape)
     added: Tensor = dispatch.apply(ops.ADD_ROWS, values, positions, shape=(x.size,))
-    return x + added._reshape(x.shape)
+    return dispatch.binary(ops.ADD, x, added._reshape(x.shape))

@@ -78,7 +78,8 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
 
     def keep(x: Tensor, term: str, needed: str) -> tuple[Tensor, str]:
         lone = [axis for axis, label in enumerate(term) if label not in needed]
-        return x.sum(lone), "".join(label for label in term if label in needed)
+        summed = x.sum(lone).astype(x.dtype) if lone else x
+        return summed, "".join(label for label in term if label in needed)
 
     result, held = keep(tensors[0], terms[0], "".join(terms[1:]) + output)
     for position in range(1, len(terms)):

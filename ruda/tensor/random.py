@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import math
-import operator
 import secrets
 import threading
 from collections.abc import Iterator, Mapping
@@ -107,7 +106,7 @@ def using(other: Stream) -> Iterator[None]:
 @tracing.effect(tracing.nothing)
 def seed(value: int) -> None:
     """Start the random stream again from `value`."""
-    set_random_state(Stream(operator.index(value), stream().lane).to_tree())
+    set_random_state(Stream(shapes.integers("seed", [value])[0], stream().lane).to_tree())
 
 
 def random_state() -> dict[str, Any]:
@@ -216,4 +215,7 @@ def draw(size: Axes, distribution: Distribution, backend: Backend, dtype: DTypeL
     result: Tensor = backend.apply(
         SAMPLE, *key_on(backend), float(a), spread, kind=kind, shape=shape, dtype=working
     )
-    return (result.floor().clip(max=b - 1) if whole else result).astype(dtype)
+    result = (result.floor().clip(max=b - 1) if whole else result).astype(dtype)
+    if kind == "uniform" and dtypes.is_half(dtype):  # so few bits often round up to the end
+        return where(result < b, result, a)
+    return result

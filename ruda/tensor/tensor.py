@@ -101,12 +101,14 @@ class Tensor:
         start: float, stop: float, count: int, backend: Backend, dtype: DTypeLike = None
     ) -> Tensor:
         """`count` evenly spaced values from `start` to `stop`, both included."""
-        return Tensor(np.linspace(start, stop, count), backend, dtype)
+        return Tensor(
+            np.linspace(start, stop, shapes.as_shape("linspace", [count])[0]), backend, dtype
+        )
 
     @staticmethod
     def eye(size: int, backend: Backend, dtype: DTypeLike = None) -> Tensor:
         """The identity matrix."""
-        index = Tensor.arange(size, backend)
+        index = Tensor.arange(shapes.as_shape("eye", [size])[0], backend)
         return (index[:, None] == index).astype(backend.float_dtype if dtype is None else dtype)
 
     @staticmethod
@@ -230,6 +232,10 @@ class Tensor:
 
     def grad(self, gradients: Any) -> Tensor | None:
         """This tensor's gradient on the inner backend, or None if it has none."""
+        if not hasattr(gradients, "_by_node"):
+            raise TypeError(
+                f"grad: expected what backward() returned, got {type(gradients).__name__}"
+            )
         result: Tensor | None = gradients.get(self)
         return result
 
@@ -350,7 +356,8 @@ class Tensor:
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The arithmetic mean."""
         x, dtype = self._precise()
-        return (x.sum(axis, keepdims) / float(self._count("mean", axis))).astype(dtype)
+        count = float(self._count("mean", axis))
+        return (x.sum(axis, keepdims) / count).astype(dtype)
 
     def var(self, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
         """The variance, divided by n - ddof."""
@@ -367,7 +374,7 @@ class Tensor:
     def norm(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The Euclidean norm. It does not overflow, and its gradient at 0 is 0."""
         x, dtype = self._precise()
-        if 0 in self.shape:
+        if self._count("norm", axis) == 0:
             return x.sum(axis, keepdims).astype(dtype)
         peak = functions.finite_peak(x.abs(), axis, 1.0)
         peak = functions.where(peak == 0, 1.0, peak)
@@ -380,6 +387,8 @@ class Tensor:
     def logsumexp(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """ln Σ eˣ, without overflow."""
         x, dtype = self._precise()
+        if self._count("logsumexp", axis) == 0:
+            return (x.sum(axis, keepdims) - math.inf).astype(dtype)
         peak = functions.finite_peak(x, axis, 0.0)
         total = (x - peak).exp().sum(axis, keepdims)
         return (total.log() + peak._reshape(total.shape)).astype(dtype)
@@ -394,27 +403,28 @@ class Tensor:
 
     def any(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """Whether any value is true."""
-        return self.astype(BOOL).sum(axis, keepdims) != 0
+        return self.astype(BOOL).sum(shapes.axes_of("any", axis, self.shape), keepdims) != 0
 
     def all(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """Whether every value is true."""
-        return ~(~self.astype(BOOL)).any(axis, keepdims)
+        return ~(~self.astype(BOOL)).any(shapes.axes_of("all", axis, self.shape), keepdims)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
         """The index of the first largest value; in the flattened tensor if `axis` is None."""
-        x, at = self.detach()._along("argmax", axis)
-        if x.shape[at] == 0:
-            raise ValueError(f"argmax: shape {self.shape} has no values along axis {axis}")
-        drop = shapes.reduced if keepdims else shapes.without
-        shape = drop(self.shape, shapes.axes_of("argmax", axis, self.shape))
-        return x._apply(ops.ARGMAX, axis=at)._reshape(shape)
+        return self.detach()._first_largest("argmax", axis, keepdims)
 
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
         """The index of the first smallest value."""
-        return self._reversed_order().argmax(axis, keepdims)
+        reversed_order = -self.detach() if dtypes.is_float(self.dtype) else ~self
+        return reversed_order._first_largest("argmin", axis, keepdims)
 
-    def _reversed_order(self) -> Tensor:
-        return -self.detach() if dtypes.is_float(self.dtype) else ~self
+    def _first_largest(self, name: str, axis: int | None, keepdims: bool) -> Tensor:
+        x, at = self._along(name, axis)
+        if x.shape[at] == 0:
+            raise ValueError(f"{name}: shape {self.shape} has no values along axis {axis}")
+        drop = shapes.reduced if keepdims else shapes.without
+        shape = drop(self.shape, shapes.axes_of(name, axis, self.shape))
+        return x._apply(ops.ARGMAX, axis=at)._reshape(shape)
 
     def _along(self, name: str, axis: int | None) -> tuple[Tensor, int]:
         if axis is None:
@@ -442,11 +452,12 @@ class Tensor:
 
     def sort(self, axis: int = -1, descending: bool = False) -> Tensor:
         """The values in order along `axis`."""
-        return self.gather(self.argsort(axis, descending), axis)
+        x, axis = self._along("sort", axis)
+        return x.gather(x.argsort(axis, descending), axis)
 
     def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
         """The `k` largest or smallest values along `axis`, in order, and their indices."""
-        axis = shapes.axis_of("topk", axis, self.shape)
+        axis, (k,) = shapes.axis_of("topk", axis, self.shape), shapes.integers("topk", [k])
         if not 0 <= k <= self.shape[axis]:
             raise ValueError(f"topk: k = {k} is out of range for axis {axis} of {self.shape}")
         indices = self.argsort(axis, largest)._narrow(axis, 0, k)
@@ -538,7 +549,7 @@ class Tensor:
     def repeat(self, repeats: int, axis: int | None = None) -> Tensor:
         """Each element `repeats` times along `axis`."""
         x, axis = self._along("repeat", axis)
-        shape = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+        shape = (*x.shape[: axis + 1], *shapes.as_shape("repeat", [repeats]), *x.shape[axis + 1 :])
         return x.expand_dims(axis + 1).broadcast_to(shape).flatten(axis, axis + 1)
 
     def split(self, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
@@ -554,7 +565,7 @@ class Tensor:
         return [self._narrow(axis, *ends) for ends in zip((0, *cuts), (*cuts, size))]
 
     def pad(self, widths: Any, value: float = 0) -> Tensor:
-        """Padded with `value`. `widths` is as in `numpy.pad`: n, (before, after) or one per axis."""
+        """Padded with `value`. `widths` is n, (before, after), or one such pair for each axis."""
         return functions.pad(self, widths, value)
 
     def tril(self, k: int = 0) -> Tensor:

@@ -6,6 +6,7 @@ reads here share.
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -82,11 +83,12 @@ class _Source:
             move, address = self.kernel.operands[value].moves[-1], self.address(value)
             if op == "index":
                 return f"ramp({address}, {self.stride(value) if move == STRIDED else move})"
-            return [
+            forms = [
                 f"load_one_{dtype}({address})",
                 f"load_{dtype}({address}, stop - j)",
                 f"gather_{dtype}({address}, {self.stride(value)}, stop - j)",
-            ][move]
+            ]
+            return forms[int(move)]
         return f"{f'cast_{dtype}' if op == 'cast' else op}({', '.join(f'v{x}' for x in args)})"
 
     def compute(self, roots: Sequence[int]) -> None:
@@ -184,7 +186,7 @@ def launch_source(kernel: Kernel) -> str:
         line("start += piece")
         with contextlib.ExitStack() as carries:
             counters = [("start", inner), *((f"i{axis}", axis) for axis in reversed(outer))]
-            for (counter, axis), (next_counter, _) in zip(counters, counters[1:]):
+            for (counter, axis), (next_counter, _) in itertools.pairwise(counters):
                 carries.enter_context(source.block(f"if {counter} >= n{axis}:"))
                 line(f"{counter}, {next_counter} = 0, {next_counter} + 1")
     return source.text()

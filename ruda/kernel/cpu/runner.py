@@ -60,8 +60,9 @@ class Runner:
         self._checks: list[dict[str, Any]] = []
         self.launches = [self._native(step) or step for step in plan.steps]
         self._stages: list[Callable[[tuple[Array, ...]], None]] = []
-        for is_native, run in itertools.groupby(self.launches, lambda x: isinstance(x, Native)):
-            self._stages += [Program(list(run))] if is_native else map(self.stage, run)  # type: ignore[arg-type]
+        for is_native, group in itertools.groupby(self.launches, lambda x: isinstance(x, Native)):
+            run: list[Any] = list(group)
+            self._stages += [Program(run)] if is_native else map(self.stage, run)
 
     def stage(self, launch: Any) -> Callable[[tuple[Array, ...]], None]:
         is_native = isinstance(launch, Native)

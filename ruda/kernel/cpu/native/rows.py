@@ -38,7 +38,7 @@ def add_rows(dtype: str, itemsize: int) -> Callable[[int, int, int], None]:
 
 
 def check_index(args: int, arrays: int, task: int) -> None:
-    """Report the first bad index in `status`, and pass on 0 so that later kernels stay in bounds."""
+    """Report the first bad index in `status`, and pass on 0 to keep later kernels in bounds."""
     result, indices = operand(args, 0, arrays), operand(args, 2, arrays)
     status, lowest, size = operand(args, 4, arrays), word(args, 7), word(args, 8)
     for at in range(word(args, 6)):
