@@ -1,0 +1,139 @@
+"""The kernel cache and the thread pool, across processes, forks and threads."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import ruda
+
+ROOT = Path(ruda.__file__).parents[1]
+KERNEL = """
+import json, sys
+import ruda
+from ruda.kernel.cpu import cache
+def value(x=0.5):
+    return round(ruda.Tensor.full(400_000, x, ruda.NumpyBackend()).tanh().numpy().item(-1), 4)
+"""
+REPORT = KERNEL + "print(json.dumps([value(), cache.compiled, 'numba' in sys.modules]))"
+TANH = 0.4621
+
+
+def run(script, cache, folder=ROOT, **variables):
+    """What a new process prints as JSON. It imports ruda from `folder`."""
+    environment = {**os.environ, "RUDA_CACHE_DIR": str(cache), "RUDA_NUM_THREADS": "2", **variables}
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", script],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """A cache that two processes filled at once, and what they reported."""
+    cache = tmp_path_factory.mktemp("cache")
+    with ThreadPoolExecutor() as threads:
+        return cache, list(threads.map(run, [REPORT] * 2, [cache] * 2))
+
+
+@pytest.fixture
+def cache(filled, tmp_path):
+    return shutil.copytree(filled[0], tmp_path / "cache")
+
+
+def test_two_processes_on_a_cold_cache(filled):
+    assert [report[0] for report in filled[1]] == [TANH, TANH]
+    assert max(report[1] for report in filled[1]) > 0
+    assert all(file.name.startswith("ruda_") for file in (filled[0] / "kernels").iterdir())
+
+
+def test_a_second_process_compiles_nothing_and_does_not_import_numba(cache):
+    assert run(REPORT, cache) == [TANH, 0, False]
+
+
+def test_import_and_small_tensors_need_no_compiler(tmp_path):
+    script = """
+import json, sys, ruda
+x = ruda.Tensor([[1.0]], ruda.Autodiff(ruda.NumpyBackend())).require_grad()
+(x @ x).tanh().sum().backward()
+print(json.dumps([name for name in ("numba", "llvmlite", "cupy") if name in sys.modules]))
+"""
+    assert run(script, tmp_path) == []
+    assert not any(tmp_path.iterdir())
+
+
+def test_damaged_cache_files_are_replaced(cache):
+    emptied, cut, *_ = sorted((cache / "kernels").iterdir())
+    emptied.write_bytes(b"")
+    cut.write_bytes(cut.read_bytes()[:-4])
+    assert run(REPORT, cache) == [TANH, 2, True]
+    assert run(REPORT, cache) == [TANH, 0, False]
+
+
+def test_a_new_version_without_a_writable_home(cache, tmp_path):
+    """The changed helper runs, though no folder can be made and the old kernels are at hand."""
+    install, home = tmp_path / "install", tmp_path / "home"
+    shutil.copytree(ROOT / "ruda", install / "ruda", ignore=shutil.ignore_patterns("__pycache__"))
+    helper = install / "ruda/kernel/cpu/native/functions.py"
+    helper.write_text(helper.read_text() + '\nOPERATIONS["tanh"] = operator.neg\n')
+    files = sorted(install.rglob("*"))
+    home.touch()  # permissions do not stop root, but nothing can be made under a file
+    homeless = {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache")}
+    assert run(REPORT, "", install, **homeless)[0] == -0.5
+    assert run(REPORT, cache, install)[0] == -0.5
+    assert sorted(install.rglob("*")) == files
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_kernels_run_in_forked_children(cache):
+    script = """
+import multiprocessing
+first = value()
+with multiprocessing.get_context("fork").Pool(2) as children:
+    print(json.dumps([first, *children.map(value, [0.5, -0.5] * 4), value()]))
+"""
+    assert run(KERNEL + script, cache) == [TANH, *[TANH, -TANH] * 4, TANH]
+
+
+def test_two_threads_train_at_once():
+    backend = ruda.Autodiff(ruda.NumpyBackend())
+    x = ruda.Tensor.random((256, 256), ruda.Distribution.uniform(-0.1, 0.1), backend)
+
+    def train(start):
+        weight = ruda.Tensor.full((256, 256), start, backend)
+        for _ in range(30):
+            weight = weight.detach().require_grad()
+            weight = weight - weight.grad((((x @ weight).tanh() - x) ** 2).backward()) * 0.1
+        return weight.numpy().tobytes()
+
+    with ThreadPoolExecutor() as threads:
+        together = list(threads.map(train, [0.1, -0.2]))
+    assert together == [train(0.1), train(-0.2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_random_programs_at_either_vector_width(lanes, tmp_path):
+    script = f"""
+from ruda.kernel.cpu import machine
+machine.lanes = lambda: {lanes}
+import ruda
+from tests.kernel import programs
+for kind in programs.KINDS:
+    for seed in range(20):
+        programs.check_plan(ruda.NumpyBackend(), *kind(seed))
+from ruda.kernel.cpu.native.vectors import LANES
+print(LANES)
+"""
+    assert run(script, tmp_path) == lanes

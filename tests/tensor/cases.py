@@ -1,0 +1,383 @@
+"""Every operation, beside the same one in PyTorch. A case draws its arguments from hypothesis."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import ruda
+from ruda.tensor import composites, convolution, random
+from ruda.tensor.dispatch import apply
+from tests.kernel.programs import convolution_case
+from tests.oracles import normal
+
+CASES = {}
+
+
+class Call(NamedTuple):
+    """`theirs` takes the module `torch` and then the same tensors as `ours`."""
+
+    ours: Any
+    theirs: Any
+    arrays: list
+
+
+def case(function, name=None):
+    CASES[name or function.__name__] = function
+    return function
+
+
+def shapes(min_dims=0, min_side=0):
+    return arrays.array_shapes(min_dims=min_dims, max_dims=4, min_side=min_side, max_side=4)
+
+
+def pair(draw):
+    drawn = arrays.mutually_broadcastable_shapes(num_shapes=2, max_dims=3, min_side=0, max_side=4)
+    return [normal(*shape, seed=at) for at, shape in enumerate(draw(drawn).input_shapes)]
+
+
+def with_axis(draw, min_side=0):
+    shape = draw(shapes(1, min_side))
+    return normal(*shape), draw(st.integers(-len(shape), len(shape) - 1))
+
+
+def positive(x):
+    return np.asarray(np.abs(x) + np.float32(0.5))
+
+
+def whole(x):
+    return np.asarray(x * 20).astype("int32")
+
+
+def _unary(ours, theirs, prepare=np.asarray):
+    return lambda draw: Call(ours, theirs, [prepare(normal(*draw(shapes())))])
+
+
+def _method(name, prepare=np.asarray):
+    return _unary(lambda x: getattr(x, name)(), lambda t, x: getattr(t, name)(x), prepare)
+
+
+def _operator(function, first=np.asarray, second=np.asarray, theirs=None):
+    def drawn(draw):
+        a, b = pair(draw)
+        operands = [first(a), second(b)]
+        peer = theirs or (lambda t, *xs: function(*xs))
+        form = "tensors" if theirs else draw(st.sampled_from(["tensors", "left", "right"]))
+        if form == "tensors":
+            return Call(function, peer, operands)
+        number = operands.pop(form == "right").dtype.type(2.5).item()
+        bound = (
+            (lambda x: function(x, number)) if form == "right" else lambda x: function(number, x)
+        )
+        return Call(bound, lambda t, x: bound(x), operands)
+
+    return drawn
+
+
+def _reduction(name, theirs, min_side=0, prepare=np.asarray):
+    def drawn(draw):
+        shape, keep = draw(shapes(0, min_side)), draw(st.booleans())
+        axes = draw(st.none() | arrays.valid_tuple_axes(len(shape), min_size=min(len(shape), 1)))
+        every = tuple(range(len(shape))) if axes is None else axes
+        return Call(
+            lambda x: getattr(x, name)(axes, keep),
+            lambda t, x: theirs(t, x, every, keep),
+            [prepare(normal(*shape))],
+        )
+
+    return drawn
+
+
+def _along(ours, theirs, min_side=0):
+    def drawn(draw):
+        x, axis = with_axis(draw, min_side)
+        return Call(lambda x: ours(x, axis), lambda t, x: theirs(t, x, axis), [x])
+
+    return drawn
+
+
+def _product(t, x, axes, keep):
+    for axis in sorted((axis % x.ndim for axis in axes), reverse=True):
+        x = x.prod(axis, keep)
+    return x
+
+
+def _on_tensor(function):
+    """For a function that is spelled alike in both libraries."""
+    return _unary(function, lambda t, x: function(x))
+
+
+for _name in "abs sign exp expm1 sin cos tanh erf floor ceil round isnan isfinite".split():  # noqa: SIM905
+    case(_method(_name), _name)
+for _name in ("sqrt", "log", "log1p"):
+    case(_method(_name, positive), _name)
+for _name in ("zeros_like", "ones_like"):
+    case(_method(_name), _name)
+
+CASES |= {
+    "negative": _on_tensor(lambda x: -(+x)),
+    "invert": _unary(lambda x: ~x, lambda t, x: ~x, whole),
+    "clip": _on_tensor(lambda x: x.clip(-0.5, 0.7) + x.clip(max=0.1)),
+    "small powers": _unary(
+        lambda x: x**2 + x**3 + x**0.5 + x**-0.5 + x**0 + x**-1,
+        lambda t, x: x**2 + x**3 + x**0.5 + x**-0.5 + x**0 + x**-1,
+        positive,
+    ),
+    "astype": _unary(
+        lambda x: x.astype("float64") * x.astype("int8"), lambda t, x: x.double() * x.char()
+    ),
+    "add": _operator(lambda a, b: a + b),
+    "subtract": _operator(lambda a, b: a - b),
+    "multiply": _operator(lambda a, b: a * b),
+    "divide": _operator(lambda a, b: a / b, second=positive),
+    "power": _operator(lambda a, b: a**b, positive),
+    "remainder": _operator(lambda a, b: a % b, second=positive, theirs=lambda t, a, b: a % b),
+    "floor_divide": _operator(
+        lambda a, b: a // b,
+        second=positive,
+        theirs=lambda t, a, b: t.div(a, b, rounding_mode="floor"),
+    ),
+    "maximum": _operator(ruda.maximum, theirs=lambda t, a, b: t.maximum(a, b)),
+    "minimum": _operator(ruda.minimum, theirs=lambda t, a, b: t.minimum(a, b)),
+    "where": _operator(
+        lambda a, b: ruda.where(a > 0, a, b), theirs=lambda t, a, b: t.where(a > 0, a, b)
+    ),
+    "order": _operator(lambda a, b: ((a < b) ^ (a >= 0)) | ((a > b) & (a <= 1))),
+    "equality": _operator(lambda a, b: (a == b) | (a != 3), whole, whole),
+    "bits": _operator(lambda a, b: (a & b) + (a | b) * (a ^ b), whole, whole),
+    "shifts": _unary(lambda x: (x << 3) + (x >> 2), lambda t, x: (x << 3) + (x >> 2), whole),
+    "integer division": _operator(
+        lambda a, b: a // b + a % b + a / b, whole, lambda x: whole(positive(x))
+    ),
+    "sum": _reduction("sum", lambda t, x, *how: x.sum(*how)),
+    "integer sum": _reduction("sum", lambda t, x, *how: x.sum(*how), prepare=whole),
+    "mean": _reduction("mean", lambda t, x, *how: x.mean(*how), 1),
+    "max": _reduction("max", lambda t, x, *how: x.amax(*how), 1),
+    "min": _reduction("min", lambda t, x, *how: x.amin(*how), 1),
+    "var": _reduction("var", lambda t, x, at, keep: x.var(at, correction=0, keepdim=keep), 1),
+    "std": _reduction("std", lambda t, x, at, keep: x.std(at, correction=0, keepdim=keep), 1),
+    "norm": _reduction("norm", lambda t, x, *how: t.linalg.vector_norm(x, 2, *how)),
+    "logsumexp": _reduction("logsumexp", lambda t, x, at, keep: x.exp().sum(at, keep).log(), 1),
+    "prod": _reduction("prod", _product),
+    "any": _reduction("any", lambda t, x, *how: x.any(*how), prepare=lambda x: np.asarray(x > 1)),
+    "all": _reduction("all", lambda t, x, *how: x.all(*how), prepare=lambda x: np.asarray(x < 1)),
+    "argmax": _along(lambda x, at: x.argmax(at), lambda t, x, at: x.argmax(at), 1),
+    "argmin": _along(lambda x, at: x.argmin(at, True), lambda t, x, at: x.argmin(at, True), 1),
+    "cumsum": _along(lambda x, at: x.cumsum(at), lambda t, x, at: x.cumsum(at)),
+    "cumprod": _along(lambda x, at: x.cumprod(at), lambda t, x, at: x.cumprod(at)),
+    "sort": _along(lambda x, at: x.sort(at), lambda t, x, at: x.sort(at)[0]),
+    "argsort": _along(
+        lambda x, at: x.round().argsort(at, descending=True),
+        lambda t, x, at: x.round().argsort(dim=at, descending=True, stable=True),
+    ),
+    "topk": _along(lambda x, at: x.topk(2, at)[0], lambda t, x, at: x.topk(2, at)[0], 2),
+    "smallest k": _along(
+        lambda x, at: x.topk(1, at, False)[1], lambda t, x, at: x.topk(1, at, False)[1], 1
+    ),
+    "reshape": _on_tensor(lambda x: x.reshape(tuple(x.shape)[::-1]).flatten()),
+    "flatten": _along(lambda x, at: x.flatten(at), lambda t, x, at: x.flatten(at)),
+    "squeeze": _on_tensor(lambda x: x.squeeze()),
+    "broadcast_to": _on_tensor(lambda x: x[..., None].broadcast_to((2, *x.shape, 3))),
+    "transpose": _unary(lambda x: x.T, lambda t, x: x.permute(tuple(range(x.ndim))[::-1])),
+    "swapaxes": _along(lambda x, at: x.swapaxes(0, at), lambda t, x, at: x.swapaxes(0, at)),
+    "moveaxis": _along(lambda x, at: x.moveaxis(at, -1), lambda t, x, at: x.moveaxis(at, -1)),
+    "expand_dims": _along(lambda x, at: x.expand_dims(at), lambda t, x, at: x.unsqueeze(at)),
+    "flip": _along(lambda x, at: x.flip(at), lambda t, x, at: x.flip(at)),
+    "repeat": _along(lambda x, at: x.repeat(3, at), lambda t, x, at: x.repeat_interleave(3, at)),
+    "split and concat": _along(
+        lambda x, at: ruda.concat(x.split([1, 3], at)[::-1], at),
+        lambda t, x, at: t.cat(x.tensor_split([1, 3], at)[::-1], at),
+    ),
+    "overlapping slices": _along(
+        lambda x, at: x[1:] * x[:-1] + x[:1], lambda t, x, at: x[1:] * x[:-1] + x[:1], 1
+    ),
+    "stack": _along(
+        lambda x, at: ruda.stack([x, x * x], at), lambda t, x, at: t.stack([x, x * x], at)
+    ),
+    "pad": _along(
+        lambda x, at: x.pad((1, 2), at),
+        lambda t, x, at: t.nn.functional.pad(x, (1, 2) * x.ndim, value=at),
+    ),
+    "tril": _along(lambda x, k: x[None].tril(k), lambda t, x, k: x[None].tril(k)),
+    "triu": _along(lambda x, k: x[None].triu(k), lambda t, x, k: x[None].triu(k)),
+    "take": _along(
+        lambda x, at: x.take([0, -1, 0], at),
+        lambda t, x, at: x.index_select(at, t.tensor([0, x.shape[at] - 1, 0])),
+        1,
+    ),
+    "relu": _unary(lambda x: apply(composites.RELU, x), lambda t, x: x.relu()),
+    "sigmoid": _unary(lambda x: apply(composites.SIGMOID, x), lambda t, x: x.sigmoid()),
+    "softplus": _unary(
+        lambda x: apply(composites.SOFTPLUS, x), lambda t, x: t.nn.functional.softplus(x)
+    ),
+    "gelu": _unary(
+        lambda x: apply(composites.GELU, x, approximate=False), lambda t, x: t.nn.functional.gelu(x)
+    ),
+    "approximate gelu": _unary(
+        lambda x: apply(composites.GELU, x, approximate=True),
+        lambda t, x: t.nn.functional.gelu(x, approximate="tanh"),
+    ),
+    "softmax": _along(
+        lambda x, at: apply(composites.SOFTMAX, x, axis=at), lambda t, x, at: x.softmax(at), 1
+    ),
+    "log_softmax": _along(
+        lambda x, at: apply(composites.LOG_SOFTMAX, x, axis=at),
+        lambda t, x, at: x.log_softmax(at),
+        1,
+    ),
+}
+
+
+def _indices(draw, x, axis):
+    shape = list(x.shape)
+    shape[axis] = draw(st.integers(0, 5))
+    return np.random.default_rng(0).integers(0, x.shape[axis], shape)
+
+
+@case
+def gather(draw):
+    x, axis = with_axis(draw, 1)
+    return Call(
+        lambda x, at: x.gather(at, axis),
+        lambda t, x, at: x.gather(axis, at),
+        [x, _indices(draw, x, axis)],
+    )
+
+
+@case
+def scatter_add(draw):
+    x, axis = with_axis(draw, 1)
+    indices = _indices(draw, x, axis)
+    return Call(
+        lambda x, at, values: x.scatter_add(at, values, axis),
+        lambda t, x, at, values: x.scatter_add(axis, at, values),
+        [x, indices, normal(*indices.shape, seed=1)],
+    )
+
+
+@case
+def matmul(draw):
+    drawn = arrays.mutually_broadcastable_shapes(
+        signature=np.matmul.signature, max_dims=2, min_side=0, max_side=4
+    )
+    operands = [normal(*shape, seed=at) for at, shape in enumerate(draw(drawn).input_shapes)]
+    return Call(lambda a, b: a @ b, lambda t, a, b: a @ b, operands)
+
+
+@case
+def einsum(draw):
+    labels = st.lists(st.sampled_from("abcd"), unique=True).map("".join)
+    terms = draw(st.lists(labels, min_size=1, max_size=3))
+    output = "".join(label for label in draw(labels) if label in "".join(terms))
+    sizes = {label: draw(st.integers(0, 3)) for label in "abcd"}
+    equation = f"{','.join(terms)}->{output}"
+    return Call(
+        lambda *xs: ruda.einsum(equation, *xs),
+        lambda t, *xs: t.einsum(equation, *xs),
+        [normal(*map(sizes.get, term), seed=at) for at, term in enumerate(terms)],
+    )
+
+
+@case
+def cross_entropy(draw):
+    rows, classes = draw(st.integers(0, 5)), draw(st.integers(1, 5))
+    return Call(
+        lambda x, targets: apply(composites.CROSS_ENTROPY, x, targets)[0],
+        lambda t, x, targets: t.nn.functional.cross_entropy(x, targets, reduction="none"),
+        [normal(rows, classes), np.arange(rows) % classes],
+    )
+
+
+@case
+def attention_weights(draw):
+    queries, causal = draw(st.integers(1, 3)), draw(st.booleans())
+    keys, is_bool = queries + draw(st.integers(0, 2)), draw(st.booleans())
+    mask = normal(queries, keys, seed=1)
+
+    def theirs(t, scores, mask):
+        scores = (scores * 0.7).masked_fill(~mask, -math.inf) if is_bool else scores * 0.7 + mask
+        hidden = t.ones(queries, keys, dtype=t.bool).triu(1 + keys - queries) & causal
+        return scores.masked_fill(hidden, -math.inf).softmax(-1)
+
+    return Call(
+        lambda x, mask: apply(composites.ATTENTION_WEIGHTS, x, mask, scale=0.7, causal=causal),
+        theirs,
+        [normal(2, queries, keys), (mask > 0) | (np.arange(keys) == 0) if is_bool else mask],
+    )
+
+
+@case
+def normalize(draw):
+    shape, center = draw(shapes(1, 3)), draw(st.booleans())
+    axes = tuple(sorted(draw(st.sets(st.integers(0, len(shape) - 1), min_size=1))))
+
+    def theirs(t, x, gamma=1, beta=0):
+        x = x - x.mean(axes, True) if center else x
+        return x * (x.square().mean(axes, True) + 1e-3).rsqrt() * gamma + beta
+
+    def ours(x, gamma=None, beta=None):
+        return apply(composites.NORMALIZE, x, gamma, beta, axes=axes, epsilon=1e-3, center=center)[
+            0
+        ]
+
+    operands = [normal(*shape), normal(shape[-1], seed=1), normal(shape[-1], seed=2)]
+    return Call(ours, theirs, operands[: draw(st.integers(1, 3))])
+
+
+@case
+def max_pool(draw):
+    size, stride, dilation = (draw(st.tuples(*[st.integers(1, 3)] * 2)) for _ in range(3))
+    return Call(
+        lambda x: apply(composites.MAX_POOL, x, size=size, stride=stride, dilation=dilation)[0],
+        lambda t, x: t.nn.functional.max_pool2d(x, size, stride, 0, dilation),
+        [normal(2, 2, 7, 8)],
+    )
+
+
+@case
+def convolve(draw):
+    sizes, geometry = convolution_case(draw(st.randoms(use_true_random=False)), most=2)
+    stride, padding, dilation, groups = geometry
+
+    def theirs(t, x, weight, bias=None):
+        padded = t.nn.functional.pad(x, [end for ends in padding[::-1] for end in ends])
+        function = getattr(t.nn.functional, f"conv{len(stride)}d")
+        return function(padded, weight, bias, stride, 0, dilation, groups)
+
+    return Call(
+        lambda x, w, bias=None: apply(convolution.CONVOLUTION, x, w, bias, geometry=geometry),
+        theirs,
+        [normal(*shape, seed=at) / 2 for at, shape in enumerate(sizes[: draw(st.integers(2, 3))])],
+    )
+
+
+@case
+def transposed_convolution(draw):
+    stride, pad = draw(st.integers(1, 3)), draw(st.integers(0, 3))
+    how = {
+        "shape": (2, 4, 7 * stride + 3 - 2 * pad),
+        "geometry": convolution.Geometry((stride,), ((pad, pad),), (1,), 2),
+    }
+    return Call(
+        lambda x, w: apply(convolution.CONVOLUTION_INPUT_BACKWARD, x, w, **how),
+        lambda t, x, w: t.nn.functional.conv_transpose1d(x, w, None, stride, pad, groups=2),
+        [normal(2, 6, 8), normal(6, 2, 3)],
+    )
+
+
+@case
+def dropout(draw):
+    p, x = draw(st.sampled_from([0.0, 0.3, 1.0])), normal(draw(st.integers(0, 5)), 3)
+
+    def ours(x):
+        ruda.seed(1)
+        return apply(random.DROPOUT, x, *random.key_on(x.backend), p=p)[0]
+
+    def theirs(t, x):
+        ruda.seed(1)
+        draws = ruda.Tensor.random(tuple(x.shape), ruda.Distribution.Default, ruda.NumpyBackend())
+        return x * t.tensor(draws.numpy() >= p) * (1 / (1 - p) if p < 1 else 0)
+
+    return Call(ours, theirs, [x])
