@@ -115,6 +115,7 @@ class CupyBackend(Device):
                     copy._value.address, self.device, array.address, source.device, size
                 )
         copy._value.extremes = array.extremes
+        self._gpu.index_errors.inherited.add(source._gpu.index_errors)
         return copy.astype(dtype)
 
     def export(self, tensor: Tensor) -> Any:

@@ -136,6 +136,8 @@ class IndexErrors:
         self._gpu, self._lock = gpu, threading.Lock()
         self._checks: dict[tuple[str, int, int, bool], int] = {}
         self.is_pending = False  # whether a check has run since the last read
+        # Those of the devices that sent tensors here since then.
+        self.inherited: set[IndexErrors] = set()
         with gpu.current():
             self.status = gpu.upload(np.zeros(2, INT64))  # the number of a check, and the index
 
@@ -144,6 +146,8 @@ class IndexErrors:
             return self._checks.setdefault((name, lowest, size, is_unsigned), len(self._checks) + 1)
 
     def raise_pending(self) -> None:
+        while self.inherited:
+            self.inherited.pop().raise_pending()
         if not self.is_pending:
             return
         with self._lock, self._gpu.current():

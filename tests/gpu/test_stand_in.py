@@ -1,0 +1,39 @@
+"""The stand-in catches the faults that it is there to catch."""
+
+import numpy as np
+import pytest
+
+from ruda import Tensor
+from tests.gpu import stand_in
+
+pytestmark = pytest.mark.usefixtures("counts")
+WRITE = "KERNEL(1) { ((float *)words.at[0])[threadIdx.x] = 1; }"
+
+
+def test_it_refuses_memory_that_is_not_the_devices(gpu, make_gpu):
+    own, other = (Tensor.zeros(4, backend)._value for backend in (gpu, make_gpu(1)))
+    host, freed = np.zeros(4, "float32"), Tensor.zeros(4, gpu)._value.address
+    for address, threads, problem in [
+        (own.address, 5, "illegal address"),
+        (host.ctypes.data, 4, "illegal address"),
+        (freed, 4, "illegal address"),
+        (own.address + 1, 1, "misaligned"),
+        (other.address, 4, "another device"),
+    ]:
+        with pytest.raises(stand_in.CUDARuntimeError, match=problem):
+            gpu._gpu.launch(WRITE, [address], 1, threads)
+    gpu._gpu.launch(WRITE, [own.address], 1, 3)
+    assert gpu.wrap(own).tolist() == [1, 1, 1, 0]
+
+
+def test_it_finds_a_barrier_that_some_threads_miss(gpu):
+    with pytest.raises(stand_in.CUDARuntimeError, match="deadlock"):
+        gpu._gpu.launch("KERNEL(1) { if (threadIdx.x) __syncthreads(); }", [0], 1, 64)
+
+
+def test_its_arrays_do_not_mix_with_numpys():
+    array = stand_in.array(np.zeros(2))
+    with pytest.raises(TypeError):
+        np.ones(2) + array
+    with pytest.raises(TypeError):
+        stand_in.array(array)
