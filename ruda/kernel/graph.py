@@ -85,6 +85,9 @@ class Graph(Backend):
     def key(self) -> Hashable:
         return id(self)
 
+    def __repr__(self) -> str:
+        return "the plan of a fused function"
+
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         attrs, strides = {"array": np.array(array, dtype, order="C")}, layout.dense(array.shape)
         return self.tensor(self.add(Node("constant", array.shape, dtype, strides, attrs=attrs)))

@@ -60,6 +60,9 @@ class Tensor:
         source = data if isinstance(data, Tensor) else _as_array(data)
         if dtype is not None:
             dtype = dtypes.resolve(dtype)
+            if source is not data and dtypes.is_integer(dtype) and source.size:
+                for end in (source.min(), source.max()):  # only arrays wrap around, as in NumPy
+                    dispatch.number("Tensor", end.item(), dtype)
         elif dtypes.is_float(dtype := dtypes.resolve(source.dtype)):
             dtype = backend.float_dtype
         if isinstance(source, Tensor):

@@ -60,6 +60,7 @@ BAD = [
     (lambda x: x.to_device("cpu"), TypeError, "to_device: expected a backend"),
     (lambda x: x + x.to_device(ruda.NumpyBackend(1)), ValueError, "add: tensors are on"),
     (lambda x: Tensor([[1], [1, 2]], x.backend), ValueError, "Tensor: the data is not a rect"),
+    (lambda x: Tensor([1, 300], x.backend, "uint8"), OverflowError, "Tensor: 300 does not fit"),
     (lambda x: Tensor("one", x.backend), TypeError, "Tensor: expected real numbers"),
     (lambda x: Tensor([1], type(x.backend)), TypeError, "Tensor: expected a backend"),
     (lambda x: Tensor.zeros((2, -1), x.backend), ValueError, "full: shape (2, -1)"),
