@@ -1,6 +1,6 @@
 """The Burn deep-learning architecture in Python."""
 
-from . import nn
+from . import nn, optim, record
 from .autodiff import Autodiff, Gradients, custom_gradient
 from .backend import CupyBackend, NumpyBackend, num_threads, set_num_threads
 from .module import Module, Param, ParamId, RunningState
@@ -40,7 +40,9 @@ __all__ = [
     "minimum",
     "nn",
     "num_threads",
+    "optim",
     "random_state",
+    "record",
     "seed",
     "set_num_threads",
     "set_random_state",

@@ -35,6 +35,6 @@ def summary(module: Any) -> str:
 
 
 def _settings(branch: Branch) -> str:
-    plain = bool | int | float | str | tuple
+    plain = (bool, int, float, str, tuple)
     shown = {key: value for key, value in branch.items.items() if isinstance(value, plain)}
     return ", ".join(f"{k}={v!r}" for k, v in shown.items() if k[0] != "_" and k != "training")

@@ -1,4 +1,4 @@
-"""The one walk over a module. It yields the leaves, and a layout that can put others in their place.
+"""The one walk over a module. It yields the leaves, and a layout that takes others in their place.
 
 Visitors, mappers, records, optimizers and capture all work from these two. A module is frozen, so
 the walk is done once, and a module built from a layout inherits it.
@@ -20,7 +20,7 @@ _set = object.__setattr__
 
 
 class Branch:
-    """A module or container: its plain items, and for each other one a leaf's number or a branch."""
+    """A module or container: its plain items, and a leaf's number or a branch for the rest."""
 
     __slots__ = ("children", "is_module", "items", "kind", "unchanging")
 
@@ -31,7 +31,8 @@ class Branch:
 
     @property
     def name(self) -> str:
-        return {FrozenList: "list", FrozenDict: "dict"}.get(self.kind, self.kind.__name__)
+        names: dict[type, str] = {FrozenList: "list", FrozenDict: "dict"}
+        return names.get(self.kind, self.kind.__name__)
 
     def make(self, items: Any) -> Any:
         if not self.is_module:

@@ -102,7 +102,7 @@ class Backend(ABC):
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         """The tensor in C order. Only a backend that can `sweep` needs this and the next two."""
-        raise NotImplementedError
+        return tensor
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         """New contiguous memory for a sweep to write to."""

@@ -1,0 +1,226 @@
+"""Gradients by parameter id."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..autodiff import Gradients
+from ..module import Module, ParamId
+from ..module.param import on_base
+from ..module.records import abridged
+from ..module.walker import flatten
+from ..tensor import Backend, Tensor, dispatch, dtypes, tracing
+from .gradients_record import GradientsParamsRecord, in_background
+
+
+class GradientsParams:
+    """The gradient of each parameter, by id. `step` and `accumulate` consume it."""
+
+    def __init__(self) -> None:
+        # Once the gradients are gone, this is the error that says why.
+        self._by_id: dict[ParamId, Tensor] | Exception = {}
+
+    @staticmethod
+    def _of(by_id: dict[ParamId, Tensor] | Exception) -> GradientsParams:
+        grads = GradientsParams()
+        grads._by_id = by_id
+        return grads
+
+    @property
+    def _tensors(self) -> dict[ParamId, Tensor]:
+        if isinstance(self._by_id, Exception):
+            raise type(self._by_id)(*self._by_id.args)
+        return self._by_id
+
+    def _consume(self) -> None:
+        self._by_id = _CONSUMED
+
+    @staticmethod
+    def from_grads(grads: Gradients, module: Module) -> GradientsParams:
+        """The module's gradients from `loss.backward()`, which are consumed."""
+        result = GradientsParams.from_module(grads, module)
+        if result.is_empty() and any(param.is_trainable for _, param in module.named_params()):
+            raise ValueError(
+                f"from_grads: no parameter of this {type(module).__name__} has a gradient. "
+                "Was the loss computed with this very module, and not with one from before a step?"
+            )
+        grads._consume()
+        return result
+
+    @staticmethod
+    def from_module(grads: Gradients, module: Module) -> GradientsParams:
+        """Take only this module's share out of `grads`."""
+        layout, leaves = flatten(module)
+        return _take(grads, [leaves[at] for at in layout.params])
+
+    @staticmethod
+    def from_params(grads: Gradients, module: Module, params: Iterable[ParamId]) -> GradientsParams:
+        """Take only the share of the given ids out of `grads`."""
+        by_id, ids = {param.id: param for _, param in module.named_params()}, list(params)
+        if unknown := [str(id) for id in ids if id not in by_id]:
+            raise ValueError(f"from_params: the module has no parameter {abridged(unknown)}")
+        return _take(grads, [by_id[id] for id in ids])
+
+    def get(self, id: ParamId) -> Tensor | None:
+        """The gradient for `id`, or None. No step changes it."""
+        return self._tensors.get(_checked_id("get", id))
+
+    def remove(self, id: ParamId) -> Tensor | None:
+        """Take the gradient for `id` out, or return None."""
+        return self._tensors.pop(_checked_id("remove", id), None)
+
+    def register(self, id: ParamId, value: Tensor) -> None:
+        """Set the gradient for `id` to a private copy of `value`."""
+        value = on_base(dispatch.expect_tensor("register", value))
+        if not dtypes.is_float(value.dtype):
+            raise TypeError(f"register: a gradient holds floats, not {value.dtype}")
+        self._tensors[_checked_id("register", id)] = value.backend.receive(value, value.dtype)
+
+    def len(self) -> int:
+        """The number of gradients."""
+        return len(self._tensors)
+
+    __len__ = len
+
+    def is_empty(self) -> bool:
+        """Whether there are none."""
+        return not self._tensors
+
+    def __iter__(self) -> Iterator[ParamId]:
+        return iter(list(self._tensors))
+
+    def to_device(self, backend: Backend, module: Module) -> GradientsParams:
+        """Move the gradients of the module's parameters, and return this object."""
+        ids = [param.id for _, param in module.named_params() if param.id in self._tensors]
+        backend = dispatch.place("to_device", backend).base
+        self._tensors.update({id: self._tensors[id].to_device(backend) for id in ids})
+        return self
+
+    def to_record(self) -> GradientsParamsRecord:
+        """A snapshot on the host."""
+        return GradientsParamsRecord._of(self._tensors)
+
+    try_to_record = to_record
+
+    def to_record_async(self) -> Awaitable[GradientsParamsRecord]:
+        """A snapshot as of this call. The copy to the host does not block the event loop."""
+        return in_background(GradientsParamsRecord._of, dict(self._tensors))
+
+    @staticmethod
+    def from_record(record: Any, backend: Backend) -> GradientsParams:
+        """The gradients of a record, on `backend`, in their recorded dtypes."""
+        base, arrays = (
+            dispatch.place("from_record", backend).base,
+            GradientsParamsRecord.from_tree(record),
+        )
+        return GradientsParams._of({id: Tensor(x, base, x.dtype) for id, x in arrays.items()})
+
+    def __repr__(self) -> str:
+        count = "consumed" if isinstance(self._by_id, Exception) else len(self._by_id)
+        return f"GradientsParams({count})"
+
+
+_CONSUMED = RuntimeError(
+    "these gradients were consumed by a step or an accumulator; compute new ones"
+)
+
+
+def unknown_gradients(*args: Any, **kwargs: Any) -> GradientsParams:
+    """The prediction for an effect that returns gradients."""
+    reason = "these gradients exist only when the compiled function runs; pass them on to step"
+    return GradientsParams._of(tracing.CaptureError(reason))
+
+
+def _checked_id(name: str, id: ParamId) -> ParamId:
+    if not isinstance(id, ParamId):
+        raise TypeError(f"{name}: expected a ParamId such as param.id, got {type(id).__name__}")
+    return id
+
+
+def _take(grads: Gradients, params: list[Any]) -> GradientsParams:
+    if not isinstance(grads, Gradients):
+        raise TypeError(f"expected the result of loss.backward(), got {type(grads).__name__}")
+    by_id = {}
+    for param in params:
+        grad = grads.remove(param.value)
+        if grad is not None:
+            by_id[param._id] = on_base(grad)
+    return GradientsParams._of(by_id)
+
+
+def misfit(name: str, path: str, value: Tensor, grad: Tensor) -> Exception | None:
+    """Why `grad` cannot be the gradient of `value`. That of a half tensor may be float32."""
+    if grad.shape != value.shape:
+        return ValueError(f"{name}: {path} has shape {value.shape}, its gradient {grad.shape}")
+    if grad.dtype not in (value.dtype, dtypes.working(value.dtype)):
+        return TypeError(f"{name}: {path} has dtype {value.dtype}, its gradient {grad.dtype}")
+    return None
+
+
+def strangers(name: str, ids: Iterable[ParamId], module: Module) -> Exception:
+    own = {param.id for _, param in module.named_params()}
+    return ValueError(
+        f"{name}: this {type(module).__name__} has no parameter with the ids "
+        f"{abridged([str(id) for id in ids if id not in own])}. Are these another model's "
+        "gradients? To take one module's share, use GradientsParams.from_module"
+    )
+
+
+class MultiGradientsParams:
+    """The gradients of one module from several devices. They are summed, not averaged."""
+
+    def __init__(self, grads: Sequence[GradientsParams] = ()) -> None:
+        self.grads = list(grads)
+        if not all(isinstance(part, GradientsParams) for part in self.grads):
+            raise TypeError("MultiGradientsParams: expected a list of GradientsParams")
+
+    def _sum(self, id: ParamId, path: str) -> Tensor | None:
+        """The sum on the owner's device: the first that has a gradient, from `id % n` on."""
+        start = id % max(len(self.grads), 1)
+        shares = [part.get(id) for part in self.grads[start:] + self.grads[:start]]
+        found = [x.astype(dtypes.working(x.dtype)) for x in shares if x is not None]
+        for share in found[1:]:
+            if problem := misfit("step_multi", path, found[0], share):
+                raise problem
+            found[0] = found[0] + share._move(found[0].backend, share.dtype)
+        return found[0] if found else None
+
+    def remove(self, id: ParamId) -> tuple[Tensor, Backend] | None:
+        """Take out the summed gradient for `id` with the backend that owns it, or return None."""
+        total = self._sum(id, str(id))
+        for part in self.grads:
+            part.remove(id)
+        return None if total is None else (total, total.backend)
+
+
+class GradAdaptor:
+    """One interface to `GradientsParams` and `MultiGradientsParams`."""
+
+    def __init__(self, grads: GradientsParams | MultiGradientsParams) -> None:
+        if not isinstance(grads, GradientsParams | MultiGradientsParams):
+            raise TypeError(
+                f"expected GradientsParams, got {type(grads).__name__}; "
+                "use GradientsParams.from_grads(loss.backward(), model)"
+            )
+        self._parts = [grads] if isinstance(grads, GradientsParams) else grads.grads
+
+    def remove(self, id: ParamId) -> tuple[Tensor, Backend] | None:
+        """Take out the gradient for `id` with its backend, or return None."""
+        return MultiGradientsParams(self._parts).remove(id)
+
+    def _summed(self, module: Module) -> dict[ParamId, Tensor]:
+        """One gradient for each id, with the parts left as they are."""
+        if len(self._parts) == 1:
+            return self._parts[0]._tensors
+        multi, paths = (
+            MultiGradientsParams(self._parts),
+            {p.id: at for at, p in module.named_params()},
+        )
+        ids = dict.fromkeys(id for part in self._parts for id in part)
+        sums = {id: multi._sum(id, paths.get(id, str(id))) for id in ids}
+        return {id: total for id, total in sums.items() if total is not None}
+
+    def _consume(self) -> None:
+        for part in self._parts:
+            part._consume()
