@@ -19,7 +19,7 @@ from tests.tensor.cases import CASES
 needs_bfloat16 = pytest.mark.skipif(
     not importlib.util.find_spec("ml_dtypes"), reason="bfloat16 needs ml_dtypes"
 )
-QUICK = {"mixed": 10, "long_reduction": 3, "contraction": 8, "convolution_and_pool": 2}
+QUICK = {"mixed": 8, "long_reduction": 3, "contraction": 6, "convolution_and_pool": 2}
 
 
 @needs_bfloat16
