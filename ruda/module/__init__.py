@@ -2,6 +2,7 @@
 
 from .module import Module
 from .param import Param, ParamId, ParamMapper, RunningState
+from .recompute import checkpoint
 from .records import ForeignLayout, LoadReport, ModuleRecord
 from .visitors import ModuleMapper, ModuleVisitor, list_param_ids
 
@@ -16,5 +17,6 @@ __all__ = [
     "ParamId",
     "ParamMapper",
     "RunningState",
+    "checkpoint",
     "list_param_ids",
 ]

@@ -20,8 +20,10 @@ from .activations import (
 from .convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from .dot_product import attention
 from .dropout import Dropout
+from .feed_forward import PositionWiseFeedForward, SwiGlu
 from .initializer import Initializer
 from .linear import Embedding, Linear
+from .lora import Lora, LoraLinear, MergeLora
 from .losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -30,6 +32,7 @@ from .losses import (
     l1_loss,
     mse_loss,
 )
+from .multi_head import KeyValueCache, MultiHeadAttention
 from .norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm
 from .pooling import (
     AdaptiveAvgPool1d,
@@ -41,7 +44,11 @@ from .pooling import (
     MaxPool1d,
     MaxPool2d,
 )
+from .positions import PositionalEncoding, RotaryEncoding
+from .recurrent import BiGru, BiLstm, BiRnn, Gru, Lstm, LstmState, Rnn
 from .sequential import Flatten, Sequential
+from .transformer import TransformerDecoder, TransformerEncoder
+from .upsample import Upsample
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -51,6 +58,9 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "BatchNorm",
+    "BiGru",
+    "BiLstm",
+    "BiRnn",
     "Conv1d",
     "Conv2d",
     "ConvTranspose1d",
@@ -60,16 +70,32 @@ __all__ = [
     "Flatten",
     "Gelu",
     "GroupNorm",
+    "Gru",
     "Initializer",
     "InstanceNorm",
+    "KeyValueCache",
     "LayerNorm",
     "Linear",
+    "Lora",
+    "LoraLinear",
+    "Lstm",
+    "LstmState",
     "MaxPool1d",
     "MaxPool2d",
+    "MergeLora",
+    "MultiHeadAttention",
     "PRelu",
+    "PositionWiseFeedForward",
+    "PositionalEncoding",
     "Relu",
     "RmsNorm",
+    "Rnn",
+    "RotaryEncoding",
     "Sequential",
+    "SwiGlu",
+    "TransformerDecoder",
+    "TransformerEncoder",
+    "Upsample",
     "attention",
     "binary_cross_entropy_with_logits",
     "cross_entropy",

@@ -41,6 +41,10 @@ class Linear(Module):
     def forward(self, x: Tensor) -> Tensor:
         return project("Linear", *checks.operands("Linear", x, self.weight, self.bias))
 
+    def _matrix(self) -> Tensor:
+        """The weight in effect, for layers that join several into one product."""
+        return self.weight.value
+
     def foreign_layout(self, layout: str) -> ForeignLayout:
         return ForeignLayout(transpose=["weight"] if layout == "pytorch" else [])
 

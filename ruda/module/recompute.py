@@ -1,0 +1,157 @@
+"""Activation checkpointing: drop a function's tape, and compute it again during backward."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from ..autodiff.tape import Node, backward
+from ..tensor import Tensor
+from ..tensor.dtypes import FLOAT32
+from ..tensor.random import key_log
+from ..tensor.tensor import make
+from .fields import Frozen, retuple
+from .param import Param, RunningState
+from .walker import flatten
+
+Result = TypeVar("Result")
+
+
+def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """`function(*args, **kwargs)` without keeping its activations: backward runs it again.
+
+    `function` is a module, a module's method, or a function that gets every module and tensor as
+    an argument. Arguments and results may be nested in tuples, lists and dicts. The second run
+    draws the same random numbers and changes no running statistics.
+    """
+    if not callable(function):
+        raise TypeError(f"checkpoint: expected a module or a function, got {function!r}")
+    return _Segment(function, args, kwargs).run()  # type: ignore[no-any-return]
+
+
+class _Segment:
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.function = function
+        self.arguments = _mapped((args, kwargs), lambda x: x)  # a list may change before backward
+        leaves: list[Any] = []
+        for item in _items([getattr(function, "__self__", function), args, kwargs]):
+            leaves += flatten(item)[1] if isinstance(item, Frozen) else [item]
+        tensors = [leaf._value if type(leaf) is Param else leaf for leaf in leaves]
+        self.sources = dict.fromkeys(x._node for x in tensors if type(x) is Tensor and x._node)
+        self.pending = {leaf: leaf._pending for leaf in leaves if type(leaf) is RunningState}
+        self.keys: list[Any] = []
+
+    def run(self) -> Any:
+        with _keys(self.keys, key_log.replayed):
+            result, outputs, used = self._call()
+        if key_log.noted is not None:  # an enclosing checkpoint replays these too
+            key_log.noted += self.keys
+        if not used:
+            return result
+        self.shapes = [x.shape for x in outputs]
+        self.sources = dict.fromkeys(node for node in self.sources if node in used)
+        # A node has one gradient, so each output notes its own and hands the hub only a token.
+        grads: dict[int, Tensor] = {}
+        token = Tensor.zeros((), outputs[0].backend.inner, FLOAT32)
+        hub = Node((), FLOAT32, list(self.sources), lambda _: self._pull(grads, token))
+
+        def cut(at: int, x: Tensor) -> Tensor:
+            def note(grad: Tensor) -> Tensor:
+                grads[at] = grad
+                return token
+
+            return make(
+                x.backend, x._value, x.shape, x.dtype, Node(x.shape, x.dtype, [hub], [note])
+            )
+
+        fresh = {id(x): cut(at, x) for at, x in enumerate(outputs)}
+        return _mapped(result, lambda x: fresh.get(id(x), x))
+
+    def _call(self) -> tuple[Any, list[Tensor], dict[Node, list[Node]]]:
+        """The result, the tracked tensors that it adds, and the nodes that use each source."""
+        start = Node((), FLOAT32).order  # later nodes have lower numbers
+        args, kwargs = _mapped(self.arguments, lambda x: x)
+        result = self.function(*args, **kwargs)
+        tracked = [x for x in _items(result) if type(x) is Tensor and x._node]
+        outputs = [x for x in tracked if x._node.order < start]
+        used: dict[Node, list[Node]] = {}
+        queue = list(dict.fromkeys(x._node for x in outputs))
+        seen = set(queue)
+        for node in queue:
+            for parent in filter(None, node.parents or ()):
+                if parent in self.sources:
+                    used.setdefault(parent, []).append(node)
+                elif parent.order > start:
+                    raise ValueError(
+                        f"checkpoint: the function uses a parameter or tracked tensor of shape "
+                        f"{parent.shape} that is not among its arguments; pass it, or its module, "
+                        "as one: checkpoint(lambda layer, x: ..., layer, x)"
+                    )
+                elif parent not in seen:
+                    seen.add(parent)
+                    queue.append(parent)
+        return result, outputs, used
+
+    def _pull(self, noted: dict[int, Tensor], token: Tensor) -> Sequence[Tensor | None]:
+        grads = [noted.pop(at, None) for at in range(len(self.shapes))]
+        root, stand_ins = self._second_tape(grads)
+        reported = backward(root, token, keep_tape=False)
+        return [reported.get(stand_ins.get(source, root)) for source in self.sources]
+
+    def _second_tape(self, grads: list[Tensor | None]) -> tuple[Node, dict[Node, Node]]:
+        """A root that feeds `grads` to a new run, whose tape ends in stand-ins for the sources."""
+        with _keys(None, _replay(self.keys)), _rewound(self.pending):
+            _, outputs, used = self._call()
+        if [x.shape for x in outputs] != self.shapes:
+            raise _differs("returned other shapes")
+        stand_ins = {source: Node(source.shape, source.dtype) for source in used}
+        for node in {node for users in used.values() for node in users}:
+            node.parents = [x and stand_ins.get(x, x) for x in node.parents or ()]
+        for source, leaf in stand_ins.items():
+            leaf.order = source.order  # a node is finished only after all newer ones
+        return Node((), FLOAT32, [x._node for x in outputs], lambda _: grads), stand_ins
+
+
+def _differs(how: str) -> RuntimeError:
+    return RuntimeError(f"checkpoint: the second run {how}; it must depend only on its arguments")
+
+
+def _replay(keys: list[Any]) -> Iterator[Any]:
+    yield from keys
+    raise _differs("drew more random numbers")
+
+
+@contextlib.contextmanager
+def _keys(noted: list[Any] | None, replayed: Iterator[Any] | None) -> Iterator[None]:
+    before = key_log.noted, key_log.replayed
+    key_log.noted, key_log.replayed = noted, replayed
+    try:
+        yield
+    finally:
+        key_log.noted, key_log.replayed = before
+
+
+@contextlib.contextmanager
+def _rewound(pending: dict[RunningState, Tensor | None]) -> Iterator[None]:
+    """Give the states the values that the first run saw, and then undo all that happens."""
+    latest = {state: state._pending for state in pending}
+    try:
+        for state, value in pending.items():
+            state._pending = value
+        yield
+    finally:
+        for state, value in latest.items():
+            state._pending = value
+
+
+def _mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, list | tuple):
+        return retuple(type(tree), [_mapped(item, function) for item in tree])
+    if isinstance(tree, dict):
+        return {key: _mapped(item, function) for key, item in tree.items()}
+    return function(tree)
+
+
+def _items(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    _mapped(tree, found.append)
+    return found

@@ -1,0 +1,60 @@
+"""The feed-forward blocks of transformers."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from ..module import Module
+from ..tensor import Backend, Tensor
+from . import checks
+from .activations import gelu, silu
+from .dropout import Dropout
+from .initializer import Initializer
+from .linear import Linear
+
+Activation: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class PositionWiseFeedForward(Module):
+    """linear_outer(dropout(activation(linear_inner(x)))), on [..., d_model] through d_ff."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        dropout: float = 0.0,
+        *,
+        activation: Activation = gelu,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        name = "PositionWiseFeedForward"
+        sizes = checks.count(name, "d_model", d_model), checks.count(name, "d_ff", d_ff)
+        if not callable(activation):
+            raise TypeError(f"{name}: activation must be, say, nn.relu, got {activation!r}")
+        self.dropout, self.activation = Dropout(dropout), activation
+        self.linear_inner = Linear(*sizes, initializer=initializer, backend=backend)
+        self.linear_outer = Linear(d_ff, d_model, initializer=initializer, backend=backend)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.linear_outer(self.dropout(self.activation(self.linear_inner(x))))
+        return result
+
+
+class SwiGlu(Module):
+    """silu(linear_inner(x)) · linear_outer(x), from [..., d_input] to [..., d_output]."""
+
+    def __init__(
+        self,
+        d_input: int,
+        d_output: int,
+        bias: bool = False,
+        *,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        linear = functools.partial(Linear, d_input, d_output, bias, initializer=initializer)
+        self.linear_inner, self.linear_outer = linear(backend=backend), linear(backend=backend)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return silu(self.linear_inner(x)) * self.linear_outer.forward(x)
