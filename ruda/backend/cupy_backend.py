@@ -22,8 +22,6 @@ from ..tensor.protocol import Array, Sweep
 from ..tensor.shapes import Shape
 from .device import Device, Run
 
-_KEEP_ALL_VALUES = (ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST)
-
 
 class CupyBackend(Device):
     """An NVIDIA GPU, through CuPy. The host waits for it only when a value is read.
@@ -72,7 +70,8 @@ class CupyBackend(Device):
         if not (found := _view(op, x.shape, x.dtype, x.strides, *attrs.items())):
             return None
         view = DeviceArray(x.memory, x.address + found[0], found[1], x.dtype, found[2])
-        view.extremes = x.extremes if op in _KEEP_ALL_VALUES else None
+        view.is_part = x.is_part or op in (ops.SLICE, ops.WINDOWS)
+        view.extremes = None if view.is_part else x.extremes
         return view
 
     def _ramp(self, shape: Shape, dtype: DType, first: int, step: int) -> DeviceArray:
@@ -86,7 +85,8 @@ class CupyBackend(Device):
         return Runner(CudaGraph(self.float_dtype, self._gpu, self.tf32), function, signature)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
-        array = np.asarray(array, dtype)
+        # CuPy would read a caller's pinned buffer later, when it may have been refilled.
+        array = np.array(array, dtype, order="C")
         with self._gpu.current():
             copy = self._gpu.upload(array)
         if dtypes.is_integer(dtype) and array.size:
@@ -150,6 +150,7 @@ class CupyBackend(Device):
             sys.getrefcount(tensor._value) == 2
             and sys.getrefcount(tensor._value.memory) == 2
             and tensor._value.is_contiguous
+            and not tensor._value.is_part
         )
 
 
@@ -190,16 +191,21 @@ class _Exported:
     def copy(self) -> _Exported:
         return _Exported(self._backend, self._backend._copy(self._tensor))
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return 2, self._backend.device  # kDLCUDA
+    def __dlpack_device__(self) -> Any:
+        array = self._tensor._value
+        start = DeviceArray(array.memory, array.address, (0,), INT64)
+        return self._in_cupy(start).__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
-        device, array = self._backend._gpu, self._tensor._value
+        # PyTorch aborts on a negative stride.
+        is_reversed = min(self._tensor._value.strides, default=0) < 0
+        array = (self.copy() if is_reversed else self)._tensor._value
+        with self._backend._gpu.current():
+            return self._in_cupy(array).__dlpack__(**options)
+
+    def _in_cupy(self, array: DeviceArray) -> Any:
+        device = self._backend._gpu
         if array.dtype.name == "bfloat16" and device.cupy.__version__.startswith("13."):
             raise TypeError("__dlpack__: bfloat16 needs CuPy 14; upgrade, or convert with astype")
-        if min(array.strides, default=0) < 0:  # PyTorch aborts on these
-            array = self._backend._copy(self._tensor)._value
-        with device.current():
-            strides = None if array.is_contiguous else array.strides
-            shared = device.cupy.ndarray(array.shape, array.dtype, device.pointer(array), strides)
-            return shared.__dlpack__(**options)
+        strides = None if array.is_contiguous else array.strides
+        return device.cupy.ndarray(array.shape, array.dtype, device.pointer(array), strides)

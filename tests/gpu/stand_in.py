@@ -16,8 +16,10 @@ from tests.gpu import host_build
 
 __version__ = "13.6.0"
 DEVICES = 2
-counts = collections.Counter()  # of uploads, downloads, waits, peer copies, launches and products
-compiled = {}  # source: options
+counts = (
+    collections.Counter()
+)  # of uploads, downloads, waits, peer copies, loads, launches and products
+compiled = {}  # the source of every kernel that was loaded, in order
 
 
 class _Current(threading.local):
@@ -47,6 +49,9 @@ class Device:
     @property
     def compute_capability(self):
         return "80"
+
+    def synchronize(self):
+        counts["waits"] += 1
 
     def __enter__(self):
         self._before, _current.device = _current.device, self._number
@@ -84,13 +89,13 @@ class ndarray:
     def __init__(self, shape, dtype, memptr, strides=None):
         if np.dtype(dtype).kind not in "biuf":
             raise ValueError(f"Unsupported dtype {dtype}")
-        self.data, self._layout = memptr, (shape, dtype, strides)
+        self.data, self.shape, self.dtype, self.strides = memptr, shape, np.dtype(dtype), strides
 
     def _view(self):
-        (shape, dtype, strides), memory = self._layout, self.data.mem
+        memory, offset = self.data.mem, self.data.ptr - self.data.mem.ptr
         if memory._device != _current.device:
             raise CUDARuntimeError("the array is on another device")
-        return np.ndarray(shape, dtype, memory._data[:-64], self.data.ptr - memory.ptr, strides)
+        return np.ndarray(self.shape, self.dtype, memory._data[:-64], offset, self.strides)
 
     def get(self):
         counts.update(["downloads", "waits"])
@@ -99,8 +104,11 @@ class ndarray:
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
+    def __dlpack_device__(self):
+        return 1, 0  # the CPU, where the memory really is, so that NumPy and PyTorch can take it
+
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        """The capsule says CPU, where the memory really is, and keeps the allocation alive."""
+        """The capsule keeps the allocation alive."""
         view = self._view()
         holder = _Holder(view.__array_interface__, self)
         return np.asarray(holder).__dlpack__(max_version=max_version, copy=copy)
@@ -120,6 +128,13 @@ def array(obj):
     return result
 
 
+def from_dlpack(array):
+    view = np.from_dlpack(array)
+    _bytes(view.ctypes.data, 1, _current.device)
+    memory = SimpleNamespace(ptr=view.ctypes.data, owner=view)
+    return ndarray(view.shape, view.dtype, MemoryPointer(memory, 0), view.strides)
+
+
 def getDeviceCount():
     return DEVICES
 
@@ -129,14 +144,19 @@ def memcpyPeer(dst, dstDevice, src, srcDevice, size):
     _bytes(dst, size, dstDevice)[:] = _bytes(src, size, srcDevice)
 
 
+def getVersion():
+    return 0, 0  # no NVRTC's, so that the kernel cache keeps these "cubins" apart
+
+
 def compile_using_nvrtc(source, options):
     assert type(options) is tuple and "--fmad=false" in options  # as host_build assumes
-    compiled[source] = options
     return source.encode(), None
 
 
 class Module:
     def load(self, cubin):
+        counts["loads"] += 1
+        compiled[cubin.decode()] = None
         self._library, self._device = host_build.kernel(cubin.decode()), _current.device
 
     def get_function(self, name):
@@ -213,6 +233,7 @@ def _namespace(*members, **more):
 cuda = _namespace(
     *(Device, BaseMemory, MemoryPointer, Module, Function, alloc, get_cublas_handle),
     runtime=_namespace(CUDARuntimeError, getDeviceCount, memcpyPeer),
+    nvrtc=_namespace(getVersion),
     compiler=_namespace(compile_using_nvrtc),
     cublas=_namespace(
         gemmStridedBatchedEx,
@@ -224,4 +245,4 @@ cuda = _namespace(
 )
 # All that ruda gets to see.
 cupy = type("cupy", (), {"__version__": __version__, "cuda": cuda, "ndarray": ndarray})()
-cupy.array = array
+cupy.array, cupy.from_dlpack = array, from_dlpack

@@ -36,7 +36,8 @@ def parameters(function):
 
 def members(ours):
     if isinstance(ours, type):
-        special = ("__init__", "__call__", "__enter__", "__exit__", "__dlpack__")
+        special = ("__init__", "__call__", "__enter__", "__exit__")
+        special += ("__dlpack__", "__dlpack_device__")
         return [name for name in vars(ours) if name[0] != "_" or name in special]
     return [name for name in dir(ours) if name[0] != "_" and name != "cublas"]
 

@@ -46,9 +46,10 @@ def constant_words(constants: Sequence[float]) -> list[int]:
     return [np.float64(x).view(np.int64).item() if type(x) is float else int(x) for x in constants]
 
 
+@functools.cache
 def _unroll(kernel: Kernel) -> int:
     """A short kernel waits for memory, so a thread asks for several elements at once."""
-    return 4 if len(kernel.instructions) <= 64 else 1
+    return 4 if sum(map(bool, kernel.varies())) <= 48 else 1
 
 
 class _Source:
@@ -103,19 +104,22 @@ class _Source:
             )
         return f"{dtype if op == 'cast' else f'op::{op}'}({', '.join(f'v{x}' for x in args)})"
 
+    def define(self, at: int, value: str) -> None:
+        self.line(f"const {self.kernel.instructions[at].dtype} v{at} = {value};")
+        self.known.add(at)
+
     def compute(self, roots: Sequence[int]) -> None:
         for at in self.kernel.needed(roots, self.known):
-            self.line(f"const {self.kernel.instructions[at].dtype} v{at} = {self.value(at)};")
-            self.known.add(at)
+            self.define(at, self.value(at))
 
     def hoist(self, stage: int, axes: Sequence[int]) -> None:
         """Load and compute once what is ready and the same all along `axes`."""
         ready = (at for at, needs in enumerate(self.stages) if needs <= stage)
         self.compute([at for at in ready if self.varies[at].isdisjoint(axes)])
 
-    def store(self, operand: int, value: str) -> None:
+    def store(self, at: int, operand: int) -> None:
         dtype = self.kernel.operands[operand].dtype
-        self.line(f"p{operand}[{self.offset(operand)}] = {dtype}({value});")
+        self.line(f"p{operand}[{self.offset(operand)}] = {dtype}(v{at});")
 
     def locate(self, position: str, axes: Sequence[int]) -> None:
         """Split a flat position into one index for each of `axes`."""
@@ -127,22 +131,25 @@ class _Source:
 
     def each_element(self, first: str, step: str) -> None:
         """The loop of a kernel without reduced axes. Loads all come before the first store."""
-        unroll, stores = _unroll(self.kernel), self.kernel.stores
+        unroll, instructions = _unroll(self.kernel), self.kernel.instructions
+        needed = self.kernel.needed([at for at, _ in self.kernel.stores], self.known)
+        loads = [at for at in needed if instructions[at].op == "load"]
         turns = f'_Pragma("unroll") for (position turn = 0; turn < {unroll}; ++turn)'
         with self.block(f"for (position at = {first}; at < count; at += {step} * {unroll})"):
-            for at, operand in stores:
-                self.line(f"{self.kernel.instructions[at].dtype} results{operand}[{unroll}];")
+            for at in loads:
+                self.line(f"{instructions[at].dtype} loaded{at}[{unroll}];")
             with self.block(turns):
                 # Past the end a thread reads its first element again, which needs no branch.
                 self.line("const position next = at + turn * blockDim.x;")
                 self.locate("(next < count ? next : at)", self.kept)
-                self.compute([at for at, _ in stores])
-                for at, operand in stores:
-                    self.line(f"results{operand}[turn] = v{at};")
+                for at in loads:
+                    self.line(f"loaded{at}[turn] = {self.value(at)};")
             with self.block(f"{turns} if (at + turn * blockDim.x < count)"):
                 self.locate("(at + turn * blockDim.x)", self.kept)
-                for _, operand in stores:
-                    self.store(operand, f"results{operand}[turn]")
+                for at in needed:
+                    self.define(at, f"loaded{at}[turn]" if at in loads else self.value(at))
+                for at, operand in self.kernel.stores:
+                    self.store(at, operand)
 
     def row(self) -> None:
         """What a team of threads does for one position of the axes that are not reduced."""
@@ -155,7 +162,7 @@ class _Source:
             )
         for at, operand in per_row:
             with self.block("if (member == 0)"):
-                self.store(operand, f"v{at}")
+                self.store(at, operand)
 
     def one_pass(self, stage: int, stores: list[tuple[int, int]]) -> None:
         totals = [
@@ -173,10 +180,9 @@ class _Source:
             for at, x, name, dtype in totals:
                 self.line(f"total{at} = op::{name}({dtype}(v{x.args[0]}), total{at});")
             for at, operand in stores:
-                self.store(operand, f"v{at}")
+                self.store(at, operand)
         for at, x, name, dtype in totals:
-            self.line(f"const {x.dtype} v{at} = {x.dtype}(ACROSS({name}, {dtype}, total{at}));")
-            self.known.add(at)
+            self.define(at, f"{x.dtype}(ACROSS({name}, {dtype}, total{at}))")
 
     def text(self) -> str:
         return "\n".join([f"KERNEL({self.words}) {{", *self.lines, "}\n"])

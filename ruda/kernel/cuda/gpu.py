@@ -45,7 +45,7 @@ def byte_strides(shape: Shape, itemsize: int) -> Shape:
 class DeviceArray:
     """A strided view of `memory`. Strides count bytes, and are 0 on axes of size 1."""
 
-    __slots__ = ("address", "dtype", "extremes", "memory", "shape", "strides")
+    __slots__ = ("address", "dtype", "extremes", "is_part", "memory", "shape", "strides")
 
     def __init__(
         self, memory: Any, address: int, shape: Shape, dtype: DType, strides: Shape | None = None
@@ -54,6 +54,7 @@ class DeviceArray:
         self.strides = byte_strides(shape, dtype.itemsize) if strides is None else strides
         # The least and the greatest value, known for integers that came from the host.
         self.extremes: tuple[int, int] | None = None
+        self.is_part = False  # whether it may leave some of its memory out
 
     @property
     def size(self) -> int:
@@ -121,11 +122,11 @@ def find_gpu(cupy: Any, number: int) -> Gpu:
 
 @functools.cache
 def _struct(count: int) -> DType:
-    return np.dtype([("at", INT64, (count,))])
+    return np.dtype((np.void, count * INT64.itemsize))
 
 
 def by_value(words: Array) -> Array:
-    """CuPy passes an array of one record as a struct."""
+    """CuPy passes an array of one element by value, here as a struct."""
     return words.view(_struct(len(words)))
 
 
@@ -155,7 +156,7 @@ class IndexErrors:
             check, index = self._gpu.download(self.status).tolist()
             if check:
                 self._gpu.pointer(self.status).memset_async(0, 2 * INT64.itemsize)
-                *limits, is_unsigned = list(self._checks)[check - 1]
-                error = ops.index_error(index % 2**64 if is_unsigned else index, *limits)  # type: ignore[arg-type]
+                name, lowest, size, is_unsigned = list(self._checks)[check - 1]
+                error = ops.index_error(index % 2**64 if is_unsigned else index, name, lowest, size)
                 error.add_note("An earlier op on the GPU met this index, and used 0 in its place.")
                 raise error

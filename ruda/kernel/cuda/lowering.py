@@ -44,7 +44,7 @@ class CudaGraph(Graph):
         """One kernel over the result's elements, or over `count` items."""
         dtype = INT64 if op in (ops.ARGSORT, ops.CHECK_INDEX) else inputs[0].dtype
         node, calls = self._node(op, shape, dtype, *inputs)
-        words = (node, *node.inputs, *sizes)
+        words: list[int | Node] = [node, *node.inputs, *sizes]
         calls.append(handwritten.call(kernel, inputs[0].dtype, count or node.size, *words))
         return node
 
@@ -64,7 +64,7 @@ class CudaGraph(Graph):
             ops.ADD_ROWS, shape, values.dtype, values, rows, self._argsort(rows)
         )
         calls.append(handwritten.call(handwritten.RAMP, node.dtype, node.size, node, 0, 0))
-        words = (node, *node.inputs, rows.size, values.size // rows.size)
+        words: list[int | Node] = [node, *node.inputs, rows.size, values.size // rows.size]
         calls.append(handwritten.call(handwritten.ADD_ROWS, node.dtype, values.size, *words))
         return node
 
