@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from ruda import Autodiff, NumpyBackend, Tensor
+from ruda import Autodiff, NumpyBackend, Tensor, nn
 from ruda.kernel.cuda import gpu as gpu_module
 from tests.gpu import stand_in
 
@@ -59,7 +59,7 @@ def test_a_computed_bad_index_raises_at_the_next_read(gpu, dtype, index):
 
 def test_a_read_copies_once(gpu, counts):
     x = Tensor(np.arange(6).reshape(2, 3), gpu)
-    x.numpy()
+    x.T.numpy()
     counts.clear()
     assert x.T.tolist() == [[0, 3], [1, 4], [2, 5]]
     assert counts == {"launches": 1, "downloads": 1, "waits": 1}
@@ -113,10 +113,13 @@ def test_a_product_copies_no_transposed_or_strided_operand(gpu, counts):
     np.testing.assert_array_equal(result.numpy(), a[:, :, :5] @ b[:, ::2, 3:].swapaxes(1, 2))
 
 
-def test_half_precision_goes_to_cublas_as_it_is(gpu, counts):
+def test_half_precision_goes_to_cublas_as_it_is(gpu, make_gpu, counts):
     x = Tensor.full((2, 4096), 1, gpu, "float16")  # adding in float16 would stop at 2048
     assert (x @ x.T).tolist() == [[4096, 4096]] * 2
     assert counts["float16 products"] == 1
+    layer = nn.Conv2d(2, 3, 3, padding=1, backend=Autodiff(make_gpu(0, "float16")))
+    layer(Tensor.ones((1, 2, 4, 4), layer.weight.value.backend).require_grad()).backward()
+    assert counts["float16 products"] == counts["products"] == 4
 
 
 def test_tf32_is_used_only_on_request(gpu, make_gpu, counts):

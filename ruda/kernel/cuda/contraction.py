@@ -99,6 +99,8 @@ def _before_widening(graph: Graph, x: Node) -> Node:
     cast = x.base
     if cast.op is ops.CAST and cast.dtype != FLOAT64:
         source = cast.inputs[0]
+        if dtypes.is_half(source.dtype) and x is cast:
+            return source
         if dtypes.is_half(source.dtype) and source.strides == cast.strides:
             return graph.view(source, x.shape, x.strides, x.offset)
     return x

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...tensor import Op, ops, where
+from ...tensor import Op, convolution, ops, where
 from ...tensor.dtypes import INT64, DType
 from ...tensor.shapes import Shape
 from .. import strides as layout
@@ -23,6 +23,15 @@ class CudaGraph(Graph):
         super().__init__(float_dtype)
         self.gpu, self.tf32 = gpu, tf32
         self.checks_indices = False
+
+    def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
+        # These only move data around one product, so half precision can stay narrow up to it.
+        if op in (convolution.CONVOLUTION, convolution.CONVOLUTION_WEIGHT_BACKWARD) or (
+            op is convolution.CONVOLUTION_INPUT_BACKWARD and set(attrs["geometry"].stride) == {1}
+        ):
+            assert op.decompose is not None
+            return op.decompose(*inputs, **attrs)
+        return super().apply(op, *inputs, **attrs)
 
     def call(self, op: Op, inputs: Sequence[Node], attrs: Any, shape: Shape, dtype: DType) -> Node:
         if op.kind == "elementwise":  # CUDA C has them all
