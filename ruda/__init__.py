@@ -3,6 +3,7 @@
 from . import nn, optim, record
 from .autodiff import Autodiff, Gradients, custom_gradient
 from .backend import CupyBackend, NumpyBackend, num_threads, set_num_threads
+from .capture import CaptureError, compile
 from .module import Module, Param, ParamId, RunningState
 from .tensor import (
     Backend,
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Autodiff",
     "Backend",
+    "CaptureError",
     "CupyBackend",
     "Distribution",
     "Gradients",
@@ -33,6 +35,7 @@ __all__ = [
     "ParamId",
     "RunningState",
     "Tensor",
+    "compile",
     "concat",
     "custom_gradient",
     "einsum",

@@ -1,0 +1,161 @@
+"""A whole training step in ruda, PyTorch and JAX: `python -m benchmarks.training --help`.
+
+A step takes a NumPy batch, runs forward, cross-entropy, backward and AdamW, and returns the loss
+as a float. All start from the same weights, and a time counts only if the losses agree.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import itertools
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .harness import Worker, alternate, machine, milliseconds, peak_megabytes, print_table, serve
+from .workloads.specs import MAIN, OTHERS, SPECS, TENFOLD
+
+CONTENDERS = {
+    "ruda eager": ("ruda", False),
+    "ruda.compile": ("ruda", True),
+    "PyTorch eager": ("torch", False),
+    "torch.compile": ("torch", True),
+    "jax.jit": ("jax", True),
+}
+SETS = {"main": MAIN, "others": OTHERS, "tenfold": TENFOLD}
+
+
+def work(contender: str, workload: str, weights_file: str, device: str) -> None:
+    (library, compiled), spec = CONTENDERS[contender], SPECS[workload]
+    models = importlib.import_module(f"{__package__}.workloads.{library}_models")
+    # Several batches, so that the model does not memorize one and reach denormal gradients.
+    batches, imported = itertools.cycle([spec.data(seed) for seed in range(8)]), peak_megabytes()
+    start = time.perf_counter()
+    train = models.trainer(spec, np.load(weights_file), device, compiled)
+    losses = [train(*next(batches))]
+    first_call = time.perf_counter() - start
+    losses += [train(*next(batches)) for _ in range(3)]
+
+    def timed() -> float:
+        batch, start = next(batches), time.perf_counter()
+        train(*batch)
+        return time.perf_counter() - start
+
+    serve(timed, {"losses": losses, "first": first_call, "imported": imported})
+
+
+def save_weights(workload: str, path: Path) -> None:
+    import ruda
+
+    from .workloads import ruda_models
+
+    model = ruda_models.build(SPECS[workload], ruda.NumpyBackend())
+    np.savez(path, **ruda_models.pytorch_weights(model))
+
+
+def measure(workload: str, contenders: list[str], args: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        save_weights(workload, weights := Path(folder, "weights.npz"))
+
+        def start(name: str) -> Worker:
+            variables = ("RUDA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR") * args.cold
+            caches = dict.fromkeys(variables, f"{folder}/{name.replace(' ', '')}")
+            return Worker(__spec__.name, [name, workload, weights, args.device], caches)
+
+        results: dict[str, Any] = {name: {} for name in contenders}
+        for name in contenders if args.cold else ():
+            worker = start(name)
+            results[name]["cold"] = worker.ready["first"]
+            worker.close()
+        workers = {name: start(name) for name in contenders}
+        for name, seconds in alternate(workers, args.rounds).items():
+            results[name] |= workers[name].ready | {"time": seconds, "peak": workers[name].close()}
+    for name in contenders:
+        pair = results[name]["losses"], results[contenders[0]]["losses"]
+        np.testing.assert_allclose(*pair, rtol=1e-3, err_msg=f"{workload}: {name} disagrees")
+    return results
+
+
+def peak_flops() -> float:
+    """The best rate of NumPy's BLAS on a large product."""
+    square, times = np.ones((2048, 2048), np.float32), []
+    for _ in range(12):
+        start = time.perf_counter()
+        square @ square
+        times.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(times)
+
+
+def report(results: dict[str, Any], rate: float | None) -> None:
+    rows = []
+    for workload, by_name in results.items():
+        times = {name: result["time"] for name, result in by_name.items()}
+        row = {"step, ms": workload} | {name: milliseconds(x) for name, x in times.items()}
+        if rate:
+            row["floor"] = milliseconds(SPECS[workload].flops() / rate)
+        if {"ruda eager", "PyTorch eager"} <= times.keys():
+            row["eager / PyTorch eager"] = f"{times['ruda eager'] / times['PyTorch eager']:.2f}"
+        peers = [seconds for name, seconds in times.items() if "ruda" not in name]
+        if peers and "ruda.compile" in times:
+            row["compiled / fastest peer"] = f"{times['ruda.compile'] / min(peers):.2f}"
+        rows.append(row)
+    print_table(rows)
+    cells = {
+        "first call, s (cold cache)": lambda x: (
+            f"{x['first']:.2f}" + (f" ({x['cold']:.1f})" if "cold" in x else "")
+        ),
+        "peak MB (above imports)": lambda x: f"{x['peak']:.0f} ({x['peak'] - x['imported']:.0f})",
+    }
+    for title, cell in cells.items():
+        print_table(
+            [{title: key} | {n: cell(x) for n, x in r.items()} for key, r in results.items()]
+        )
+
+
+def draw(results: dict[str, Any], path: str, caption: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(2.4 * len(results) + 1, 2.4), layout="constrained")
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for panel, (workload, by_name) in zip(panels, results.items()):
+        times = [result["time"] for result in by_name.values()]
+        colours = ["#d9480f" if "ruda" in name else "#adb5bd" for name in by_name]
+        bars = panel.barh(list(by_name), times, color=colours)
+        panel.bar_label(bars, [milliseconds(seconds) for seconds in times], padding=3)
+        panel.set(title=workload, xticks=[], xlim=(0, 1.3 * max(times)))
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.supxlabel(
+        f"Milliseconds for one training step on {caption}. Shorter is better.", size=10
+    )
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["main"], help=", ".join([*SETS, *SPECS]))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cold", action="store_true", help="also time first calls on empty caches")
+    parser.add_argument("--chart", help="an image file to draw the times in")
+    args = parser.parse_args()
+    workloads = [name for given in args.workloads for name in SETS.get(given, [given])]
+    if unknown := set(workloads) - set(SPECS):
+        parser.error(f"unknown workload {min(unknown)}")
+    has_jax = args.device == "cpu" and importlib.util.find_spec("optax")
+    contenders = [name for name in args.only if has_jax or name != "jax.jit"]
+    rate = peak_flops() if args.device == "cpu" else None
+    print(machine(args.device) + (f", floor at {rate / 1e9:.0f} GFLOP/s\n" if rate else "\n"))
+    results = {workload: measure(workload, contenders, args) for workload in workloads}
+    report(results, rate)
+    if args.chart:
+        draw(results, args.chart, machine(args.device))
+
+
+if __name__ == "__main__":
+    work(*sys.argv[2:]) if sys.argv[1:2] == ["--worker"] else main()

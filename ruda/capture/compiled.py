@@ -1,0 +1,173 @@
+"""`compile`: trace a function once for each signature, and replay it from then on."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import os
+import textwrap
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from ..module import Module, Param, RunningState
+from ..module.walker import flatten
+from ..tensor import Backend, Tensor, tracing
+from ..tensor.tracing import CaptureError
+from . import checking
+from .capture import Capture
+from .script import Script
+from .signature import describe, difference, sharing
+from .surroundings import Surroundings
+from .trace import ESCAPED
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+MOST_PLANS, QUIET_TRACES = 16, 5
+
+
+class RetraceWarning(UserWarning):
+    """A compiled function keeps being traced again, which is slower than not compiling it."""
+
+
+class _Replay:
+    def __init__(
+        self, key: Any, surroundings: Surroundings, script: Script, source: str, check: bool
+    ) -> None:
+        self.key, self.surroundings, self.script, self.source = key, surroundings, script, source
+        self.fused = {name: x.device.fuse(x) for name, x in script.segments.items()}
+        plans: dict[str, Any] = {}
+        for name, segment in script.segments.items():
+            # A segment may take no tensor at all, so this one shows it where it runs.
+            anchor = Tensor.zeros((), segment.device)
+            plans[name] = functools.partial(self.fused[name], anchor)
+            plans[name] = checking.checked(segment, plans[name], anchor) if check else plans[name]
+        self.run = script.function(source, plans)
+
+
+class Compiled(Generic[Arguments, Result]):
+    """What `compile` returns. `traces` counts how often it has traced the function."""
+
+    def __init__(self, function: Callable[Arguments, Result], enabled: bool, check: bool) -> None:
+        if not callable(function) or isinstance(function, Module):
+            raise TypeError(
+                f"compile: expected a function, got {type(function).__name__}; a module must be "
+                "an argument, as in compile(lambda model, x: model(x))"
+            )
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._check, self.traces = function, check, 0
+        self._enabled = enabled and os.environ.get("RUDA_COMPILE") != "0"
+        self._replays: list[_Replay] = []  # the latest first
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not self._enabled or tracing.current.capture is not None:
+            return self._function(*args, **kwargs)
+        inputs: list[Any] = []
+        key = [describe(value, inputs) for value in (*args, *kwargs.values())]
+        key += (tuple(kwargs), sharing(inputs))
+        replays = self._replays
+        for replay in replays:
+            if replay.key == key and not replay.surroundings.changed():
+                if self._check:
+                    checking.check_same_trace(
+                        replay.script, self._trace(key, inputs, args, kwargs).script
+                    )
+                break
+        else:
+            self._count_trace(key, args, kwargs)
+            replay = self._trace(key, inputs, args, kwargs)
+            self.traces += 1
+        if not replays or replay is not replays[0]:
+            self._replays = [replay, *(x for x in replays if x is not replay)][:MOST_PLANS]
+        result: Result = replay.run(*inputs)
+        return result
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def explain(self) -> str:
+        """The latest replay as text: its Python, and the kernels of each plan."""
+        if not self._replays:
+            return "not traced yet" if self._enabled else "compilation is switched off"
+        plans = [f"{name}: {plan}" for name, plan in self._replays[0].fused.items()]
+        lines = self._replays[0].source.splitlines()
+        return "\n".join(
+            [*(textwrap.shorten(x, 100) if len(x) > 100 else x for x in lines), "", *plans]
+        )
+
+    def _trace(self, key: Any, inputs: list[Any], args: Any, kwargs: Any) -> _Replay:
+        surroundings = Surroundings(self._function, [x for x in inputs if isinstance(x, Module)])
+        capture = Capture(_first_backend([*inputs, *args, *surroundings.values()]))
+        tracing.current.capture = capture
+        try:
+            result = self._traced_result(capture, args, kwargs)
+        finally:
+            tracing.current.capture = None
+            capture.close()
+        if capture.symbols.alive:
+            gc.collect()
+            if capture.symbols.alive:
+                raise CaptureError(ESCAPED)
+        surroundings.settle()
+        source = capture.script.source(capture.parameters, result)
+        return _Replay(key, surroundings, capture.script, source, self._check)
+
+    def _traced_result(self, capture: Capture, args: Any, kwargs: Any) -> str:
+        args, kwargs = capture.argument((args, kwargs))
+        result = self._function(*args, **kwargs)
+        capture.write_states()
+        return capture.expression(result)
+
+    def _count_trace(self, key: Any, args: Any, kwargs: Any) -> None:
+        if self.traces < QUIET_TRACES or self.traces % QUIET_TRACES:
+            return
+        latest, cause = self._replays[0], "the arguments changed"
+        if latest.key == key:
+            cause = f"the outer variable {latest.surroundings.changed()} changed"
+        for name, old, new in zip([*_names(self._function, len(args)), *kwargs], latest.key, key):
+            if old != new:
+                cause = f"in the argument {name}, {difference(old, new)}"
+        warnings.warn(
+            f"{getattr(self, '__name__', 'a compiled function')} is being traced for time number "
+            f"{self.traces + 1}: {cause}. Floats and tensors of one shape may change freely, so "
+            "pass a changing number as a float argument, and pad batches to a few shapes",
+            RetraceWarning,
+            stacklevel=3,
+        )
+
+
+def _names(function: Any, count: int) -> list[str]:
+    names = list(inspect.signature(function).parameters)
+    return [names[at] if at < len(names) else f"number {at}" for at in range(count)]
+
+
+def _first_backend(values: list[Any]) -> Backend | None:
+    for value in values:
+        for leaf in flatten(value)[1] if isinstance(value, Module) else [value]:
+            if isinstance(leaf, Param | RunningState):
+                leaf = leaf._value
+            if isinstance(leaf, Tensor | Backend):
+                return leaf.backend if isinstance(leaf, Tensor) else leaf
+    return None
+
+
+@overload
+def compile(
+    function: Callable[Arguments, Result], *, enabled: bool = True, check: bool = False
+) -> Compiled[Arguments, Result]: ...
+@overload
+def compile(
+    *, enabled: bool = True, check: bool = False
+) -> Callable[[Callable[Arguments, Result]], Compiled[Arguments, Result]]: ...
+def compile(function: Any = None, *, enabled: bool = True, check: bool = False) -> Any:
+    """A faster form of `function`, such as a whole training step. Also works as a decorator.
+
+    Modules, tensors, arrays and floats among the arguments are inputs. Anything else, and every
+    shape and dtype, selects a plan. `enabled=False` or `RUDA_COMPILE=0` runs the function as it
+    is, and `check=True` compares every replay with eager execution.
+    """
+    if function is None:
+        return functools.partial(Compiled, enabled=enabled, check=check)
+    return Compiled(function, enabled, check)

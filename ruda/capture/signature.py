@@ -1,0 +1,148 @@
+"""What a plan depends on: structure, ties, flags, ints, shapes and dtypes."""
+
+from __future__ import annotations
+
+import enum
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ..module import Module, Param, RunningState
+from ..module.walker import Branch, Layout, flatten
+from ..optim import GradientsParams
+from ..tensor import Backend, Tensor
+from .trees import STATEFUL, take_apart
+
+PLAIN = (
+    type(None),
+    bool,
+    int,
+    float,
+    str,
+    bytes,
+    range,
+    slice,
+    enum.Enum,
+    np.generic,
+    np.dtype,
+    Backend,
+)
+_OPAQUE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    Tensor,
+    Module,
+    Param,
+    RunningState,
+    *STATEFUL,
+)
+_MOST_BYTES, _MOST_ITEMS, _DEEPEST = 2**16, 256, 4
+
+
+class Same:
+    """Equal only for the very same object."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Same and other.value is self.value
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__} at {id(self.value):#x}>"
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether the value can never change."""
+    return isinstance(value, PLAIN + _OPAQUE) or (
+        type(value) is tuple and all(map(is_fixed, value))
+    )
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """Something that compares equal for as long as `value` would give the same trace."""
+    if isinstance(value, PLAIN):
+        return type(value), repr(value) if isinstance(value, float | np.floating) else value
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
+        return value  # made anew on each access, but equal
+    if isinstance(value, _OPAQUE) or depth == _DEEPEST:
+        return Same(value)
+    if isinstance(value, np.ndarray):
+        return (
+            (value.shape, value.dtype, value.tobytes())
+            if value.nbytes <= _MOST_BYTES
+            else Same(value)
+        )
+    form, children = take_apart(value) or (Same(value), [getattr(value, "__dict__", None)])
+    if len(children) > _MOST_ITEMS:
+        return Same(value), len(children)
+    return form, [snapshot(child, depth + 1) for child in children]
+
+
+_structures: weakref.WeakKeyDictionary[Layout, Any] = weakref.WeakKeyDictionary()
+
+
+def _structure(branch: Branch | int) -> Any:
+    if isinstance(branch, int):
+        return branch
+    children = [(key, _structure(child)) for key, child in branch.children]
+    return branch.kind, snapshot(branch.items), children
+
+
+def _leaf_key(leaf: Any) -> Any:
+    if type(leaf) is Tensor:
+        return leaf.shape, leaf.dtype, leaf.backend, leaf._node is not None
+    value = leaf._value
+    return value.shape, value.dtype, value.backend, leaf._id, type(leaf) is Param and leaf._mapper
+
+
+def describe(value: Any, inputs: list[Any]) -> Any:
+    """The key of one argument. What a replay takes from it is appended to `inputs`."""
+    kind = type(value)
+    if isinstance(value, float | np.floating):
+        inputs.append(float(value))
+        return float
+    if isinstance(value, Module):
+        inputs.append(value)
+        layout, leaves = flatten(value)
+        if (structure := _structures.get(layout)) is None:
+            structure = _structures[layout] = _structure(layout.root)
+        return Module, structure, list(map(_leaf_key, leaves))
+    if isinstance(value, np.ndarray):
+        inputs.append(value)
+        return np.ndarray, value.shape, value.dtype
+    if kind in (Tensor, Param, RunningState):
+        inputs.append(value)
+        return kind, *_leaf_key(value)
+    if kind is GradientsParams:
+        inputs.append(value)
+        return kind, [(id, _leaf_key(grad)) for id, grad in value._tensors.items()]
+    if isinstance(value, STATEFUL):
+        return value
+    if parts := take_apart(value):
+        return parts[0], [describe(child, inputs) for child in parts[1]]
+    return snapshot(value)
+
+
+def sharing(inputs: list[Any]) -> list[int]:
+    """Which parameters and states several arguments have in common."""
+    holders = [value for value in inputs if isinstance(value, Module | Param | RunningState)]
+    if len(holders) < 2:
+        return []
+    leaves = [leaf for x in holders for leaf in (flatten(x)[1] if isinstance(x, Module) else [x])]
+    first: dict[int, int] = {}
+    return [first.setdefault(id(leaf), at) for at, leaf in enumerate(leaves)]
+
+
+def difference(old: Any, new: Any) -> str:
+    """The first thing in which two keys differ, for a person to read."""
+    while type(old) is type(new) and type(old) in (list, tuple) and len(old) == len(new):
+        if all(type(size) is int for size in old):
+            break
+        old, new = next((a, b) for a, b in zip(old, new) if a != b)
+    return f"{str(old)[:80]} became {str(new)[:80]}"
