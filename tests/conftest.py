@@ -67,23 +67,18 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not wanted.isdisjoint(item.fixturenames)]
 
 
-class ModuleOfOptionalImports(pytest.Module):
-    """A machine with a GPU may lack the test extra. Its other tests still run."""
-
-    def collect(self):
-        try:
-            return super().collect()
-        except self.CollectError as error:
-            missing = error.__cause__
-            if type(missing) is ModuleNotFoundError and not missing.name.startswith("ruda"):
-                pytest.skip(f"{missing.name} is not installed", allow_module_level=True)
-            raise
-
-
-def pytest_pycollect_makemodule(module_path, parent):
-    if parent.config.getoption("backend") == "cuda":
-        return ModuleOfOptionalImports.from_parent(parent, path=module_path)
-    return None
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A machine with a GPU may lack the test extra. The tests that do without it still run."""
+    report = yield
+    if report.failed and collector.config.getoption("backend") == "cuda":
+        error = report.call.excinfo.value
+        while error and type(error) is not ModuleNotFoundError:
+            error = error.__cause__
+        if error and not error.name.startswith(("ruda", "tests")):
+            report.outcome = "skipped"
+            report.longrepr = (str(collector.path), 0, f"{error.name} is not installed")
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

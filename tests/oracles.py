@@ -4,13 +4,11 @@ Inputs are NumPy arrays. Each keeps its dtype, and those that are floats are dif
 """
 
 import numpy as np
-from hypothesis import strategies
 
 from ruda import Autodiff, Tensor
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-11}
 LAYOUTS = ("contiguous", "transposed", "reversed", "strided")
-layouts = strategies.sampled_from(LAYOUTS)
 
 
 def normal(*shape, dtype="float32", seed=0):

@@ -22,6 +22,8 @@ from ..tensor.protocol import Array, Sweep
 from ..tensor.shapes import Shape
 from .device import Device, Run
 
+_DLPACK_CUDA = 2
+
 
 class CupyBackend(Device):
     """An NVIDIA GPU, through CuPy. The host waits for it only when a value is read.
@@ -120,6 +122,18 @@ class CupyBackend(Device):
 
     def export(self, tensor: Tensor) -> Any:
         return _Exported(self, tensor)
+
+    def _read_dlpack(self, source: Any) -> Array | Tensor:
+        kind, number = source.__dlpack_device__()
+        if kind != _DLPACK_CUDA:
+            return super()._read_dlpack(source)
+        owner = CupyBackend(number, self.float_dtype, tf32=self.tf32)
+        with owner._gpu.current() as device:
+            x = owner._gpu.cupy.from_dlpack(source)
+            shared = DeviceArray(x.data.mem, x.data.ptr, x.shape, x.dtype, x.strides)
+            copy = owner._copy(owner.wrap(shared))
+            device.synchronize()  # the other library may write to its array on any stream
+        return copy
 
     def sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
         runner = SweepRunner(self._gpu, *trace_sweep(function, dtypes, scalars), len(dtypes))

@@ -75,6 +75,8 @@ def is_fusable(op: Op, inputs: Sequence[Any]) -> bool:
 class Graph(Backend):
     """Collects nodes in order. A target overrides `call` for the ops it has kernels for."""
 
+    few_rows = 4  # a reduction of fewer leaves cores idle
+
     def __init__(self, float_dtype: DType) -> None:
         self.float_dtype = float_dtype
         self.nodes: list[Node] = []
@@ -221,7 +223,7 @@ class Graph(Backend):
         limit = ACROSS_LIMIT if order[-1] not in axes else ALONG_LIMIT
         count = math.prod(x.shape[axis] for axis in inward)
         now, shape = inward, list(x.shape)
-        if count > limit and (limit == ACROSS_LIMIT or x.size < 4 * count):
+        if count > limit and (limit == ACROSS_LIMIT or x.size < self.few_rows * count):
             counts = itertools.accumulate((x.shape[axis] for axis in inward), lambda a, b: a * b)
             now = [axis for axis, count in zip(inward, counts) if count <= limit] or inward[:1]
             length = x.shape[now[0]]

@@ -87,6 +87,11 @@ class Backend(ABC):
         """The values as an array that speaks DLPack."""
         return self.to_numpy(tensor)
 
+    def _read_dlpack(self, source: Any) -> Array | Tensor:
+        """Another library's array, in a form that `Tensor` takes."""
+        on_host = source.__dlpack_device__()[0] == 1
+        return np.from_dlpack(source) if on_host else np.from_dlpack(source, device="cpu")
+
     def fuse(self, function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
         """A faster form of a pure function of tensors and floats."""
         return function

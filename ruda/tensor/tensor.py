@@ -651,9 +651,8 @@ class Tensor:
     @staticmethod
     def from_dlpack(source: Any, backend: Backend, dtype: DTypeLike = None) -> Tensor:
         """A copy of another library's array."""
-        on_host = source.__dlpack_device__()[0] == 1
-        array = np.from_dlpack(source) if on_host else np.from_dlpack(source, device="cpu")
-        return Tensor(array, backend, dtype)
+        device = dispatch.place("from_dlpack", backend).base
+        return Tensor(device._read_dlpack(source), backend, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self.numpy(), self.backend, self.dtype)

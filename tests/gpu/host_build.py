@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ruda.kernel.cpu import cache
+from ruda.kernel import disk
 
 HERE = Path(__file__).parent
 COMMON = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-U_FORTIFY_SOURCE", f"-I{HERE}"]
@@ -23,7 +23,7 @@ PTX = {
 
 def _build(source, flags):
     content = repr((source, COMMON[:-1], flags, (HERE / "cuda.h").read_text()))
-    path = cache.folder().with_name("stand-in") / hashlib.sha256(content.encode()).hexdigest()
+    path = disk.folder().with_name("stand-in") / hashlib.sha256(content.encode()).hexdigest()
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

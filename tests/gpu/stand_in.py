@@ -55,6 +55,7 @@ class Device:
 
     def __enter__(self):
         self._before, _current.device = _current.device, self._number
+        return self
 
     def __exit__(self, *args):
         _current.device = self._before

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -93,6 +94,26 @@ def test_dlpack_shares_memory_only_on_request(make_gpu, counts):
     shared = np.from_dlpack(x, copy=False)
     assert shared.ctypes.data == x._value.address and not gpu.is_private(x)
     assert not counts["waits"]
+
+
+def test_another_librarys_gpu_array_stays_off_the_host(gpu, make_gpu, counts):
+    theirs = Tensor([[1, 2, 3], [4, 5, 6]], make_gpu(1)).T
+    source = SimpleNamespace(
+        __dlpack_device__=lambda: (2, 1),
+        __dlpack__=lambda **options: theirs.__dlpack__(**options | {"copy": False}),
+    )
+    counts.clear()
+    ours = Tensor.from_dlpack(source, Autodiff(gpu))
+    assert counts["uploads"] == counts["downloads"] == 0
+    assert ours.backend == Autodiff(gpu) and ours.tolist() == [[1, 4], [2, 5], [3, 6]]
+
+
+def test_a_second_process_compiles_nothing(gpu, counts, monkeypatch):
+    (Tensor([1.0], gpu) + 1).numpy()
+    monkeypatch.delattr(stand_in.cuda.compiler, "compile_using_nvrtc")
+    gpu._gpu = gpu_module.Gpu(stand_in.cupy, 0)  # with no kernel in memory
+    counts.clear()
+    assert (Tensor([1.0], gpu) + 1).item() == 2 and counts["loads"] == 1
 
 
 def test_views_make_memory_shared(gpu):

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as arrays
 
 import ruda
 from ruda import Tensor
-from tests.oracles import assert_close, laid_out, layouts, normal
+from tests.oracles import LAYOUTS, assert_close, laid_out, normal
 
 
 def check(backend, x, key, layout="contiguous"):
@@ -21,7 +21,7 @@ def check(backend, x, key, layout="contiguous"):
 
 
 @settings(max_examples=settings().max_examples * 10)
-@given(data=st.data(), layout=layouts)
+@given(data=st.data(), layout=st.sampled_from(LAYOUTS))
 def test_basic_indices(make_backend, data, layout):
     shape = data.draw(arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4))
     key = data.draw(arrays.basic_indices(shape, allow_newaxis=True))
@@ -29,7 +29,7 @@ def test_basic_indices(make_backend, data, layout):
 
 
 @settings(max_examples=settings().max_examples * 10)
-@given(data=st.data(), layout=layouts)
+@given(data=st.data(), layout=st.sampled_from(LAYOUTS))
 def test_arrays_among_slices_integers_and_new_axes(make_backend, data, layout):
     shape, key = data.draw(arrays.array_shapes(max_dims=4, max_side=4)), []
     for size in shape:

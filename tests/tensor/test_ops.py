@@ -12,12 +12,12 @@ from ruda import Tensor
 from ruda.tensor import composites, ops
 from ruda.tensor.tensor import make
 from tests.oracles import (
+    LAYOUTS,
     TOLERANCES,
     assert_close,
     check_against_torch,
     is_float,
     laid_out,
-    layouts,
     normal,
 )
 from tests.tensor.cases import CASES
@@ -25,7 +25,7 @@ from tests.tensor.cases import CASES
 
 @pytest.mark.parametrize("name", CASES)
 def test_against_torch(name, make_backend, torch):
-    @given(st.data(), layouts)
+    @given(st.data(), st.sampled_from(LAYOUTS))
     def check(data, layout):
         ours, theirs, arrays = CASES[name](data.draw)
         backend, theirs = ruda.Autodiff(make_backend()), functools.partial(theirs, torch)

@@ -3,24 +3,17 @@
 The disk holds object code, so a process that finds its kernels there does not even import numba.
 """
 
-import contextlib
 import functools
 import hashlib
 import importlib.util
 import os
-import tempfile
 import threading
 from pathlib import Path
 
-import platformdirs
-
+from .. import disk
 from . import machine
 
 compiled = 0  # kernels that this process had to compile
-
-
-def folder() -> Path:
-    return Path(os.environ.get("RUDA_CACHE_DIR") or platformdirs.user_cache_dir("ruda")) / "kernels"
 
 
 @functools.cache
@@ -47,21 +40,9 @@ def address(source: str) -> int:
     with machine.lock:
         if source not in _addresses:
             symbol = "ruda_" + hashlib.sha256(_toolchain() + source.encode()).hexdigest()[:32]
-            code = _read(folder() / symbol) or _compile(source, symbol)
+            code = disk.cached(symbol, lambda: _compile(source, symbol))
             _addresses[source] = machine.load(code, symbol)
         return _addresses[source]
-
-
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    return content[32:] if content[:32] == _checksum(path, content[32:]) else None
 
 
 def _compile(source: str, symbol: str) -> bytes:
@@ -69,13 +50,7 @@ def _compile(source: str, symbol: str) -> bytes:
 
     global compiled
     compiled += 1
-    code, path = object_code(source, symbol), folder() / symbol
-    with contextlib.suppress(OSError):  # without a writable cache the next process compiles again
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_checksum(path, code) + code)
-        os.replace(file.name, path)
-    return code
+    return object_code(source, symbol)
 
 
 def _renew_lock() -> None:

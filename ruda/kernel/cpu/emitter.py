@@ -8,14 +8,13 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-
-import numpy as np
+from collections.abc import Callable, Sequence
 
 from ...tensor import dtypes
 from ..expression import ADJACENT, FIXED, REDUCTIONS, STRIDED, Kernel, accumulator_dtype, neutral
 from ..fusion import Launch
 from ..graph import Node
+from ..source import Source, constant_words
 
 TASK_WORK = 2**17  # instructions on elements: a few microseconds
 MOST_TASKS = 64
@@ -28,30 +27,18 @@ def _number(dtype: str, value: float) -> str:
     return f"number_{dtype}({value - 2**64 if value >= 2**63 else value})"
 
 
-class _Source:
-    """The text of one kernel. `at3` is the address of operand 3, and `v3` is instruction 3."""
+class _Source(Source):
+    """The text of one kernel. `at3` is the address of operand 3."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.varies, self.stages = kernel, kernel.varies(), kernel.stages()
+        super().__init__(kernel)
         self.inner = len(kernel.reduced) - 1
         self.reduced = {axis for axis, reduced in enumerate(kernel.reduced) if reduced}
-        self.lines, self.depth = ["def kernel(args, arrays, task):"], 1
-        self.known: set[int] = set()
-        self.words = 0
-
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
+        self.lines.append("def kernel(args, arrays, task):")
 
     def read(self, name: str, reader: str = "word(args, {})", count: int = 1) -> None:
         self.line(f"{name} = {reader.format(self.words)}")
         self.words += count
-
-    @contextlib.contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.line(header)
-        self.depth, known = self.depth + 1, set(self.known)
-        yield
-        self.depth, self.known = self.depth - 1, known
 
     def read_constants(self) -> None:
         for op, dtype, _, value in self.kernel.instructions:
@@ -91,16 +78,6 @@ class _Source:
             return forms[int(move)]
         return f"{f'cast_{dtype}' if op == 'cast' else op}({', '.join(f'v{x}' for x in args)})"
 
-    def compute(self, roots: Sequence[int]) -> None:
-        for at in self.kernel.needed(roots, self.known):
-            self.line(f"v{at} = {self.value(at)}")
-            self.known.add(at)
-
-    def hoist(self, stage: int, axes: set[int]) -> None:
-        """Compute now all that is ready and does not change along `axes`."""
-        ready = [at for at, needs in enumerate(self.stages) if needs <= stage]
-        self.compute([at for at in ready if not self.varies[at] & axes])
-
     def store(self, stores: Sequence[tuple[int, int]]) -> None:
         self.compute([at for at, _ in stores])
         for at, operand in stores:
@@ -129,8 +106,7 @@ class _Source:
             self.store([store for store in stores if store not in in_passes])
 
     def one_pass(self, stage: int, stores: list[tuple[int, int]]) -> None:
-        listed = enumerate(self.kernel.instructions)
-        sums = {at: x for at, x in listed if x.op in REDUCTIONS and self.stages[at] == stage + 1}
+        sums = self.reductions(stage)
         if not sums and not stores:
             return
         for at, x in sums.items():
@@ -146,8 +122,7 @@ class _Source:
                 self.line(f"total{at} = {REDUCTIONS[x.op]}({term}, total{at})")
         for at, x in sums.items():
             across = f"{REDUCTIONS[x.op]}_lanes" if self.inner in self.reduced else ""
-            self.line(f"v{at} = cast_{x.dtype}({across}(total{at}))")
-            self.known.add(at)
+            self.define(at, f"cast_{x.dtype}({across}(total{at}))")
 
     def text(self) -> str:
         return "\n".join(self.lines) + "\n"
@@ -213,10 +188,6 @@ def launch_words(
         unit = 1 if operand.is_index else node.dtype.itemsize
         words += [stride * unit for stride, move in zip(strides, operand.moves) if move == STRIDED]
     return words + constant_words(launch.constants), -(-items // per_task)
-
-
-def constant_words(constants: Sequence[float]) -> list[int]:
-    return [np.float64(x).view(np.int64).item() if type(x) is float else int(x) for x in constants]
 
 
 @functools.cache

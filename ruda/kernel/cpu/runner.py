@@ -17,6 +17,7 @@ from ..expression import Kernel
 from ..fusion import Launch
 from ..graph import Graph, Node
 from ..plan import Plan
+from ..source import constant_words
 from . import buffers, contraction, emitter
 from .program import Native, Program, import_kernel
 
@@ -145,7 +146,7 @@ class SweepRunner:
             for row, size in enumerate(sizes)
             for start in range(0, max(size, 1), piece)
         ]
-        words = emitter.constant_words(self._constants) + [word for job in jobs for word in job]
+        words = constant_words(self._constants) + [word for job in jobs for word in job]
         source = emitter.sweep_source(self._kernel, self._tensors, numbers)
         program = Program([Native(source, words, len(jobs), sum(sizes) > piece)])
         return program, np.array([job[0] for job in jobs], np.intp)

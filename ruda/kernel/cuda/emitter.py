@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..expression import ADJACENT, REDUCTIONS, STRIDED, Kernel, accumulator_dtype, neutral
 from ..fusion import Launch
 from ..graph import Node
+from ..source import Source, constant_words
 
 BLOCK, LARGEST_BLOCK, MOST_BLOCKS, WARP = 256, 1024, 2**16, 32
 FULL_GPU = 2**16  # about as many threads as keep a GPU busy
@@ -42,31 +41,22 @@ def _number(dtype: str, value: float) -> str:
     return f"{dtype}({int(value) % 2**64:#x}ull)"
 
 
-def constant_words(constants: Sequence[float]) -> list[int]:
-    return [np.float64(x).view(np.int64).item() if type(x) is float else int(x) for x in constants]
-
-
 @functools.cache
 def _unroll(kernel: Kernel) -> int:
     """A short kernel waits for memory, so a thread asks for several elements at once."""
     return 4 if sum(map(bool, kernel.varies())) <= 48 else 1
 
 
-class _Source:
-    """The text of one kernel. `p3` points to operand 3, and `v3` is instruction 3."""
+class _Source(Source):
+    """The text of one kernel. `p3` points to operand 3."""
 
     def __init__(self, kernel: Kernel, is_wide: bool, by_value: Sequence[int] = ()) -> None:
-        self.kernel, self.varies, self.stages = kernel, kernel.varies(), kernel.stages()
-        self.by_value, self.words, self.depth = by_value, 0, 1
+        super().__init__(kernel)
+        self.by_value = by_value
         self.kept = [axis for axis, reduced in enumerate(kernel.reduced) if not reduced]
         self.reduced = [axis for axis, reduced in enumerate(kernel.reduced) if reduced]
-        self.lines: list[str] = []
-        self.known: set[int] = set()
         bits = 64 if is_wide else 32
         self.line(f"typedef int{bits} offset; typedef uint{bits} position;")
-
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
 
     def read(self, kind: str, *names: str) -> None:
         for name in names:
@@ -75,11 +65,8 @@ class _Source:
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
-        self.line(header + " {")
-        outside = set(self.known)
-        self.depth += 1
-        yield
-        self.depth, self.known = self.depth - 1, outside
+        with super().block(header + " {"):
+            yield
         self.line("}")
 
     def read_constants(self) -> None:
@@ -107,15 +94,6 @@ class _Source:
     def define(self, at: int, value: str) -> None:
         self.line(f"const {self.kernel.instructions[at].dtype} v{at} = {value};")
         self.known.add(at)
-
-    def compute(self, roots: Sequence[int]) -> None:
-        for at in self.kernel.needed(roots, self.known):
-            self.define(at, self.value(at))
-
-    def hoist(self, stage: int, axes: Sequence[int]) -> None:
-        """Load and compute once what is ready and the same all along `axes`."""
-        ready = (at for at, needs in enumerate(self.stages) if needs <= stage)
-        self.compute([at for at in ready if self.varies[at].isdisjoint(axes)])
 
     def store(self, at: int, operand: int) -> None:
         dtype = self.kernel.operands[operand].dtype
@@ -165,11 +143,8 @@ class _Source:
                 self.store(at, operand)
 
     def one_pass(self, stage: int, stores: list[tuple[int, int]]) -> None:
-        totals = [
-            (at, x, REDUCTIONS[x.op], accumulator_dtype(x))
-            for at, x in enumerate(self.kernel.instructions)
-            if x.op in REDUCTIONS and self.stages[at] == stage + 1
-        ]
+        reductions = self.reductions(stage).items()
+        totals = [(at, x, REDUCTIONS[x.op], accumulator_dtype(x)) for at, x in reductions]
         if not totals and not stores:
             return
         for at, x, _, dtype in totals:

@@ -7,6 +7,7 @@ itself, so every dtype works and no array function can wait for the host or prom
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from ...tensor import ops
 from ...tensor.dtypes import INT64, DType
 from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
+from .. import disk
 from .. import strides as layout
 from .prelude import PRELUDE
 
@@ -109,9 +111,13 @@ class Gpu:
             self.kernel(source)((blocks,), (threads,), (by_value(np.array(words, INT64)),))
 
     def _load(self, source: str) -> Any:
-        code, _ = self.cupy.cuda.compiler.compile_using_nvrtc(PRELUDE + source, OPTIONS)
-        module = self.cupy.cuda.Module()
-        module.load(code)
+        cuda, source = self.cupy.cuda, PRELUDE + source
+        facts = repr((cuda.nvrtc.getVersion(), self.capability, OPTIONS, source))
+        name = "cuda_" + hashlib.sha256(facts.encode()).hexdigest()[:32]
+        module = cuda.Module()
+        module.load(
+            disk.cached(name, lambda: cuda.compiler.compile_using_nvrtc(source, OPTIONS)[0])
+        )
         return module.get_function("kernel")
 
 

@@ -19,6 +19,8 @@ _RUN = 64  # the elements that one thread ranks or adds up in the first pass of 
 class CudaGraph(Graph):
     """Every `call` node ends up with a cuBLAS `product`, or with a list of kernel `calls`."""
 
+    few_rows = 256
+
     def __init__(self, float_dtype: DType, gpu: Gpu, tf32: bool) -> None:
         super().__init__(float_dtype)
         self.gpu, self.tf32 = gpu, tf32

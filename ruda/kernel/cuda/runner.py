@@ -14,6 +14,7 @@ from ..expression import Kernel
 from ..fusion import Launch
 from ..graph import Node
 from ..plan import Plan, Signature
+from ..source import constant_words
 from . import emitter, handwritten
 from .emitter import BLOCK, SWEEP_PIECE, Call
 from .gpu import DeviceArray, Gpu, by_value
@@ -92,7 +93,7 @@ class SweepRunner:
 
     def __init__(self, gpu: Gpu, kernel: Kernel, constants: list[float], tensors: int) -> None:
         self._gpu, self._kernel, self._tensors = gpu, kernel, tensors
-        self._constants = emitter.constant_words(constants)
+        self._constants = constant_words(constants)
         self._pieces = functools.lru_cache(maxsize=16)(self._split)
         self._source = functools.cache(functools.partial(emitter.sweep_source, kernel, tensors))
 
