@@ -1,0 +1,97 @@
+"""How the parts of a training record are checked against the models, and loaded."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..module import Module, ModuleMapper, ParamId
+from ..module.records import abridged
+from ..optim import LBFGS, GradientsAccumulator, GradientsParamsRecord, Optimizer, OptimizerRecord
+from ..record import RecorderError
+
+
+def plain_record(part: Any) -> Any:
+    record = part.to_record()
+    return record.to_tree() if hasattr(record, "to_tree") else record
+
+
+def kind_of(tree: Any) -> Any:
+    return tree.get("kind") if isinstance(tree, Mapping) else None
+
+
+def check_same(what: str, saved: Iterable[str], given: Iterable[str]) -> None:
+    saved, given = set(saved), set(given)
+    sides = {"saved but not given": saved - given, "given but not saved": given - saved}
+    if problems := [f"{side}: {abridged(sorted(x))}" for side, x in sides.items() if x]:
+        raise RecorderError(
+            f"the {what} differ ({'; '.join(problems)}); give those that were saved"
+        )
+
+
+def check_parameters(tree: Any, models: Sequence[Module]) -> None:
+    """Raise unless all that `tree` holds by id is for a parameter of that shape in a model."""
+    shapes: dict[ParamId, Any] = {}
+    if kind_of(tree) == "gradients":
+        shapes = {id: array.shape for id, array in GradientsParamsRecord.from_tree(tree).items()}
+    elif kind_of(tree) == "optimizer":
+        shapes = {id: entry.shape for id, entry in OptimizerRecord.from_tree(tree).items()}
+    params = {p.id: (path, p.value.shape) for model in models for path, p in model.named_params()}
+    for id, shape in shapes.items():
+        if id not in params:
+            raise RecorderError(
+                f"it has state for the parameter {id}, which is in none of the models; "
+                "record every model that it trains"
+            )
+        if shape not in (None, params[id][1]):
+            raise RecorderError(f"it has shape {shape} for {params[id][0]} of {params[id][1]}")
+
+
+def merged_window(trees: Sequence[Any], share: Sequence[Any]) -> dict[str, Any]:
+    """The sum of some ranks' accumulators. A rank with no share has an empty window as long."""
+    records, sums = [GradientsParamsRecord.from_tree(tree) for tree in share], {}  # type: ignore[var-annotated]
+    for record in records:
+        sums |= {id: sums[id] + array if id in sums else array for id, array in record.items()}
+    count = GradientsParamsRecord.from_tree(trees[0]).count
+    return GradientsParamsRecord(sums.items(), count, sum(x.weight for x in records)).to_tree()
+
+
+def load_part(part: Any, tree: Any, models: Sequence[Module]) -> None:
+    """Load one part, with what it needs of the models."""
+    if isinstance(part, GradientsAccumulator):
+        ids = GradientsParamsRecord.from_tree(tree).keys()
+        params = [param for model in models for _, param in model.named_params()]
+        if not params:
+            raise RecorderError("an accumulator needs a model with parameters")
+        part.load_record(tree, next((p for p in params if p.id in ids), params[0]).value.backend)
+    elif isinstance(part, Optimizer) and kind_of(tree) == "optimizer":
+        places = {(entry.path, id) for id, entry in OptimizerRecord.from_tree(tree).items()}
+        owners = (m for m in _modules(models) if places <= {(x, p.id) for x, p in m.named_params()})
+        part.load_record(tree, next(owners, None) if places else None)
+    elif isinstance(part, LBFGS):
+        for module in _modules(models):  # its history has shapes, but no ids
+            with contextlib.suppress(RecorderError):
+                part.load_record(tree, module)
+                return
+        part.load_record(tree, models[0])
+    else:
+        part.load_record(tree)
+
+
+def _modules(models: Sequence[Module]) -> Iterator[Module]:
+    """The models, then their layers: an optimizer may step just one."""
+    yield from models
+    for model in models:
+        collector = _Collector()
+        _ = model.map(collector)
+        yield from reversed(collector.modules)
+
+
+class _Collector(ModuleMapper):
+    def __init__(self) -> None:
+        self.modules: list[Module] = []
+
+    def map_module(self, path: str, module: Module) -> Module:
+        self.modules.append(module)
+        return module

@@ -1,0 +1,211 @@
+"""`TrainingRecord`: everything that a run needs to go on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from ..module import Module, ModuleRecord
+from ..module.must_use import must_use
+from ..module.records import tree_of
+from ..optim import LBFGS, GradientsAccumulator
+from ..optim.records import field_of
+from ..record import MsgpackRecorder, RecorderError
+from ..record.errors import attempting
+from ..record.files import FilePath
+from ..tensor import random_state, set_random_state
+from ..tensor.random import Stream
+from .parts import check_parameters, check_same, kind_of, load_part, merged_window, plain_record
+from .ranks import Ranks
+
+if TYPE_CHECKING:
+    from ..distributed import Collective
+
+Models = TypeVar("Models", bound=Module | Mapping[str, Module])
+
+_ONLY = ""  # the name of a model that was not given in a dict
+_OPTIONS = ("loss_scaler", "average")
+
+
+class TrainingRecord:
+    """A snapshot of a run: its models, named parts, random stream and your own plain `data`.
+
+    `model` is a module or a dict of modules. A part is an optimizer (with its loss scaler and
+    moving average), a schedule, an accumulator, a loader, or anything else with `to_record` and
+    `load_record`. With a `collective`, every rank makes this call and gets the whole record.
+
+        TrainingRecord(model, optim=optim, lr=schedule, data={"step": 7}).save_file(path)
+        model = TrainingRecord.load_file(path).restore(model, optim=optim, lr=schedule)
+    """
+
+    def __init__(
+        self,
+        model: Module | Mapping[str, Module],
+        /,
+        *,
+        data: Any = None,
+        collective: Collective | None = None,
+        **parts: Any,
+    ) -> None:
+        models, parts, recorder = _named(model), _checked(parts), MsgpackRecorder()
+        weights = {name: module.into_record().to_tree() for name, module in models.items()}
+        trees = {name: plain_record(part) for name, part in parts.items()}
+        windows = [name for name in parts if isinstance(parts[name], GradientsAccumulator)]
+        own = {
+            "random": random_state(),
+            "gradients": {name: trees.pop(name) for name in windows},
+            "running": {name: _running(models[name], weights[name]) for name in models},
+        }
+        self._tree: dict[str, Any] = {
+            "kind": "training",
+            "models": weights,
+            "parts": trees,
+            "ranks": Ranks(collective).gather(own),
+            "data": recorder.loads(recorder.dumps(data)),  # a copy, and known to be plain
+        }
+        self._check_parameters("record", list(models.values()))  # or it could not be restored
+
+    @property
+    def data(self) -> Any:
+        """The plain data that was given."""
+        return self._tree["data"]
+
+    @property
+    def model(self) -> Any:
+        """The `ModuleRecord`, or a dict of them: to load the weights alone."""
+        records = {name: ModuleRecord.from_tree(x) for name, x in self._tree["models"].items()}
+        return records.get(_ONLY, records)
+
+    def to_tree(self) -> dict[str, Any]:
+        """The record as plain data."""
+        return dict(self._tree)
+
+    @staticmethod
+    def from_tree(tree: Any) -> TrainingRecord:
+        """The record in a plain tree."""
+        tree = tree_of(tree, "training")
+        kinds = {"models": Mapping, "parts": Mapping, "ranks": list}
+        fields = {name: field_of(tree, name, kind) for name, kind in kinds.items()}
+        if not fields["ranks"]:
+            raise RecorderError("the record has no rank")
+        for rank in fields["ranks"]:
+            check_same("models", field_of(rank, "running", Mapping), fields["models"])
+            windows = field_of(rank, "gradients", Mapping)
+            check_same("accumulators", windows, fields["ranks"][0]["gradients"])
+            try:
+                Stream.from_tree(rank.get("random"))
+            except ValueError as error:
+                raise RecorderError(str(error)) from None
+        record = object.__new__(TrainingRecord)
+        record._tree = {"kind": "training", **fields, "data": tree.get("data")}
+        return record
+
+    def save_file(self, path: FilePath) -> None:
+        """Write the record atomically."""
+        MsgpackRecorder().save(self, path)
+
+    @staticmethod
+    def load_file(path: FilePath) -> TrainingRecord:
+        """Read and verify a file."""
+        tree = MsgpackRecorder().load(path)
+        with attempting(f"load {os.fspath(path)!r}"):
+            return TrainingRecord.from_tree(tree)
+
+    @must_use
+    def restore(
+        self, model: Models, /, *, collective: Collective | None = None, **parts: Any
+    ) -> Models:
+        """The model with the saved weights. The parts and the random stream change in place.
+
+        Give the same names as were saved. After an error nothing has changed.
+        """
+        models, parts, ranks = _named(model), _checked(parts), Ranks(collective)
+        saved, trees = self._tree["ranks"], dict(self._tree["parts"])
+        # A rank that the saved run lacked starts from rank 0, on a random lane of its own.
+        first = saved[0]["random"]
+        newcomer = saved[0] | {"random": first | {"lane": f"{first['lane']}/{ranks.rank}"}}
+        own = saved[ranks.rank] if ranks.rank < len(saved) else newcomer
+        with attempting("restore the run"):
+            labels = (
+                [name or "(one model)" for name in names] for names in (own["running"], models)
+            )
+            check_same("models", *labels)
+            check_same("parts", [*trees, *own["gradients"]], parts)
+            loaded = {
+                name: module.load_record(self._weights(name, own))
+                for name, module in models.items()
+            }
+        self._check_parameters("restore", list(loaded.values()))
+        for name in own["gradients"]:
+            windows = [rank["gradients"][name] for rank in saved]
+            trees[name] = merged_window(windows, ranks.share(windows))
+        _load_all(parts, trees, list(models.values()), list(loaded.values()))
+        set_random_state(own["random"])
+        return cast(Models, loaded.get(_ONLY, loaded))
+
+    def _weights(self, name: str, rank: Any) -> Any:
+        tree = self._tree["models"][name]
+        return tree | {
+            "params": field_of(tree, "params", dict) | field_of(rank["running"], name, dict)
+        }
+
+    def _check_parameters(self, action: str, models: list[Module]) -> None:
+        for trees in (self._tree["parts"], *(rank["gradients"] for rank in self._tree["ranks"])):
+            for name, tree in trees.items():
+                with attempting(f"{action} {name!r}"):
+                    check_parameters(tree, models)
+
+
+def _named(model: Any) -> dict[str, Module]:
+    models = dict(model) if isinstance(model, Mapping) else {_ONLY: model}
+    has_names = not isinstance(model, Mapping) or all(x and isinstance(x, str) for x in models)
+    if not (models and has_names and all(isinstance(x, Module) for x in models.values())):
+        raise TypeError(
+            f"TrainingRecord: needs a Module or a dict of named ones, got a {type(model).__name__}"
+        )
+    return models
+
+
+def _checked(parts: dict[str, Any]) -> dict[str, Any]:
+    for name, part in parts.items():
+        if isinstance(part, Module) or not hasattr(part, "to_record"):
+            raise TypeError(
+                f"TrainingRecord: {name} is a {type(part).__name__}, which has no to_record. "
+                "Pass several models as one dict, and plain values in data="
+            )
+    return parts
+
+
+def _running(model: Module, tree: dict[str, Any]) -> dict[str, Any]:
+    """The running state in a module's tree. Each rank has its own."""
+    ids = {str(param.id) for _, param in model.named_params()}
+    return {path: entry for path, entry in tree["params"].items() if entry["id"] not in ids}
+
+
+def _load_all(
+    parts: dict[str, Any], trees: dict[str, Any], old: list[Module], new: list[Module]
+) -> None:
+    """Load every part. If one fails, put back those before it."""
+    before, done = {name: plain_record(part) for name, part in parts.items()}, []
+    for name, tree in before.items():
+        with attempting(f"restore {name!r}"):
+            if kind_of(trees[name]) != kind_of(tree):
+                raise RecorderError(
+                    f"it is {kind_of(tree)!r}, but {kind_of(trees[name])!r} was saved"
+                )
+            if kind_of(tree) == "optimizer":
+                options = ([key for key in _OPTIONS if x.get(key)] for x in (trees[name], tree))
+                check_same("options of init", *options)
+    try:
+        for name, part in parts.items():
+            with attempting(f"restore {name!r}"):
+                load_part(part, trees[name], new)
+            done.append(name)
+    except BaseException:
+        for name in reversed(done):
+            if isinstance(parts[name], LBFGS):  # its old history need not fit these models
+                parts[name].load_record(before[name])
+            else:
+                load_part(parts[name], before[name], old)
+        raise

@@ -1,0 +1,58 @@
+"""What the Learner does with one batch. Each function can be compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..capture import compile
+from ..data.collate import map_arrays
+from ..module import Module
+from ..optim import GradientsAccumulator, GradientsParams, Optimizer
+from ..tensor import Tensor
+
+LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Any]]
+Values = dict[str, Any]
+
+
+def on_device(batch: Any, model: Module) -> Any:
+    backend = model.named_params()[0][1].value.backend
+    return map_arrays(lambda array: Tensor(array, backend), batch)
+
+
+class Steps:
+    def __init__(self, loss_function: LossFunction, compiled: bool) -> None:
+        def measure(model: Module, batch: Any) -> Values:
+            result = loss_function(model, batch)
+            values = dict(result) if isinstance(result, Mapping) else {"loss": result}
+            if not isinstance(values.get("loss"), Tensor):
+                raise TypeError(
+                    "Learner: the loss function must return a Tensor, or a dict with one as "
+                    f"'loss'; got {type(result).__name__} with {type(values.get('loss')).__name__}"
+                )
+            for name, value in values.items():
+                if getattr(value, "size", 1) != 1:
+                    raise ValueError(
+                        f"Learner: {name!r} has shape {value.shape}; return its mean over the batch"
+                    )
+            return values
+
+        def backward(model: Module, optim: Optimizer, batch: Any) -> tuple[GradientsParams, Values]:
+            values, scaler = measure(model, batch), getattr(optim, "loss_scaler", None)
+            loss = scaler.scale(values["loss"]) if scaler else values["loss"]
+            values = {k: x.detach() if isinstance(x, Tensor) else x for k, x in values.items()}
+            return GradientsParams.from_grads(loss.backward(), model), values
+
+        def update(model: Module, optim: Optimizer, lr: Any, batch: Any) -> tuple[Module, Values]:
+            grads, values = backward(model, optim, batch)
+            return optim.step(lr, model, grads), values
+
+        def accumulate(
+            model: Module, optim: Optimizer, window: GradientsAccumulator, batch: Any, size: float
+        ) -> tuple[Module, Values]:
+            grads, values = backward(model, optim, batch)
+            window.accumulate(model, grads, values.get("count", size))
+            return model, values
+
+        steps: list[Callable[..., Any]] = [measure, update, accumulate]
+        self.measure, self.update, self.accumulate = map(compile, steps) if compiled else steps
