@@ -2,7 +2,7 @@
 
 from . import nn, optim, record
 from .autodiff import Autodiff, Gradients, custom_gradient
-from .backend import CupyBackend, NumpyBackend, num_threads, set_num_threads
+from .backend import CupyBackend, NumpyBackend, num_threads, profile, set_num_threads
 from .capture import CaptureError, compile
 from .module import Module, Param, ParamId, RunningState
 from .tensor import (
@@ -44,6 +44,7 @@ __all__ = [
     "nn",
     "num_threads",
     "optim",
+    "profile",
     "random_state",
     "record",
     "seed",

@@ -83,6 +83,10 @@ class CupyBackend(Device):
             self._gpu.launch(*handwritten.call(handwritten.RAMP, bits, array.size, *words))
         return array
 
+    def synchronize(self) -> None:
+        with self._gpu.current() as device:
+            device.synchronize()
+
     def compile(self, function: Callable[..., Any], signature: Signature) -> Run:
         return Runner(CudaGraph(self.float_dtype, self._gpu, self.tf32), function, signature)
 
@@ -139,8 +143,8 @@ class CupyBackend(Device):
         runner = SweepRunner(self._gpu, *trace_sweep(function, dtypes, scalars), len(dtypes))
 
         def run(tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None) -> Any:
-            sums = runner([x._value for x in tensors], numbers, getattr(scales, "_value", None))
-            return sums and self.wrap(sums)
+            arrays = [tensor._value for tensor in tensors]
+            return self.run_sweep(runner, arrays, numbers, getattr(scales, "_value", None))
 
         return run
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..kernel.graph import is_fusable
 from ..kernel.plan import Signature
-from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, random
+from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, random, tracing
 from ..tensor.dtypes import DTypeLike
 from ..tensor.tensor import make
 
@@ -53,6 +53,13 @@ class Device(Backend):
     def compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
         """Run a primitive in the array library."""
 
+    def synchronize(self) -> None:
+        """Wait until all work that was started on this device is done."""
+
+    def run_sweep(self, runner: Callable[..., Any], *arguments: Any) -> Tensor | None:
+        sums = runner(*arguments)
+        return None if sums is None else self.wrap(sums)
+
     def wrap(self, array: Any) -> Tensor:
         return make(self, array, array.shape, array.dtype)
 
@@ -64,7 +71,7 @@ class Device(Backend):
             if dispatch.needs_widening(op, inputs):
                 return dispatch.widened(self.apply, op, inputs, attrs)
             if op.decompose and op not in self._primitives:
-                return op.decompose(*inputs, **attrs)
+                return tracing.untraced(op.decompose, inputs, attrs)
         array = self.compute(op, *arrays, **attrs)
         return make(self, array, array.shape, array.dtype)
 
@@ -93,20 +100,24 @@ class Fused:
     """A function of tensors and floats, planned once for each layout of its arguments."""
 
     def __init__(self, device: Device, function: Callable[..., Sequence[Tensor]]) -> None:
-        self._device, self._latest = device, None
-        self._plan: Any = functools.lru_cache(maxsize=8)(
-            functools.partial(device.compile, function)
-        )
+        self.device, self._function = device, function
+        self._plans: list[tuple[Signature, Run]] = []  # the latest first
+
+    def plan_for(self, signature: Signature) -> Run:
+        for known, run in self._plans:
+            if known == signature:
+                return run
+        run = self.device.compile(self._function, signature)
+        self._plans = [(signature, run), *self._plans[:7]]
+        return run
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         signature, arrays, floats = _split(arguments)
-        run = self._latest = self._plan(signature)
-        return [
-            make(self._device, array, array.shape, array.dtype) for array in run(arrays, floats)
-        ]
+        results = self.plan_for(signature)(arrays, floats)
+        return [make(self.device, array, array.shape, array.dtype) for array in results]
 
     def __str__(self) -> str:
-        return str(getattr(self._latest, "plan", "not planned yet"))
+        return str(vars(self._plans[0][1])["plan"]) if self._plans else "not planned yet"
 
 
 def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[float]]:

@@ -57,8 +57,8 @@ class NumpyBackend(Device):
 
         def run(tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None) -> Any:
             arrays = [tensor._value for tensor in tensors]
-            sums = runner(arrays, numbers, None if scales is None else scales._value.copy())
-            return None if sums is None else self.wrap(sums)
+            factors = None if scales is None else scales._value.copy()
+            return self.run_sweep(runner, arrays, numbers, factors)
 
         return run
 

@@ -65,15 +65,16 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"{len(self.steps)} steps, {self.arena_bytes:,} bytes of shared buffers"]
-        for step in self.steps:
-            if isinstance(step, Launch):
-                sources = ("load", "index", "literal", "constant")
-                names = [op for op, *_ in step.kernel.instructions if op not in sources]
-                lines.append(f"  fused {step.sizes}: {' '.join(names)}")
-            else:
-                shapes = ", ".join(str(node.shape) for node in step.inputs)
-                lines.append(f"  {step.op.name} {shapes} -> {step.shape}")
-        return "\n".join(lines)
+        return "\n  ".join([*lines, *map(describe, self.steps)])
+
+
+def describe(step: Launch | Node) -> str:
+    if isinstance(step, Launch):
+        sources = ("load", "index", "literal", "constant")
+        names = [op for op, *_ in step.kernel.instructions if op not in sources]
+        more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+        return f"fused {step.sizes}: {' '.join(names[:12])}{more}"
+    return f"{step.op.name} {' '.join(str(node.shape) for node in step.inputs[:2])} -> {step.shape}"
 
 
 def _argument(graph: Graph, entry: Any) -> Any:

@@ -81,3 +81,12 @@ def refuse(what: str) -> None:
     """Raise inside a trace, where `what` would happen once and never again."""
     if current.capture is not None:
         raise CaptureError(f"{what} cannot be captured; do it outside the compiled function")
+
+
+def untraced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function on real tensors, even in the middle of a trace."""
+    capture, current.capture = current.capture, None
+    try:
+        return function(*args, **kwargs)
+    finally:
+        current.capture = capture

@@ -60,10 +60,10 @@ class Runner:
         self._outputs = [self._output(node) for node in plan.outputs]
         self._checks: list[dict[str, Any]] = []
         self.launches = [self._native(step) or step for step in plan.steps]
-        self._stages: list[Callable[[tuple[Array, ...]], None]] = []
+        self.stages: list[Callable[[tuple[Array, ...]], None]] = []
         for is_native, group in itertools.groupby(self.launches, lambda x: isinstance(x, Native)):
             run: list[Any] = list(group)
-            self._stages += [Program(run)] if is_native else map(self.stage, run)
+            self.stages += [Program(run)] if is_native else map(self.stage, run)
 
     def stage(self, launch: Any) -> Callable[[tuple[Array, ...]], None]:
         is_native = isinstance(launch, Native)
@@ -77,7 +77,7 @@ class Runner:
         status = np.zeros(2, INT64) if self._checks else _NO_ARRAY
         numbers = np.array(floats, FLOAT64) if floats else _NO_ARRAY
         arrays = (*inputs, numbers, *self._constants, *results, arena, status)
-        for stage in self._stages:
+        for stage in self.stages:
             stage(arrays)
         if self._checks and status[0]:
             raise ops.index_error(status[1], **self._checks[status[0] - 1])
