@@ -49,7 +49,7 @@ class ParamMapper(NamedTuple):
     load: Callable[[Tensor], Tensor] | None = None
     save: Callable[[Tensor], Tensor] | None = None
     is_trainable: bool = True
-    is_distributed: bool = False
+    collective: Any = None  # the ranks across which `step` averages its gradient
     is_lowered: bool = False  # valid() took it off an Autodiff backend
 
 
@@ -100,7 +100,7 @@ class Param:
     @property
     def is_distributed(self) -> bool:
         """Whether `step` averages its gradient across ranks."""
-        return self._mapper.is_distributed
+        return self._mapper.collective is not None
 
     def consume(self) -> tuple[ParamId, Tensor, ParamMapper]:
         """The id, the value, and the flags and mappers."""
@@ -127,9 +127,14 @@ class Param:
         mapper = self._mapper._replace(is_trainable=flag)
         return Param.from_mapped_value(self._id, self.value, mapper)
 
-    def set_distributed(self, flag: bool = True) -> Param:
-        """The parameter, marked so that `step` averages its gradient across ranks."""
-        return assemble(self._id, self._value, self._mapper._replace(is_distributed=flag))
+    def set_distributed(self, collective: Any) -> Param:
+        """The parameter, marked so that `step` averages its gradient over `collective`.
+
+        None removes the mark. `ruda.distributed.replicate` also makes the ranks' values equal.
+        """
+        if collective is not None and not hasattr(collective, "all_gather_object"):
+            raise TypeError(f"set_distributed: expected a collective or None, got {collective!r}")
+        return assemble(self._id, self._value, self._mapper._replace(collective=collective))
 
     def load_mapper(self, function: Callable[[Tensor], Tensor]) -> Param:
         """The parameter with a function that turns a recorded tensor into its value."""

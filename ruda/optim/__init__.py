@@ -6,6 +6,7 @@ from .average import ExponentialMovingAverage
 from .base import ElementwiseRule, Optimizer, SimpleOptimizer
 from .choice import BranchMismatchError, OptimizerChoice
 from .clipping import GradientClipping
+from .collective import Collective, CollectiveError, ReduceOperation
 from .gradients import GradAdaptor, GradientsParams, MultiGradientsParams
 from .gradients_record import GradientsParamsRecord
 from .groups import ParamGroup
@@ -41,6 +42,8 @@ __all__ = [
     "AdaptorRecord",
     "AdaptorRecordV1",
     "BranchMismatchError",
+    "Collective",
+    "CollectiveError",
     "ComposedLr",
     "ConstantLr",
     "CosineLr",
@@ -71,6 +74,7 @@ __all__ = [
     "ParamGroup",
     "PlateauLr",
     "RAdam",
+    "ReduceOperation",
     "RmsProp",
     "SequentialLr",
     "Sgd",

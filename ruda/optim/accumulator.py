@@ -25,6 +25,7 @@ class GradientsAccumulator:
     def _reset(self) -> None:
         self._sums: dict[ParamId, Tensor] = {}
         self._count, self._weight = 0, 0.0
+        self._is_reduced = False  # whether every micro-batch was, across ranks
 
     @property
     def count(self) -> int:
@@ -61,20 +62,24 @@ class GradientsAccumulator:
                 grad = grad if weight == 1 else grad * float(weight)
                 sums[id] = grad if old is None else old + grad._move(old.backend, grad.dtype)
         self._sums |= sums
+        was_reduced = self._is_reduced or not self._count
+        self._is_reduced = was_reduced and all(part._is_reduced for part in source._parts)
         self._count, self._weight = self._count + 1, self._weight + float(weight)
         source._consume()
 
     @tracing.effect(unknown_gradients)
     def grads(self) -> GradientsParams:
         """The weighted sum. The window starts again."""
-        result = GradientsParams._of(self._sums)
-        self._reset()
-        return result
+        return self._close(self._sums, None)
 
     @tracing.effect(unknown_gradients)
     def mean(self) -> GradientsParams:
         """The weighted mean. The window starts again."""
-        result = GradientsParams._of({id: x / self._weight for id, x in self._sums.items()})
+        return self._close({id: x / self._weight for id, x in self._sums.items()}, self._weight)
+
+    def _close(self, tensors: dict[ParamId, Tensor], weight: float | None) -> GradientsParams:
+        result = GradientsParams._of(tensors)
+        result._weight, result._is_reduced = weight, self._is_reduced
         self._reset()
         return result
 
@@ -94,6 +99,7 @@ class GradientsAccumulator:
         record = GradientsParamsRecord.from_tree(record)
         sums = GradientsParams.from_record(record, backend)._tensors
         self._sums = {id: x.astype(dtypes.working(x.dtype)) for id, x in sums.items()}
+        self._is_reduced = False
         # The record of plain gradients is one micro-batch.
         is_plain = bool(sums) and not record.weight
         self._count, self._weight = (1, 1.0) if is_plain else (record.count, float(record.weight))

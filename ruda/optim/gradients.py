@@ -11,11 +11,21 @@ from ..module.param import on_base
 from ..module.records import abridged
 from ..module.walker import flatten
 from ..tensor import Backend, Tensor, dispatch, dtypes, tracing
+from .collective import Collective, ReduceOperation, check_same, checked_operation, exchange
 from .gradients_record import GradientsParamsRecord, in_background
+from .reduction import Reduction
+
+
+def _predict_reduction(self: GradientsParams, *args: Any, **kwargs: Any) -> GradientsParams:
+    self._by_id = unknown_gradients()._by_id
+    return self
 
 
 class GradientsParams:
     """The gradient of each parameter, by id. `step` and `accumulate` consume it."""
+
+    _weight: float | None = None  # of the window whose mean they are
+    _is_reduced = False
 
     def __init__(self) -> None:
         # Once the gradients are gone, this is the error that says why.
@@ -97,6 +107,21 @@ class GradientsParams:
         self._tensors.update({id: self._tensors[id].to_device(backend) for id in ids})
         return self
 
+    @tracing.effect(_predict_reduction)
+    def all_reduce(self, collective: Collective, op: ReduceOperation | str) -> GradientsParams:
+        """Replace each gradient with its "sum" or "mean" over the ranks, and return this object.
+
+        A gradient that a rank lacks counts as zero. Those from an accumulator's `mean` count by
+        its weight, and half precision becomes float32. `step` does not reduce them again.
+        """
+        op, reduction = checked_operation(op), Reduction(self._tensors, self._weight)
+        if collective.size > 1:
+            headers, ops = zip(*exchange(collective, "all_reduce", (reduction.header, op.value)))
+            check_same("all_reduce", "op", ops, "pass the same on every rank")
+            self._by_id = reduction.run("all_reduce", collective, op, headers)
+            self._weight, self._is_reduced = None, True
+        return self
+
     def to_record(self) -> GradientsParamsRecord:
         """A snapshot on the host."""
         return GradientsParamsRecord._of(self._tensors)
@@ -110,11 +135,15 @@ class GradientsParams:
     @staticmethod
     def from_record(record: Any, backend: Backend) -> GradientsParams:
         """The gradients of a record, on `backend`, in their recorded dtypes."""
-        base, arrays = (
-            dispatch.place("from_record", backend).base,
-            GradientsParamsRecord.from_tree(record),
-        )
+        base = dispatch.place("from_record", backend).base
+        arrays = GradientsParamsRecord.from_tree(record)
         return GradientsParams._of({id: Tensor(x, base, x.dtype) for id, x in arrays.items()})
+
+    def __copy__(self) -> GradientsParams:
+        # With a shared dict, a step would take the tensors for its own and write over them.
+        twin = GradientsParams()
+        vars(twin).update(vars(self), _by_id=dict(self._tensors))
+        return twin
 
     def __repr__(self) -> str:
         count = "consumed" if isinstance(self._by_id, Exception) else len(self._by_id)
@@ -213,10 +242,8 @@ class GradAdaptor:
         """One gradient for each id, with the parts left as they are."""
         if len(self._parts) == 1:
             return self._parts[0]._tensors
-        multi, paths = (
-            MultiGradientsParams(self._parts),
-            {p.id: at for at, p in module.named_params()},
-        )
+        multi = MultiGradientsParams(self._parts)
+        paths = {param.id: path for path, param in module.named_params()}
         ids = dict.fromkeys(id for part in self._parts for id in part)
         sums = {id: multi._sum(id, paths.get(id, str(id))) for id in ids}
         return {id: total for id, total in sums.items() if total is not None}

@@ -42,6 +42,8 @@ class Backend(ABC):
     is_autodiff = False
     # Set by ruda.autodiff, which this package may not import.
     _decorate: ClassVar[Callable[[Backend], Backend]]
+    # Set by ruda.backend: takes note of how many processes share this one's cores.
+    _share_cores: ClassVar[Callable[[int], None]]
     _autodiff: Backend | None = None
 
     @property

@@ -104,6 +104,7 @@ class _Pool:
 
 
 _pool = _Pool()
+_is_count_settled = False  # by the user, or by an earlier sharing of the cores
 
 
 def _renew_pool() -> None:
@@ -125,9 +126,17 @@ def set_num_threads(count: int) -> None:
 
     The default is `RUDA_NUM_THREADS`, or `OMP_NUM_THREADS`, or else every usable core.
     """
+    global _is_count_settled
     if operator.index(count) < 1:
         raise ValueError(f"set_num_threads: needs at least 1, got {count}")
     _pool.state[0], _pool.is_awake = min(count, MOST_THREADS), False
+    _is_count_settled = True
+
+
+def share_cores(processes: int) -> None:
+    """Leave the other processes on these cores their share, unless a count has been chosen."""
+    if processes > 1 and not _is_count_settled and threads_from_environment() is None:
+        set_num_threads(max(usable_cores() // processes, 1))
 
 
 class Program:

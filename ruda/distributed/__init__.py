@@ -1,0 +1,15 @@
+"""Data-parallel training over MPI and NCCL."""
+
+from ..optim import Collective, CollectiveError, ReduceOperation
+from .mpi import MpiCollective
+from .nccl import NcclCollective
+from .replication import replicate
+
+__all__ = [
+    "Collective",
+    "CollectiveError",
+    "MpiCollective",
+    "NcclCollective",
+    "ReduceOperation",
+    "replicate",
+]

@@ -1,0 +1,170 @@
+"""The collective over MPI."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import pickle
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..module.param import on_base
+from ..optim import Collective, ReduceOperation
+from ..optim.collective import Value, check_same, checked_operation
+from ..tensor import Backend, Tensor, dispatch, dtypes, tracing
+from ..tensor.protocol import Array
+from ..tensor.shapes import Shape
+from .job import group_of, library, wait
+
+
+def _alike(self: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return tensor.detach().zeros_like()
+
+
+def _stacked(self: Any, tensor: Tensor) -> Tensor:
+    return Tensor.zeros((self.size, *tensor.shape), tensor.backend, tensor.dtype)
+
+
+class MpiCollective(Collective):
+    """The processes that `mpiexec` started, or those of an mpi4py `communicator`.
+
+    Without `mpiexec` it has one rank. GPU tensors are staged through the host. From here on, a
+    rank that raises or leaves early ends the job, and ranks on one machine share out its cores.
+    """
+
+    def __init__(self, communicator: Any = None) -> None:
+        self._group = group_of(library().COMM_WORLD if communicator is None else communicator)
+        self._last_backend: Backend | None = None
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def size(self) -> int:
+        return self._group.size
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number among those on its machine: the GPU that it should take."""
+        return self._group.local_rank
+
+    @tracing.effect(tracing.nothing)
+    def barrier(self) -> None:
+        self._group.meet("barrier")
+
+    def all_gather_object(self, value: Value) -> list[Value]:
+        tracing.refuse("all_gather_object")
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        sizes = self._group.meet("all_gather_object", len(data))
+        received, ends = memoryview(bytearray(sum(sizes))), list(itertools.accumulate(sizes))
+        wait(self._group.communicator.Iallgatherv(data, [received, sizes]))
+        return [pickle.loads(received[end - size : end]) for size, end in zip(sizes, ends)]
+
+    @tracing.effect(_alike)
+    def all_reduce(self, tensor: Tensor, op: ReduceOperation | str) -> Tensor:
+        op, dtype = checked_operation(op), dispatch.expect_tensor("all_reduce", tensor).dtype
+        is_mean = op is ReduceOperation.Mean
+        if not dtypes.is_float(dtype) and (is_mean or dtype == dtypes.BOOL):
+            raise TypeError(f"all_reduce: cannot take the {op} of {dtype}; convert with astype")
+        wide = self._agreed("all_reduce", tensor, op.value).astype(dtypes.working(dtype))
+        return self._reduce(wide, is_mean)._move(tensor.backend, dtype)
+
+    @tracing.effect(_stacked)
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return self._gather(self._agreed("all_gather", tensor))._move(tensor.backend, tensor.dtype)
+
+    @tracing.effect(_alike)
+    def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
+        if not 0 <= operator.index(root) < self.size:
+            raise ValueError(f"broadcast: root must be a rank below {self.size}, got {root}")
+        result = self._broadcast(self._agreed("broadcast", tensor, f"root {root}"), root)
+        return result._move(tensor.backend, tensor.dtype)
+
+    def _agreed(self, call: str, tensor: Tensor, detail: str = "") -> Tensor:
+        """The tensor off any tape, once it is known that the other ranks' are like it."""
+        tensor = on_base(dispatch.expect_tensor(call, tensor))
+        form = f"{tensor.dtype.type.__name__} {tensor.shape} {detail}".strip() + self._route(tensor)
+        if len(set(self._group.meet(call, zlib.crc32(form.encode())))) > 1:
+            check_same(call, "the input", self.all_gather_object(form), "they must be alike")
+        self._last_backend = tensor.backend
+        return tensor
+
+    def _route(self, tensor: Tensor) -> str:
+        """How the tensor travels, if not through MPI."""
+        return ""
+
+    def _reduce(self, tensor: Tensor, is_mean: bool) -> Tensor:
+        """Each rank adds up one piece, in the order of the ranks, and all gather the pieces.
+
+        That sends as many bytes as MPI's own all-reduce. But there the order of a sum may depend
+        on the place in a bucket, and so on parameter ids, which differ from run to run.
+        """
+        rank, size, communicator = self.rank, self.size, self._group.communicator
+        starts = [tensor.size * other // size for other in range(size + 1)]
+        counts = [end - start for start, end in itertools.pairwise(starts)]
+        own, length = slice(starts[rank], starts[rank + 1]), counts[rank]
+        source, (inbox, _) = _on_host(tensor), _landing(tensor, ((size - 1) * length,))
+        sent = [count * (other != rank) for other, count in enumerate(counts)]
+        received = [length * (other != rank) for other in range(size)]
+        places = [0, *itertools.accumulate(received[:-1])]
+        wait(communicator.Ialltoallv([source, (sent, starts[:-1])], [inbox, (received, places)]))
+
+        terms = list(inbox.reshape(size - 1, length))
+        terms.insert(rank, source[own])
+        result, finish = _landing(tensor, tensor.shape)
+        with np.errstate(all="ignore"):
+            total = np.add(terms[0], terms[1] if size > 1 else 0, out=result[own])
+            for term in terms[2:]:
+                total += term
+            if is_mean:
+                total /= size
+        wait(communicator.Iallgatherv(library().IN_PLACE, [result, counts]))
+        return finish()
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        source, (result, finish) = _on_host(tensor), _landing(tensor, (self.size, *tensor.shape))
+        wait(self._group.communicator.Iallgather(source.view(np.uint8), result.view(np.uint8)))
+        return finish()
+
+    def _broadcast(self, tensor: Tensor, root: int) -> Tensor:
+        result, finish = _landing(tensor, tensor.shape)
+        if root == self.rank:
+            result[...] = _on_host(tensor)
+        wait(self._group.communicator.Ibcast(result.view(np.uint8), root))
+        return finish()
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other._group is self._group
+
+    def __hash__(self) -> int:
+        return hash(self._group)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(rank={self.rank}, size={self.size})"
+
+    def __deepcopy__(self, memo: Any) -> MpiCollective:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "a collective, and so a replicated module, cannot be pickled; use into_record()"
+        )
+
+
+def _on_host(tensor: Tensor) -> Array:
+    """The values, flat. Reading waits for a GPU, and copies nothing on the CPU."""
+    return tensor.backend.to_numpy(tensor.backend.contiguous(tensor)).ravel()
+
+
+def _landing(like: Tensor, shape: Shape) -> tuple[Array, Callable[[], Tensor]]:
+    """Flat memory for MPI to fill, and the function that then makes a tensor of it."""
+    backend, dtype = like.backend, like.dtype
+    if type(like._value) is np.ndarray and type(backend).empty is not Backend.empty:
+        tensor = backend.empty(shape, dtype)
+        return tensor._value.reshape(-1), lambda: tensor
+    array = np.empty(shape, dtype)
+    return array.reshape(-1), lambda: backend.from_numpy(array, dtype)
