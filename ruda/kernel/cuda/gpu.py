@@ -47,7 +47,16 @@ def byte_strides(shape: Shape, itemsize: int) -> Shape:
 class DeviceArray:
     """A strided view of `memory`. Strides count bytes, and are 0 on axes of size 1."""
 
-    __slots__ = ("address", "dtype", "extremes", "is_part", "memory", "shape", "strides")
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "dtype",
+        "extremes",
+        "is_part",
+        "memory",
+        "shape",
+        "strides",
+    )
 
     def __init__(
         self, memory: Any, address: int, shape: Shape, dtype: DType, strides: Shape | None = None
