@@ -86,6 +86,14 @@ def shaped(name: str, x: Any, *expected: int | str, what: str = "input") -> Tens
     return tensor
 
 
+def last_axis(name: str, x: Any, size: int) -> Tensor:
+    """`x`, which has `size` features on its last axis."""
+    tensor = dispatch.expect_tensor(name, x)
+    if tensor.shape[-1:] != (size,):
+        raise misfit(name, tensor, ..., size)
+    return tensor
+
+
 def broadcasts(shape: Shape, target: Shape) -> bool:
     """Whether `shape` broadcasts to `target` itself."""
     sizes = zip(reversed(shape), reversed(target))

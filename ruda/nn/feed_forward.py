@@ -29,16 +29,19 @@ class PositionWiseFeedForward(Module):
         backend: Backend,
     ) -> None:
         name = "PositionWiseFeedForward"
-        sizes = checks.count(name, "d_model", d_model), checks.count(name, "d_ff", d_ff)
+        self.d_model, d_ff = (
+            checks.count(name, "d_model", d_model),
+            checks.count(name, "d_ff", d_ff),
+        )
         if not callable(activation):
             raise TypeError(f"{name}: activation must be, say, nn.relu, got {activation!r}")
         self.dropout, self.activation = Dropout(dropout), activation
-        self.linear_inner = Linear(*sizes, initializer=initializer, backend=backend)
+        self.linear_inner = Linear(d_model, d_ff, initializer=initializer, backend=backend)
         self.linear_outer = Linear(d_ff, d_model, initializer=initializer, backend=backend)
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.linear_outer(self.dropout(self.activation(self.linear_inner(x))))
-        return result
+        checks.last_axis("PositionWiseFeedForward", x, self.d_model)
+        return self.linear_outer.forward(self.dropout(self.activation(self.linear_inner(x))))
 
 
 class SwiGlu(Module):
@@ -53,8 +56,11 @@ class SwiGlu(Module):
         initializer: Initializer | None = None,
         backend: Backend,
     ) -> None:
+        self.d_input = checks.count("SwiGlu", "d_input", d_input)
+        d_output = checks.count("SwiGlu", "d_output", d_output)
         linear = functools.partial(Linear, d_input, d_output, bias, initializer=initializer)
         self.linear_inner, self.linear_outer = linear(backend=backend), linear(backend=backend)
 
     def forward(self, x: Tensor) -> Tensor:
+        checks.last_axis("SwiGlu", x, self.d_input)
         return silu(self.linear_inner(x)) * self.linear_outer.forward(x)

@@ -30,8 +30,7 @@ class _Norm(Module):
 
     def _last_axis(self, x: Tensor, gamma: Param, beta: Param | None, center: bool) -> Tensor:
         x, *factors = checks.operands(type(self).__name__, x, gamma, beta)
-        if x.shape[-1:] != (self.size,):
-            raise checks.misfit(type(self).__name__, x, ..., self.size)
+        checks.last_axis(type(self).__name__, x, self.size)
         return self._normalize(x, factors, (self.size,), (len(x.shape) - 1,), center)[0]
 
     def _by_channel(self, x: Tensor, gamma: Param | None, beta: Param | None) -> list[Any]:

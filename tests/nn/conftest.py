@@ -1,0 +1,9 @@
+import pytest
+
+from tests.nn.helpers import Draws
+
+
+@pytest.fixture(params=range(8))
+def draw(request):
+    """Runs the test with several seeded sources of settings."""
+    return Draws([request.param, *request.function.__name__.encode()])

@@ -1,0 +1,210 @@
+"""Attention, positions, caches and transformers."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+
+from ruda import Tensor, concat, nn
+from tests.nn.helpers import TOLERANCE, check_layer, scrambled
+from tests.oracles import assert_close, check_against_torch, normal
+
+
+def test_attention(torch, backend, draw):
+    shared, queries, keys, dim, dim_v = draw.integers(1, 4, 5)
+    heads, causal, scale = shared * draw.integer(1, 2), draw.flag(), draw.pick(None, 0.3)
+    mask = draw.pick(np.ones(1, bool), draw.mask(2, 1, queries, keys), normal(queries, keys))
+    seen = torch.ones(queries, keys, dtype=bool).tril(keys - queries if causal else keys)
+
+    def theirs(q, k, v, mask):
+        mask = mask & seen if mask.dtype == torch.bool else mask.masked_fill(~seen, -math.inf)
+        function = torch.nn.functional.scaled_dot_product_attention
+        return function(q, k, v, mask, scale=scale, enable_gqa=True)
+
+    def ours(*inputs):
+        return nn.attention(*inputs, causal, scale=scale)
+
+    q, k = normal(2, heads, queries, dim), normal(2, shared, keys, dim, seed=1)
+    v = normal(2, shared, keys, dim_v, seed=2)
+    check_against_torch(torch, backend, ours, theirs, q, k, v, mask, tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize("mask", [[[True], [False]], [[0.0], [-math.inf]]])
+def test_a_query_that_sees_no_key_gives_zeros_and_finite_gradients(backend, mask):
+    inputs = [Tensor(normal(1, 1, 2, 3, seed=at), backend).require_grad() for at in range(3)]
+    y = nn.attention(*inputs, Tensor(mask, backend))
+    assert y[0, 0, 1].tolist() == [0, 0, 0] and y[0, 0, 0].all()
+    grads = y.backward()
+    assert all(x.grad(grads).isfinite().all() for x in inputs)
+
+
+def test_dropout_acts_on_the_weights(backend):
+    zeros, one_hot = Tensor.zeros((1, 1, 8, 8), backend), Tensor.eye(8, backend)[None, None]
+    assert set(nn.attention(zeros, zeros, one_hot, dropout=0.5).numpy().flat) == {0, 0.25}
+    layer, x = nn.MultiHeadAttention(4, 2, 0.5, backend=backend), Tensor(normal(1, 4, 4), backend)
+    assert (layer(x) != layer(x)).any()
+    assert (layer.valid()(x) == layer.with_training(False)(x)).all()
+
+
+def packed(arrays):
+    """Our names as those of PyTorch's attention and transformer layers."""
+    names = {
+        "mha": "self_attn",
+        "cross_attn": "multihead_attn",
+        "output": "out_proj",
+        "norm_": "norm",
+    }
+    names |= {"pwff.linear_inner": "linear1", "pwff.linear_outer": "linear2"}
+    result = {}
+    for name, array in arrays.items():
+        if "query" in name:
+            array = np.concatenate(
+                [arrays[name.replace("query", x)] for x in ("query", "key", "value")]
+            )
+        if not re.search("key|value", name):
+            name = re.sub("|".join(names), lambda match: names[match[0]], name)
+            result[name.replace("query.", "in_proj_")] = array
+    return result
+
+
+def test_multi_head_attention(torch, backend, draw):
+    heads, dim, queries, keys = draw.integers(1, 3, 4)
+    d, bias, mask = heads * dim, draw.flag(), draw.mask(queries, keys) | (np.arange(keys) == 0)
+    check_layer(
+        torch,
+        backend,
+        nn.MultiHeadAttention(d, heads, bias=bias, backend=backend),
+        torch.nn.MultiheadAttention(d, heads, bias=bias, batch_first=True),
+        *(normal(2, length, d, seed=at) for at, length in enumerate([queries, keys, keys])),
+        mask,
+        ours=lambda layer, q, k, v, mask: layer(q, k, v, mask=mask),
+        theirs=lambda peer, q, k, v, mask: peer(q, k, v, attn_mask=~mask)[0],
+        pack=packed,
+    )
+
+
+def check_encoder(torch, backend, x, heads, norm_first, causal, activation, scale=0.5):
+    d, hidden = x.shape[-1], torch.ones(x.shape[1], x.shape[1], dtype=bool).triu(1)
+    options = {"norm_first": norm_first, "dropout": 0.0}
+    peer = torch.nn.TransformerEncoderLayer(
+        d, heads, d, activation=activation, batch_first=True, **options
+    )
+    check_layer(
+        torch,
+        backend,
+        nn.TransformerEncoder(
+            d, d, heads, 2, activation=getattr(nn, activation), backend=backend, **options
+        ),
+        torch.nn.TransformerEncoder(peer, 2, enable_nested_tensor=False),
+        x,
+        ours=lambda layer, x: layer(x, causal=causal),
+        theirs=lambda peer, x: peer(x, hidden if causal else None),
+        pack=packed,
+        scale=scale,
+    )
+
+
+def test_encoder(torch, backend, draw):
+    x, activation = normal(2, draw.integer(1, 4), 6), draw.pick("relu", "gelu")
+    check_encoder(torch, backend, x, draw.integer(1, 3), draw.flag(), draw.flag(), activation)
+
+
+def test_encoder_in_fused_kernels(torch, backend):
+    check_encoder(torch, backend, normal(2, 18, 32), 2, True, True, "gelu", scale=0.2)
+
+
+def test_decoder(torch, backend, draw):
+    heads, seq, length = draw.integers(1, 3, 3)
+    options = {"norm_first": draw.flag(), "dropout": 0.0}
+    peer = torch.nn.TransformerDecoderLayer(
+        6, heads, 5, activation="gelu", batch_first=True, **options
+    )
+    hidden = torch.ones(seq, seq, dtype=bool).triu(1)
+    check_layer(
+        torch,
+        backend,
+        nn.TransformerDecoder(6, 5, heads, 2, backend=backend, **options),
+        torch.nn.TransformerDecoder(peer, 2),
+        normal(2, seq, 6),
+        normal(2, length, 6, seed=1),
+        draw.mask(2, length) | (np.arange(length) == 0),
+        ours=lambda layer, x, memory, real: layer(x, memory, memory_mask=real[:, None, None]),
+        theirs=lambda peer, x, memory, real: peer(x, memory, hidden, memory_key_padding_mask=~real),
+        pack=packed,
+    )
+
+
+def test_swiglu(torch, backend, draw):
+    settings = *draw.integers(1, 5, 2), draw.flag()
+    fields = {name: torch.nn.Linear(*settings) for name in ("linear_inner", "linear_outer")}
+
+    def theirs(peer, x):
+        return torch.nn.functional.silu(peer.linear_inner(x)) * peer.linear_outer(x)
+
+    layer, x = nn.SwiGlu(*settings, backend=backend), normal(2, 3, settings[0])
+    check_layer(torch, backend, layer, torch.nn.ModuleDict(fields), x, theirs=theirs)
+
+
+def test_rotary_encoding_is_a_complex_rotation(torch, backend, draw):
+    half, seq, start = draw.integers(1, 4, 3)
+    theta, interleaved = draw.pick(100, 10_000), draw.flag()
+    angles = torch.arange(start, start + seq)[:, None] * theta ** -(torch.arange(half) / half)
+
+    def theirs(x):
+        pairs = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
+        turned = torch.view_as_real(torch.complex(*pairs) * torch.exp(1j * angles))
+        return (turned if interleaved else turned.mT).flatten(-2)
+
+    layer = nn.RotaryEncoding(2 * half, theta, interleaved)
+    check_against_torch(torch, backend, lambda x: layer(x, start), theirs, normal(2, seq, 2 * half))
+
+
+@pytest.mark.parametrize("d", [4, 5])
+def test_sinusoidal_positions(backend, d):
+    waves = [
+        [(math.cos if at % 2 else math.sin)(place / 10_000 ** (at // 2 * 2 / d)) for at in range(d)]
+        for place in (7, 8, 9)
+    ]
+    x = normal(2, 3, d)
+    assert_close(nn.PositionalEncoding(d)(Tensor(x, backend), 7), x + np.float32(waves))
+
+
+def in_pieces(layer, x, cache, **masks):
+    pieces = []
+    for piece in x.split([2, 3], 1):
+        y, cache = layer.forward_cached(piece, cache, **masks)
+        pieces.append(y)
+    return concat(pieces, 1)
+
+
+def test_a_cache_gives_what_the_whole_sequence_does(backend, draw):
+    rotary, x = draw.pick(None, nn.RotaryEncoding(4)), Tensor(normal(2, 5, 8), backend)
+    mask = Tensor(draw.pick(draw.mask(2, 1, 1, 6), normal(2, 1, 1, 6)), backend)
+    options = {"dropout": 0, "rotary": rotary, "backend": backend}
+    attention = nn.MultiHeadAttention(8, 2, n_kv_heads=draw.integer(1, 2), **options)
+    for layer in map(scrambled, [attention, nn.TransformerEncoder(8, 4, 2, 2, **options)]):
+        cache, whole = layer.new_cache(2, 6), layer(x, mask=mask[..., :5], causal=True)
+        for _ in range(2):  # a cache is a value, so it can start a second continuation
+            assert_close(in_pieces(layer, x, cache, mask=mask), whole)
+    assert_close(attention(x[:, 3:], x, causal=True), attention(x, causal=True)[:, 3:])
+    decoder, memory = scrambled(nn.TransformerDecoder(8, 4, 2, 2, **options)), x[:, :3] * 2
+    real = {"memory_mask": Tensor([True, False, True], backend)}
+    cached = in_pieces(decoder, x, decoder.new_cache(memory, 5), **real)
+    assert_close(cached, decoder(x, memory, **real))
+
+
+def test_rotary_attention_turns_queries_and_keys(backend):
+    rotary, x = nn.RotaryEncoding(2), Tensor(normal(2, 3, 4), backend)
+    layer = scrambled(nn.MultiHeadAttention(4, 2, rotary=rotary, backend=backend))
+    q, k, v = (
+        f(x).reshape(2, 3, 2, 2).swapaxes(1, 2) for f in (layer.query, layer.key, layer.value)
+    )
+    mixed = nn.attention(rotary(q), rotary(k), v)
+    assert_close(layer(x), layer.output(mixed.swapaxes(1, 2).flatten(2)))
+
+
+def test_a_full_cache_raises(backend):
+    layer = nn.MultiHeadAttention(4, 2, backend=backend)
+    with pytest.raises(IndexError, match="the cache is full"):
+        in_pieces(layer, Tensor(normal(1, 5, 4), backend), layer.new_cache(1, 4)).numpy()

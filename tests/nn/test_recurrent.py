@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from ruda import Tensor, nn
+from tests.nn.helpers import check_layer
+from tests.oracles import normal
+
+GATES = {
+    "Rnn": ["gate"],
+    "Lstm": ["input_gate", "forget_gate", "cell_gate", "output_gate"],
+    "Gru": ["reset_gate", "update_gate", "new_gate"],
+}
+
+
+def check_recurrent(torch, backend, kind, is_two_way, x, size, bias, has_state, lengths=None):
+    ways = {"onward.": "", "reverse.": "_reverse"} if is_two_way else {"": ""}
+    lead, (batch, seq, d_input) = (2,) * is_two_way, x.shape
+    count = (1 + (kind == "Lstm")) * has_state
+    parts = [normal(*lead, batch, size, seed=at) for at in range(count)]
+
+    def pack(arrays):
+        return {
+            f"{field}_{side[0]}h_l0{suffix}": np.concatenate(
+                [arrays[f"{way}{gate}.{side}_transform.{field}"] for gate in GATES[kind]]
+            )
+            for way, suffix in ways.items()
+            for side in ("input", "hidden")
+            for field in ("weight", "bias")[: 1 + bias]
+        }
+
+    def state_of(parts):
+        return None if not parts else tuple(parts) if kind == "Lstm" else parts[0]
+
+    def ours(layer, x, *parts):
+        mask = lengths and Tensor(np.arange(seq) < np.array(lengths)[:, None], backend)
+        return layer(x, state_of(parts), mask=mask)
+
+    def theirs(peer, x, *parts):
+        tools = torch.nn.utils.rnn
+        x = tools.pack_padded_sequence(x, lengths, True, False) if lengths else x
+        y, last = peer(x, state_of([part.reshape(-1, batch, size) for part in parts]))
+        y = tools.pad_packed_sequence(y, True, total_length=seq)[0] if lengths else y
+        return y, *(part.squeeze(0) for part in (last if kind == "Lstm" else [last]))
+
+    layer = getattr(nn, "Bi" * is_two_way + kind)(d_input, size, bias, backend=backend)
+    options = {"bias": bias, "batch_first": True, "bidirectional": is_two_way}
+    peer = getattr(torch.nn, kind.upper())(d_input, size, **options)
+    hooks = {"ours": ours, "theirs": theirs, "pack": pack, "scale": size**-0.5}
+    check_layer(torch, backend, layer, peer, x, *parts, **hooks)
+
+
+@pytest.mark.parametrize("kind", GATES)
+@pytest.mark.parametrize("is_two_way", [False, True])
+def test_recurrent(torch, backend, draw, kind, is_two_way):
+    batch, seq, d_input, size = draw.integers(1, 4, 4)
+    lengths, x = draw.pick(None, draw.integers(1, seq, batch)), normal(batch, seq, d_input)
+    check_recurrent(torch, backend, kind, is_two_way, x, size, draw.flag(), draw.flag(), lengths)
+
+
+def test_lstm_in_fused_kernels(torch, backend):
+    check_recurrent(torch, backend, "Lstm", False, normal(16, 3, 32), 32, True, True)
+
+
+def test_an_empty_sequence_keeps_the_state(backend):
+    state = Tensor(normal(2, 3), backend)
+    y, last = nn.Gru(4, 3, backend=backend)(Tensor.zeros((2, 0, 4), backend), state)
+    assert y.shape == (2, 0, 3) and (last == state).all()
