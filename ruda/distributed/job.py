@@ -49,7 +49,12 @@ def wait(request: Any) -> None:
 class Group:
     """A private copy of a communicator, on which every call starts with a header."""
 
+    # Without a __dict__, `ruda.compile` does not take a change here for a reason to trace again.
+    __slots__ = ("communicator", "last_backend", "local_rank", "nccl", "rank", "size", "source")
+
     def __init__(self, communicator: Any) -> None:
+        self.last_backend: Backend | None = None
+        self.nccl: tuple[int, Any] | None = None  # a GPU's number and its communicator
         self.source, self.communicator = communicator, communicator.Dup()
         self.rank, self.size = int(communicator.rank), int(communicator.size)
         machine = self.communicator.Split_type(library().COMM_TYPE_SHARED)

@@ -37,7 +37,6 @@ class MpiCollective(Collective):
 
     def __init__(self, communicator: Any = None) -> None:
         self._group = group_of(library().COMM_WORLD if communicator is None else communicator)
-        self._last_backend: Backend | None = None
 
     @property
     def rank(self) -> int:
@@ -51,6 +50,10 @@ class MpiCollective(Collective):
     def local_rank(self) -> int:
         """This process's number among those on its machine: the GPU that it should take."""
         return self._group.local_rank
+
+    @property
+    def _last_backend(self) -> Backend | None:
+        return self._group.last_backend
 
     @tracing.effect(tracing.nothing)
     def barrier(self) -> None:
@@ -90,7 +93,7 @@ class MpiCollective(Collective):
         form = f"{tensor.dtype.type.__name__} {tensor.shape} {detail}".strip() + self._route(tensor)
         if len(set(self._group.meet(call, zlib.crc32(form.encode())))) > 1:
             check_same(call, "the input", self.all_gather_object(form), "they must be alike")
-        self._last_backend = tensor.backend
+        self._group.last_backend = tensor.backend
         return tensor
 
     def _route(self, tensor: Tensor) -> str:

@@ -33,7 +33,6 @@ class NcclCollective(MpiCollective):
     def __init__(self, communicator: Any = None) -> None:
         super().__init__(communicator)
         self._nccl = library()
-        self._connection: tuple[int, Any] | None = None  # the GPU's number and its communicator
 
     def _route(self, tensor: Tensor) -> str:
         return " on a GPU" if hasattr(tensor.backend, "_gpu") else ""
@@ -52,15 +51,15 @@ class NcclCollective(MpiCollective):
         return received
 
     def _communicator(self, device: int) -> Any:
-        if self._connection is None:
+        if self._group.nccl is None:
             name = self.all_gather_object(None if self.rank else self._nccl.get_unique_id())[0]
-            self._connection = device, self._nccl.NcclCommunicator(self.size, name, self.rank)
-        if device != self._connection[0]:
+            self._group.nccl = device, self._nccl.NcclCommunicator(self.size, name, self.rank)
+        if device != self._group.nccl[0]:
             raise ValueError(
-                f"NcclCollective: rank {self.rank} uses GPU {self._connection[0]}, but the tensor "
+                f"NcclCollective: rank {self.rank} uses GPU {self._group.nccl[0]}, but the tensor "
                 f"is on GPU {device}; start one rank for each GPU"
             )
-        return self._connection[1]
+        return self._group.nccl[1]
 
     def _reduce(self, tensor: Tensor, is_mean: bool) -> Tensor:
         kind = getattr(self._nccl, f"NCCL_{tensor.dtype.name.upper()}", None)

@@ -20,7 +20,7 @@ Cut = Callable[[Tensor, Shape], Tensor]
 
 
 @functools.lru_cache(maxsize=64)
-def _buckets(entries: tuple[tuple[int, DType], ...], ranks: int) -> list[list[int]]:
+def buckets_of(entries: tuple[tuple[int, DType], ...], ranks: int) -> list[list[int]]:
     """The positions in each bucket. All ranks find the same, from sizes and dtypes alone."""
     buckets: list[list[int]] = []
     filling: dict[DType, tuple[list[int], int]] = {}
@@ -66,7 +66,7 @@ def in_buckets(
     """
     shapes = [tensor.shape for tensor in tensors] if shapes is None else shapes
     entries, results = tuple([(math.prod(x.shape), x.dtype) for x in tensors]), list(tensors)
-    for bucket in _buckets(entries, ranks):
+    for bucket in buckets_of(entries, ranks):
         first = tensors[bucket[0]]
         if len(bucket) == 1:
             results[bucket[0]] = cut(send(first.flatten()), shapes[bucket[0]])

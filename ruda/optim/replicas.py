@@ -49,18 +49,25 @@ class Replicas:
             )
 
     def mean(
-        self, grads: dict[ParamId, Tensor], parts: Sequence[GradientsParams], rate: float
+        self,
+        grads: dict[ParamId, Tensor],
+        parts: Sequence[GradientsParams],
+        settings: dict[str, Any],
     ) -> dict[ParamId, Tensor]:
-        """`grads`, the sum of `parts`, with the marked ones averaged unless they already are."""
+        """`grads`, the sum of `parts`, with the marked ones averaged unless they already are.
+
+        Ranks whose `settings` differ would drift apart, or wait for each other.
+        """
         leaves, own = self._leaves, {self._leaves[at]._id for at in self._local}
         weight = parts[0]._weight if len(parts) == 1 else None
         reduction = Reduction({id: x for id, x in grads.items() if id not in own}, weight)
         states = hash(tuple([leaves[at]._base.shape for at in self._layout.states]))
+        settings = settings | {"the hash of the running state's shapes": states}
         is_reduced = all(part._is_reduced for part in parts)
-        message = reduction.header, is_reduced, rate, states
-        headers, are_reduced, rates, layouts = zip(*exchange(self.collective, "step", message))
-        check_same("step", "the rate", rates, "feed schedules the same metrics on every rank")
-        check_same("step", "the running state's layout", layouts, "call replicate again")
+        message = reduction.header, is_reduced, tuple(settings.values())
+        headers, are_reduced, theirs = zip(*exchange(self.collective, "step", message))
+        for name, values in zip(settings, zip(*theirs)):
+            check_same("step", name, values, "it must be the same on all")
         self._leader = next((rank for rank, x in enumerate(weights_in(headers)) if x), 0)
         if all(are_reduced) and len(set(headers)) == 1:
             return grads

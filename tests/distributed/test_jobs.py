@@ -1,0 +1,68 @@
+"""Real `mpiexec` jobs on 2 and 3 ranks."""
+
+import re
+import time
+
+import pytest
+
+from ruda.optim import Adam
+from ruda.train import Checkpoints
+from tests.distributed.helpers import Weights, gradients
+from tests.distributed.launch import launch, needs_mpi
+from tests.distributed.ranks import CHECKS
+
+pytestmark = needs_mpi
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_check(ranks, tmp_path):
+    """One job for all of them, since starting one takes longer than most checks."""
+    job = launch(ranks, "-m", "tests.distributed.ranks", tmp_path)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert [line.split(":")[0] for line in job.stdout.splitlines()] == list(CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "failure", "message"),
+    [(2, "raise", "the disk is on fire"), (3, "kill", ""), (3, "exit", "rank 1 has exited")],
+)
+def test_a_failed_rank_ends_the_job_and_the_checkpoint_resumes(ranks, failure, message, tmp_path):
+    job = launch(ranks, "-m", "tests.distributed.failing", failure, tmp_path, timeout=90)
+    assert job.returncode != 0 and message in job.stderr
+    assert time.time() - float((tmp_path / "failed").read_text()) < 20  # it did not hang
+    record, optim = Checkpoints(tmp_path / "run").latest(), Adam().init()
+    # Every rank skipped step 2, and kept the thread count that it had chosen.
+    assert record.data == {"step": 3, "ranks": [[[2], 3]] * ranks}
+    model = record.restore(Weights(w=5), optim=optim)
+    model = optim.step(0.1, model, gradients(model, w=1))
+    assert model.w.value.item() == pytest.approx(-0.3 / (1 + 1e-5))
+
+
+ALONE = """
+import sys, ruda.distributed
+assert "mpi4py" not in sys.modules
+from tests.distributed.checks_collective import check_tensors
+from tests.distributed.checks_sharding import *
+collective = ruda.distributed.MpiCollective()
+assert (collective.rank, collective.size) == (0, 1)
+check_tensors(collective, None)
+check_sharding_changes_no_bit(collective, None)
+"""
+
+
+def test_without_mpiexec_there_is_one_rank():
+    job = launch(None, "-c", ALONE)
+    assert job.returncode == 0, job.stderr
+
+
+def test_the_launcher_of_another_mpi_is_noticed():
+    job = launch(None, "-c", ALONE, OMPI_COMM_WORLD_SIZE="4")
+    assert "4 processes were launched, but this one is alone" in job.stderr
+
+
+def test_the_example(tmp_path):
+    pytest.importorskip("sklearn", reason="the example's data comes with scikit-learn")
+    job = launch(2, "examples/distributed.py", "--sharded", "--epochs", 4, "--folder", tmp_path)
+    assert job.returncode == 0, job.stderr
+    (score,) = re.findall(r"accuracy (\S+) on 360 images", job.stdout)
+    assert float(score) > 0.9
