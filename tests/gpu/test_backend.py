@@ -108,12 +108,13 @@ def test_another_librarys_gpu_array_stays_off_the_host(gpu, make_gpu, counts):
     assert ours.backend == Autodiff(gpu) and ours.tolist() == [[1, 4], [2, 5], [3, 6]]
 
 
-def test_a_second_process_compiles_nothing(gpu, counts, monkeypatch):
+def test_a_second_process_compiles_nothing(gpu, make_gpu, counts, monkeypatch):
     (Tensor([1.0], gpu) + 1).numpy()
     monkeypatch.delattr(stand_in.cuda.compiler, "compile_using_nvrtc")
-    gpu._gpu = gpu_module.Gpu(stand_in.cupy, 0)  # with no kernel in memory
+    monkeypatch.setattr(gpu_module, "find_gpu", gpu_module.Gpu)  # one with no kernel in memory
+    fresh = make_gpu()
     counts.clear()
-    assert (Tensor([1.0], gpu) + 1).item() == 2 and counts["loads"] == 1
+    assert (Tensor([1.0], fresh) + 1).item() == 2 and counts["loads"] == 1
 
 
 def test_views_make_memory_shared(gpu):
