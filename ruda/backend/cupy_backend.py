@@ -111,8 +111,9 @@ class CupyBackend(Device):
         source = tensor.backend
         if not isinstance(source, CupyBackend):
             return super().receive(tensor, dtype)
-        if source._gpu is self._gpu:  # values never change, so they can share memory
-            return self.wrap(tensor._value).astype(dtype)
+        if source._gpu is self._gpu:  # a real copy: an optimizer writes to what it receives
+            shared = self.wrap(tensor._value)
+            return self._copy(shared) if dtype == tensor.dtype else shared.astype(dtype)
         array, copy = source.contiguous(tensor)._value, self.empty(tensor.shape, tensor.dtype)
         if size := array.size * array.dtype.itemsize:
             # This copy is ordered with the work of both devices, and the host does not wait.

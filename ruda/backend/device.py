@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -10,13 +11,11 @@ from typing import Any
 
 from ..kernel.graph import is_fusable
 from ..kernel.plan import Signature
-from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, random, tracing
+from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, tracing
 from ..tensor.dtypes import DTypeLike
 from ..tensor.tensor import make
 
 Run = Callable[[list[Any], Sequence[float]], list[Any]]
-# The array library has no such op, or would take a hundred passes over memory.
-_ALWAYS_PLANNED = {ops.ERF, random.SAMPLE, random.DROPOUT}
 
 
 class Device(Backend):
@@ -53,6 +52,10 @@ class Device(Backend):
     def compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
         """Run a primitive in the array library."""
 
+    @functools.cached_property
+    def _op_plan(self) -> Callable[..., Run]:
+        return _planner(self)
+
     def synchronize(self) -> None:
         """Wait until all work that was started on this device is done."""
 
@@ -64,33 +67,28 @@ class Device(Backend):
         return make(self, array, array.shape, array.dtype)
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
-        arrays = [value._value if type(value) is Tensor else value for value in inputs]
-        if op.kind != "view" or op is ops.RESHAPE:
-            if self._gains_from_plan(op, inputs, arrays):
-                return self._apply_planned(op, inputs, attrs)
-            if dispatch.needs_widening(op, inputs):
-                return dispatch.widened(self.apply, op, inputs, attrs)
-            if op.decompose and op not in self._primitives:
-                return tracing.untraced(op.decompose, inputs, attrs)
+        arrays, largest, may_be_half = [], 0, False
+        for value in inputs:
+            if type(value) is Tensor:
+                value = value._value
+                largest = value.size if value.size > largest else largest
+                may_be_half = may_be_half or value.itemsize == 2
+            arrays.append(value)
+        if largest >= self._planned_from.get(op, math.inf) and _has_kernel(op, inputs):
+            return self._apply_planned(op, inputs, attrs)
+        if may_be_half and dispatch.needs_widening(op, inputs):
+            return dispatch.widened(self.apply, op, inputs, attrs)
+        if op.decompose and op not in self._primitives:
+            return tracing.untraced(op.decompose, inputs, attrs)
         array = self.compute(op, *arrays, **attrs)
         return make(self, array, array.shape, array.dtype)
 
-    def _gains_from_plan(self, op: Op, inputs: Sequence[Any], arrays: list[Any]) -> bool:
-        if op in _ALWAYS_PLANNED:
-            return True
-        threshold = self._planned_from.get(op)
-        if threshold is not None:
-            for value, array in zip(inputs, arrays):
-                if value is not array and array.size >= threshold:
-                    if op is ops.RESHAPE:  # a plan only pays where the reshape has to copy
-                        return not array.flags.c_contiguous
-                    return op.kind != "elementwise" or is_fusable(op, inputs)
-        return False
-
     def _apply_planned(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         signature, arrays, floats = _split(inputs)
-        results = _op_plan(self, op, signature, *attrs.items())(arrays, floats)
-        return self.wrap(results[0]) if len(results) == 1 else tuple(map(self.wrap, results))
+        results = self._op_plan(op, signature, *attrs.items())(arrays, floats)
+        if len(results) == 1:
+            return make(self, results[0], results[0].shape, results[0].dtype)
+        return tuple(map(self.wrap, results))
 
     def fuse(self, function: Callable[..., Sequence[Tensor]]) -> Fused:
         return Fused(self, function)
@@ -136,10 +134,22 @@ def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[f
     return tuple(signature), arrays, floats
 
 
-@functools.lru_cache(maxsize=1024)
-def _op_plan(device: Device, op: Op, signature: Signature, *attrs: tuple[str, Any]) -> Run:
-    def function(*inputs: Any) -> Sequence[Tensor]:
-        result = dispatch.apply(op, *inputs, **dict(attrs))
-        return result if type(result) is tuple else (result,)
+def _has_kernel(op: Op, inputs: Sequence[Any]) -> bool:
+    if op is ops.RESHAPE:  # only where it has to copy
+        return not inputs[0]._value.flags.c_contiguous
+    return op.kind != "elementwise" or is_fusable(op, inputs)
 
-    return device.compile(function, signature)
+
+@functools.cache
+def _planner(device: Device) -> Callable[..., Run]:
+    """The plans of single ops, shared by all equal backends."""
+
+    @functools.lru_cache(maxsize=1024)
+    def plan(op: Op, signature: Signature, *attrs: tuple[str, Any]) -> Run:
+        def function(*inputs: Any) -> Sequence[Tensor]:
+            result = dispatch.apply(op, *inputs, **dict(attrs))
+            return result if type(result) is tuple else (result,)
+
+        return device.compile(function, signature)
+
+    return plan

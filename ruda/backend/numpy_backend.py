@@ -10,7 +10,7 @@ from ..kernel.cpu import buffers
 from ..kernel.cpu.runner import CpuGraph, Runner, SweepRunner
 from ..kernel.plan import Plan, Signature
 from ..kernel.sweep import trace_sweep
-from ..tensor import Op, Tensor, composites, ops
+from ..tensor import Op, Tensor, composites, ops, random
 from ..tensor.dtypes import DType
 from ..tensor.protocol import Array, Sweep
 from .device import Device, Run
@@ -21,10 +21,17 @@ def _thresholds() -> dict[Op, int]:
     # One plain pass is about as fast in NumPy until it is worth a second core.
     single = [op for op in ops.PRIMITIVES.values() if op.kind == "elementwise"]
     single += [ops.RESHAPE, ops.ASSEMBLE, ops.TAKE]
-    several = [*composites.COMPOSITES.values(), ops.SUM, ops.MAX, ops.MIN, ops.CONTRACT]
-    several += [ops.FOLD, ops.ADD_ROWS, ops.TANH]
-    several.remove(composites.CUMPROD)
-    return dict.fromkeys(single, 2**15) | dict.fromkeys(several, 2**10)
+    slow = [ops.SUM, ops.MAX, ops.MIN, ops.CONTRACT, ops.FOLD, ops.ADD_ROWS, ops.TANH]
+    several = [op for op in composites.COMPOSITES.values() if op is not composites.CUMPROD]
+    # NumPy has no such op, or would take a hundred passes over memory.
+    always = [ops.ERF, random.SAMPLE, random.DROPOUT]
+    sizes = ((single, 2**15), (slow, 2**10), (several, 2**8), (always, 0))
+    return {op: size for group, size in sizes for op in group}
+
+
+@np.errstate(all="ignore")  # inf and NaN are values, as on a GPU
+def _quietly(function: Callable[..., Any], arrays: Any, attrs: Any) -> Any:
+    return function(*arrays, **attrs)
 
 
 class NumpyBackend(Device):
@@ -33,9 +40,10 @@ class NumpyBackend(Device):
     _primitives = primitives(np) | {composites.CUMPROD: lambda x, axis: x.cumprod(axis)}
     _planned_from = _thresholds()
 
-    @np.errstate(all="ignore")  # inf and NaN are values, as on a GPU
     def compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
-        return np.asarray(self._primitives[op](*arrays, **attrs))
+        if op.kind == "view":
+            return self._primitives[op](*arrays, **attrs)
+        return np.asarray(_quietly(self._primitives[op], arrays, attrs))
 
     def compile(self, function: Callable[..., Any], signature: Signature) -> Run:
         return Runner(Plan(CpuGraph(self.float_dtype), function, signature), self.compute)

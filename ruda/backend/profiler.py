@@ -62,9 +62,9 @@ class Profile:
 def profile() -> Iterator[Profile]:
     """Time what this thread computes inside the block. Warm up first, or it times compilation.
 
-        with ruda.profile() as result:
-            model, loss = step(model, optim, lr, x, y)
-        print(result)
+    with ruda.profile() as result:
+        model, loss = step(model, optim, lr, x, y)
+    print(result)
     """
     result, apply, plan_for, sweep = Profile(), Device.apply, Fused.plan_for, Device.run_sweep
 
@@ -87,7 +87,10 @@ def profile() -> Iterator[Profile]:
         return result._time("optimizer kernel", self, sweep, self, *args)
 
     # Swapping methods costs nothing while no profile is open.
-    swaps: list[Any] = [(Device, "apply", apply, timed_apply), (Device, "run_sweep", sweep, timed_sweep)]
+    swaps: list[Any] = [
+        (Device, "apply", apply, timed_apply),
+        (Device, "run_sweep", sweep, timed_sweep),
+    ]
     swaps.append((Fused, "plan_for", plan_for, timed_plan))
     for owner, name, _, timed in swaps:
         setattr(owner, name, timed)

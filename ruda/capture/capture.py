@@ -18,7 +18,7 @@ from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
 from .script import Name
 from .trace import Scalar, Symbols, Trace
-from .trees import map_leaves, put_together, take_apart
+from .trees import leaves_of, map_leaves, put_together, take_apart
 
 
 class Capture:
@@ -32,11 +32,12 @@ class Capture:
         # Stand-ins for which a replay has the real object at hand, by their `id`.
         self._known: dict[int, tuple[Any, Name]] = {}
         self._states: list[tuple[RunningState, Name]] = []
+        self._gradients: list[tuple[GradientsParams, Name]] = []
         self._twins: dict[int, Any] = {}
 
     def close(self) -> None:
         self.symbols.close()
-        self._known, self._states, self._twins = {}, [], {}
+        self._known, self._states, self._gradients, self._twins = {}, [], [], {}
 
     # What the rest of ruda asks of a trace
 
@@ -68,7 +69,7 @@ class Capture:
 
     def call(self, function: Callable[..., Any], predict: Callable[..., Any], *given: Any) -> Any:
         args, kwargs = given
-        if _holds_module((args, kwargs)):
+        if any(isinstance(value, Module) for value in leaves_of((args, kwargs))):
             self.write_states()
         words = [
             self.script.assign(x) if "(" in x else x
@@ -129,7 +130,8 @@ class Capture:
             real = {
                 id: self._tensor(x, f"{name}._tensors[{script.constant(id)}]") for id, x in items
             }
-            return GradientsParams._of(real)
+            self._gradients.append((twin_grads := GradientsParams._of(real), name))
+            return twin_grads
         if isinstance(value, Module):
             layout, leaves = flatten(value)
             real_leaves = script.assign(f"{script.constant(flatten)}({name})[1]")
@@ -174,6 +176,15 @@ class Capture:
                 (value,) = self._closed([state._pending])
                 self.script.assign(f"setattr({real}, '_pending', {value})", is_pure=False)
                 state._base, state._pending = state._pending, None
+
+    def write_gradients(self) -> None:
+        """Leave gradients that were passed in as the function left them, which may be consumed."""
+        for grads, real in self._gradients:
+            if isinstance(grads._by_id, Exception):
+                self.script.assign(f"{real}._consume()", is_pure=False)
+            else:
+                (value,) = self._closed([grads])
+                self.script.assign(f"setattr({real}, '_by_id', {value}._by_id)", is_pure=False)
 
     def _closed(self, values: list[Any]) -> list[str]:
         expressions = [self.expression(value) for value in values]
@@ -224,11 +235,6 @@ def _real(backend: Backend) -> Backend:
     if isinstance(backend, Trace):
         return backend.device
     return _real(backend.inner).with_autodiff() if backend.is_autodiff else backend
-
-
-def _holds_module(value: Any) -> bool:
-    parts = take_apart(value)
-    return any(map(_holds_module, parts[1])) if parts else isinstance(value, Module)
 
 
 def _running_state(id: Any, base: Tensor, pending: Tensor | None) -> RunningState:

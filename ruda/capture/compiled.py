@@ -22,6 +22,7 @@ from .script import Script
 from .signature import describe, difference, sharing
 from .surroundings import Surroundings
 from .trace import ESCAPED
+from .trees import leaves_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -71,13 +72,11 @@ class Compiled(Generic[Arguments, Result]):
         for replay in replays:
             if replay.key == key and not replay.surroundings.changed():
                 if self._check:
-                    checking.check_same_trace(
-                        replay.script, self._trace(key, inputs, args, kwargs).script
-                    )
+                    checking.check_same_trace(replay.script, self._trace(key, args, kwargs).script)
                 break
         else:
             self._count_trace(key, args, kwargs)
-            replay = self._trace(key, inputs, args, kwargs)
+            replay = self._trace(key, args, kwargs)
             self.traces += 1
         if not replays or replay is not replays[0]:
             self._replays = [replay, *(x for x in replays if x is not replay)][:MOST_PLANS]
@@ -97,9 +96,10 @@ class Compiled(Generic[Arguments, Result]):
             [*(textwrap.shorten(x, 100) if len(x) > 100 else x for x in lines), "", *plans]
         )
 
-    def _trace(self, key: Any, inputs: list[Any], args: Any, kwargs: Any) -> _Replay:
-        surroundings = Surroundings(self._function, [x for x in inputs if isinstance(x, Module)])
-        capture = Capture(_first_backend([*inputs, *args, *surroundings.values()]))
+    def _trace(self, key: Any, args: Any, kwargs: Any) -> _Replay:
+        arguments = list(leaves_of((args, kwargs)))
+        surroundings = Surroundings(self._function, arguments)
+        capture = Capture(_first_backend([*arguments, *surroundings.values()]))
         tracing.current.capture = capture
         try:
             result = self._traced_result(capture, args, kwargs)
@@ -118,6 +118,7 @@ class Compiled(Generic[Arguments, Result]):
         args, kwargs = capture.argument((args, kwargs))
         result = self._function(*args, **kwargs)
         capture.write_states()
+        capture.write_gradients()
         return capture.expression(result)
 
     def _count_trace(self, key: Any, args: Any, kwargs: Any) -> None:

@@ -36,17 +36,19 @@ class Watch(NamedTuple):
 
 class Surroundings:
     """Follows names and their attributes through the function, the user's functions that it
-    calls, and the methods and plain fields of the modules that it is given."""
+    calls or is given, and the methods and plain fields of the modules that it is given."""
 
-    def __init__(self, function: Any, modules: list[Module]) -> None:
+    def __init__(self, function: Any, arguments: list[Any]) -> None:
         self._watches: dict[Any, Watch] = {}
         self._seen: set[Any] = set()
-        self._follow(function)
-        for module in modules:
+        for value in (function, *arguments):
+            self._follow(value)
+        for module in (value for value in arguments if isinstance(value, Module)):
             for path, branch in flatten(module)[0].root.walk():
                 if isinstance(branch, Branch) and branch.is_module:
                     self._follow_layer(path, branch)
-        self._generators = [(x, _position(x)) for x in map(_generator_of, self.values()) if x]
+        generators = filter(None, map(_generator_of, [*self.values(), *arguments]))
+        self._generators = [(generator, _position(generator)) for generator in generators]
 
     def values(self) -> list[Any]:
         return [watch.read() for watch in self._watches.values()]
@@ -209,9 +211,8 @@ def _generator_of(value: Any) -> Any:
 
 
 def _position(generator: Any) -> str:
-    if isinstance(generator, random.Random):
-        return repr(generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
     return repr(
-        (getattr(generator, "bit_generator", None) and generator.bit_generator.state)
-        or generator.get_state()
+        generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
     )

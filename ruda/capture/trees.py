@@ -1,7 +1,7 @@
 """The containers that a compiled function may take and return."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..module import Module
@@ -56,3 +56,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if parts is None:
         return function(value)
     return put_together(parts[0], [map_leaves(function, child) for child in parts[1]])
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    parts = take_apart(value)
+    if parts is None:
+        yield value
+    for child in parts[1] if parts else ():
+        yield from leaves_of(child)

@@ -133,3 +133,11 @@ def test_results_do_not_depend_on_the_number_of_threads():
     finally:
         ruda.set_num_threads(before)
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("m", "k", "n"), [(7, 129, 130), (149, 300, 257), (293, 1601, 131)])
+def test_products_with_a_transposed_left_operand(device, dtype, m, k, n):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-3, 4, (k, m)), rng.integers(-3, 4, (k, n))
+    assert_close(Tensor(a, device, dtype).T @ Tensor(b, device, dtype), (a.T @ b).astype(dtype), 0)

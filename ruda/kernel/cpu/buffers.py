@@ -1,7 +1,9 @@
 """Large arrays reuse freed memory. Fresh memory costs a page fault for every 4 KiB."""
 
+import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,22 @@ _leases: dict[int, tuple[Any, memoryview]] = {}  # by the id of the weak referen
 _peak = 0
 
 
-def empty(shape: Shape, dtype: DType) -> Array:
+@functools.lru_cache(maxsize=4096)
+def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
+    """A function that returns a new array with any contents."""
     count = math.prod(shape)
     size = count * dtype.itemsize
     if not SMALLEST <= size <= LARGEST:
-        return np.empty(shape, dtype)
+        return functools.partial(np.empty, shape, dtype)
     grain = 1 << (size.bit_length() - 4)  # eight sizes for each power of two
-    size = -(-size // grain) * grain
+    return functools.partial(_lease, -(-size // grain) * grain, count, shape, dtype)
+
+
+def empty(shape: Shape, dtype: DType) -> Array:
+    return allocator(shape, dtype)()
+
+
+def _lease(size: int, count: int, shape: Shape, dtype: DType) -> Array:
     try:
         memory = _free[size].pop()
     except LookupError:

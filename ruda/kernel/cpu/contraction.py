@@ -12,7 +12,7 @@ from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
 from .. import strides as layout
 from ..graph import Graph, Node
-from .machine import DEPTH, TILE_ROWS, tile_columns
+from .machine import DEPTH, PACKED_ROWS, TILE_ROWS, packed_tile, tile_columns
 from .program import Native, import_kernel
 
 TASK_WORK = 2**19  # multiply-adds below which sharing a task costs more than it saves
@@ -62,25 +62,31 @@ def lower(graph: Graph, inputs: Sequence[Node], labels: tuple[str, str, str], sh
             table = np.add.outer(table, np.arange(length) * step * x.dtype.itemsize).ravel()
         return np.concatenate([table, table[-1:].repeat(extra)])
 
-    width, batches = tile_columns(a.dtype.itemsize), math.prod(sizes(batch))
-    m_cuts, n_cuts, k_cuts = _cuts(batches, m, n, k, width)
+    unit, batches = a.dtype.itemsize, math.prod(sizes(batch))
+    width, a_rows = tile_columns(unit), offsets(a, a_labels, rows, TILE_ROWS)
+    tiles_are_adjacent = ((np.diff(a_rows[:m]) == unit) | (np.arange(1, m) % TILE_ROWS == 0)).all()
+    packs_a = m > 1 and tiles_are_adjacent and n >= 4 * width and k > DEPTH // 2
+    m_cuts, n_cuts, k_cuts = _cuts(batches, m, n, k, width, packs_a)
     operands = [(result, out), (a, a_labels), (b, b_labels), (bias or a, out if bias else "")]
     starts = np.stack([offsets(x, x_labels, batch) for x, x_labels in operands], axis=1)
     blocks = np.array([(*ms, *ns, *ks) for ks in k_cuts for ms in m_cuts for ns in n_cuts])
     jobs = np.hstack([starts.repeat(len(blocks), axis=0), np.tile(blocks, (batches, 1))])
     # Each cut of the depth has a partial result of its own.
     jobs[:, 0] += jobs[:, 8] // k_cuts[0][1] * result.size * a.dtype.itemsize
+    tile, row = np.divmod(np.arange(PACKED_ROWS * packs_a), TILE_ROWS)
     tables = [
         jobs.ravel(),
-        offsets(a, a_labels, rows, TILE_ROWS),
-        offsets(result, out, rows, TILE_ROWS),
+        a_rows,
         offsets(a, a_labels, depth),
+        offsets(result, out, rows, TILE_ROWS),
         offsets(b, b_labels, depth),
         offsets(b, b_labels, columns, width),
+        (tile * packed_tile() + row) * unit,
+        np.arange(DEPTH * packs_a) * TILE_ROWS * unit,
     ]
-    block = _even(k_cuts[0][1], DEPTH, 16)
-    places = itertools.accumulate((len(table) * 8 for table in tables[:-1]), initial=17 * 8)
-    words = np.concatenate([[bias is not None, is_transposed, block, *places], *tables])
+    options = [bias is not None, packs_a, is_transposed, _even(k_cuts[0][1], DEPTH, 16)]
+    places = itertools.accumulate((len(table) * 8 for table in tables[:-1]), initial=20 * 8)
+    words = np.concatenate([[*options, *places], *tables])
     source = import_kernel("contraction", f"contraction({a.dtype.name!r})")
     result.inputs = (a, b, bias or a)
     result.attrs = {"native": Native(source, words, len(jobs), batches * m * n * k > TASK_WORK)}
@@ -98,15 +104,15 @@ def _even(length: int, most: int, multiple: int) -> int:
     return -(-length // (-(-length // most) * multiple)) * multiple
 
 
-def _cuts(batches: int, m: int, n: int, k: int, width: int) -> list[list[Any]]:
+def _cuts(batches: int, m: int, n: int, k: int, width: int, packs_a: bool) -> list[list[Any]]:
     """The (start, end) blocks of the rows, the columns and the depth."""
     wanted = -(-min(WANTED_TASKS, max(batches * m * n * k // TASK_WORK, 1)) // batches)
-    m_block = _even(m, BLOCK_ROWS, TILE_ROWS)
+    m_block = _even(m, PACKED_ROWS if packs_a else BLOCK_ROWS, TILE_ROWS)
     wanted = -(-wanted // -(-m // m_block))
-    # Cutting the columns is free, while every cut of the rows packs B once more.
-    n_block = _even(n, min(max(n // wanted, width), 512), width)
+    # Every cut of the rows packs B once more, and every cut of the columns A, if that is packed.
+    n_block = _even(n, min(max(n // wanted, 12 * width if packs_a else width), 512), width)
     wanted //= -(-n // n_block)
-    k_block = _even(k, max(k // wanted, DEPTH), 16) if wanted > 1 and k >= 4 * DEPTH else k
+    k_block = _even(k, max(k // wanted, DEPTH), 16) if wanted > 1 and k >= 6 * DEPTH else k
     if wanted > 1 and k_block == k:
         m_block = _even(m, max(m_block // wanted, 10 * TILE_ROWS), TILE_ROWS)
     return [

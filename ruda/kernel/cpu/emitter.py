@@ -34,6 +34,7 @@ class _Source(Source):
         super().__init__(kernel)
         self.inner = len(kernel.reduced) - 1
         self.reduced = {axis for axis, reduced in enumerate(kernel.reduced) if reduced}
+        self.parked: tuple[int, str] | None = None  # an instruction, and how to load it again
         self.lines.append("def kernel(args, arrays, task):")
 
     def read(self, name: str, reader: str = "word(args, {})", count: int = 1) -> None:
@@ -105,6 +106,24 @@ class _Source(Source):
                 self.one_pass(stage, [s for s in in_passes if self.stages[s[0]] == stage])
             self.store([store for store in stores if store not in in_passes])
 
+    def park(self, stage: int, computed: set[int]) -> None:
+        """Keep a value that a later pass needs in an output that only the last pass writes."""
+        instructions, operands, last = (
+            self.kernel.instructions,
+            self.kernel.operands,
+            max(self.stages),
+        )
+        later = [x for x, needs in zip(instructions, self.stages) if needs > stage]
+        wanted = {arg for x in later if x.op not in REDUCTIONS for arg in x.args} & computed
+        for at in sorted((at for at in wanted if instructions[at].args), reverse=True):
+            for value, operand in self.kernel.stores:
+                dtype, moves, _ = operands[operand]
+                is_whole = moves[-1] == ADJACENT and all(moves[axis] for axis in self.reduced)
+                if is_whole and self.stages[value] == last and dtype == instructions[at].dtype:
+                    self.store([(at, operand)])
+                    self.parked = at, f"load_{dtype}({self.address(operand)}, stop - j)"
+                    return
+
     def one_pass(self, stage: int, stores: list[tuple[int, int]]) -> None:
         sums = self.reductions(stage)
         if not sums and not stores:
@@ -114,8 +133,12 @@ class _Source(Source):
         with contextlib.ExitStack() as loops:
             for axis in sorted(self.reduced):
                 loops.enter_context(self.loop(axis))
+            before = set(self.known)
+            if self.parked is not None:
+                self.define(self.parked[0], self.parked[1])
             self.compute([x.args[0] for x in sums.values()])
             self.store(stores)
+            self.park(stage, self.known - before)
             for at, x in sums.items():
                 term = f"cast_{accumulator_dtype(x)}(v{x.args[0]})"
                 term = f"keep({term}, stop - j, none{at})" if self.inner in self.reduced else term

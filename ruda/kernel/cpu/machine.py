@@ -6,7 +6,8 @@ import threading
 from typing import Any
 
 TILE_ROWS = 6  # with two vectors a row, a tile's sums take 12 of the 16 AVX2 registers
-DEPTH = 384  # steps of a contraction whose packed operand stays in the first-level cache
+PACKED_ROWS = 24 * TILE_ROWS  # of the other operand, where that is packed too
+DEPTH = 256  # steps of a contraction whose packed operand stays in the first-level cache
 
 lock = threading.RLock()
 
@@ -38,6 +39,11 @@ def lanes() -> int:
 
 def tile_columns(itemsize: int) -> int:
     return lanes() * 8 // itemsize
+
+
+def packed_tile() -> int:
+    """The elements of one packed tile of rows, with room for a last store of a whole vector."""
+    return DEPTH * TILE_ROWS + 16
 
 
 def target_machine() -> Any:

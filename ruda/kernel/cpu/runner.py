@@ -18,7 +18,8 @@ from ..fusion import Launch
 from ..graph import Graph, Node
 from ..plan import Plan
 from ..source import constant_words
-from . import buffers, contraction, emitter
+from . import contraction, emitter
+from .buffers import allocator
 from .program import Native, Program, import_kernel
 
 _BYTE, _NO_ARRAY = np.dtype("uint8"), np.zeros(0)
@@ -58,6 +59,9 @@ class Runner:
         self._constants = [node.attrs["array"] for node in plan.constants]
         self._results = [(_buffer_shape(node, plan), node.dtype) for node in plan.results]
         self._outputs = [self._output(node) for node in plan.outputs]
+        self._are_outputs_plain = self._outputs == [(at, None) for at in range(len(self._results))]
+        wanted = [*self._results, ((plan.arena_bytes,), _BYTE)]
+        self._allocators = [allocator(shape, dtype) for shape, dtype in wanted]
         self._checks: list[dict[str, Any]] = []
         self.launches = [self._native(step) or step for step in plan.steps]
         self.stages: list[Callable[[tuple[Array, ...]], None]] = []
@@ -70,19 +74,18 @@ class Runner:
         return Program([launch]) if is_native else functools.partial(self._run_in_numpy, launch)
 
     def __call__(self, inputs: list[Array], floats: Sequence[float]) -> list[Array]:
-        results = [buffers.empty(shape, dtype) for shape, dtype in self._results]
-        arena = (
-            buffers.empty((self.plan.arena_bytes,), _BYTE) if self.plan.arena_bytes else _NO_ARRAY
-        )
+        buffers = [allocate() for allocate in self._allocators]  # the results, then the arena
         status = np.zeros(2, INT64) if self._checks else _NO_ARRAY
         numbers = np.array(floats, FLOAT64) if floats else _NO_ARRAY
-        arrays = (*inputs, numbers, *self._constants, *results, arena, status)
+        arrays = (*inputs, numbers, *self._constants, *buffers, status)
         for stage in self.stages:
             stage(arrays)
         if self._checks and status[0]:
             raise ops.index_error(status[1], **self._checks[status[0] - 1])
+        if self._are_outputs_plain:
+            return buffers[:-1]
         return [
-            results[at] if view is None else results[at].reshape(view[0]).transpose(view[1])
+            buffers[at] if view is None else buffers[at].reshape(view[0]).transpose(view[1])
             for at, view in self._outputs
         ]
 

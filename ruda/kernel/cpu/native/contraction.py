@@ -11,10 +11,10 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from ..machine import DEPTH, TILE_ROWS, tile_columns
+from ..machine import DEPTH, PACKED_ROWS, TILE_ROWS, packed_tile, tile_columns
 from . import memory
 from .intrinsics import native, operand, word
-from .vectors import I64, LANES, Vector, vector_type
+from .vectors import ELEMENTS, I64, LANES, Vector, vector_type
 
 
 def _at(builder: Any, address: Any, index: Any, step: int) -> Any:
@@ -52,7 +52,8 @@ def _tile(dtype: str, height: int) -> Any:
                 for j in range(width):
                     total = factor.fma(b[j], factor.like(builder.load(sums[i, j])))
                     builder.store(total.value, sums[i, j])
-        for (i, j), total in sums.items():
+        # Rows past the end of C stand for its last row, so that one is stored after them.
+        for (i, j), total in reversed(sums.items()):
             memory.store(Vector(builder, builder.load(total), dtype), *places(i, j))
 
     return native(arity=9)(emit)
@@ -106,39 +107,63 @@ def _packers(dtype: str) -> tuple[Any, Any, Any]:
     return new_panel, pack_row, pack_square
 
 
+def _row_packer(dtype: str) -> tuple[Any, Any]:
+    """Where A's rows are adjacent in memory, as in a weight's gradient, each step of a tile would
+    touch another cache line. So a block of A is first copied, tile by tile."""
+
+    @native(types.int64)
+    def new_block(builder: Any, unused: Any) -> Any:
+        with builder.goto_entry_block():
+            block = builder.alloca(ELEMENTS[dtype], packed_tile() * PACKED_ROWS // TILE_ROWS)
+        return builder.ptrtoint(block, I64)
+
+    @native()
+    def pack_step(builder: Any, target: Any, source: Any, count: Any) -> None:
+        memory.store(memory.load(builder, dtype, source, count), target)
+
+    return new_block, pack_step
+
+
 def contraction(dtype: str) -> Callable[[int, int, int], None]:
     itemsize = np.dtype(dtype).itemsize
-    width = tile_columns(itemsize)
+    width, tile_bytes = tile_columns(itemsize), packed_tile() * itemsize
     row_bytes = width * itemsize
     full_tile, short_tile, shortest_tile = (_tile(dtype, height) for height in (TILE_ROWS, 4, 2))
     new_panel, pack_row, pack_square = _packers(dtype)
+    new_block, pack_step = _row_packer(dtype)
 
     def kernel(args: int, arrays: int, task: int) -> None:
-        # `cpu.contraction` lays out the words of `args`: operands, sizes, then where each table is.
-        job = args + word(args, 11) + task * 80
+        # `cpu.contraction` lays out the words of `args`: operands, options, then table offsets.
+        has_bias, packs_a, b_is_transposed = word(args, 8), word(args, 9), word(args, 10)
+        block, job = word(args, 11), args + word(args, 12) + task * 80
+        a_rows, a_steps, c_rows = (
+            args + word(args, 13),
+            args + word(args, 14),
+            args + word(args, 15),
+        )
+        b_steps, b_columns = args + word(args, 16), args + word(args, 17)
+        packed_rows, packed_steps = args + word(args, 18), args + word(args, 19)
         c, a = operand(args, 0, arrays) + word(job, 0), operand(args, 2, arrays) + word(job, 1)
         b, bias = operand(args, 4, arrays) + word(job, 2), operand(args, 6, arrays) + word(job, 3)
         m_first, m_end, n_first, n_end = word(job, 4), word(job, 5), word(job, 6), word(job, 7)
         k_first, k_end = word(job, 8), word(job, 9)
-        has_bias, b_is_transposed, block = word(args, 8), word(args, 9), word(args, 10)
-        a_rows, c_rows = args + word(args, 12), args + word(args, 13)
-        a_steps, b_steps, b_columns = (
-            args + word(args, 14),
-            args + word(args, 15),
-            args + word(args, 16),
-        )
-        panel = new_panel(0)
+        panel, packed = new_panel(0), new_block(0)
         for k in range(k_first, k_end, block):
-            depth, steps = min(block, k_end - k), a_steps + k * 8
+            depth, left, all_rows, steps = min(block, k_end - k), a, a_rows, a_steps + k * 8
+            if packs_a:
+                for at in range(depth):
+                    target, source = packed + at * TILE_ROWS * itemsize, a + word(steps, at)
+                    for m in range(m_first, m_end, TILE_ROWS):
+                        pack_step(target, source + word(a_rows, m), min(m_end - m, TILE_ROWS))
+                        target += tile_bytes
+                left, all_rows, steps = packed, packed_rows - m_first * 8, packed_steps
             for n in range(n_first, n_end, width):
                 columns = n_end - n
                 if b_is_transposed:
                     for j in range(0, width, LANES):
                         for at in range(0, depth, LANES):
-                            target, source = (
-                                panel + at * row_bytes + j * itemsize,
-                                b + (k + at) * itemsize,
-                            )
+                            target = panel + at * row_bytes + j * itemsize
+                            source = b + (k + at) * itemsize
                             pack_square(target, source, b_columns + (n + j) * 8, depth - at)
                 else:
                     for at in range(depth):
@@ -147,12 +172,12 @@ def contraction(dtype: str) -> Callable[[int, int, int], None]:
                 start = bias + n * itemsize if has_bias and k == 0 else panel + DEPTH * row_bytes
                 start = start if k == k_first else 0
                 for m in range(m_first, m_end, TILE_ROWS):
-                    rows, target, targets = a_rows + m * 8, c + n * itemsize, c_rows + m * 8
+                    rows, out, outs = all_rows + m * 8, c + n * itemsize, c_rows + m * 8
                     if m_end - m > 4:
-                        full_tile(a, rows, steps, depth, panel, target, targets, columns, start)
+                        full_tile(left, rows, steps, depth, panel, out, outs, columns, start)
                     elif m_end - m > 2:
-                        short_tile(a, rows, steps, depth, panel, target, targets, columns, start)
+                        short_tile(left, rows, steps, depth, panel, out, outs, columns, start)
                     else:
-                        shortest_tile(a, rows, steps, depth, panel, target, targets, columns, start)
+                        shortest_tile(left, rows, steps, depth, panel, out, outs, columns, start)
 
     return kernel
