@@ -22,10 +22,12 @@ from .clipping import GradientClipping
 from .gradients import GradAdaptor, GradientsParams, MultiGradientsParams, misfit, strangers
 from .groups import ParamGroup, Treatment, assign
 from .records import OptimizerRecord
+from .replicas import Replicas, replicas_of
 from .report import NonFiniteError, StepReport
 from .scaling import LossScaler
 from .schedules import LrScheduler, rate_of
 from .settings import check_value
+from .sharding import ShardedStore, sharded_store
 from .slots import Slot
 from .store import Store
 
@@ -41,6 +43,8 @@ class OptimizerAdaptor(Optimizer):
     `groups` give some parameters other settings. `non_finite` is "skip" or "raise" to guard
     against NaN and infinite gradients; a `loss_scaler` implies "skip". An `average` is updated on
     each step that is applied. `report_norm` measures the gradient norm even if nothing needs it.
+    `sharded` gives each rank of a replicated module only its share of the state (ZeRO stage 1);
+    every rank must then call `to_record`, which returns the whole.
     """
 
     def __init__(
@@ -53,6 +57,7 @@ class OptimizerAdaptor(Optimizer):
         loss_scaler: LossScaler | None = None,
         average: ExponentialMovingAverage[Any] | None = None,
         report_norm: bool = False,
+        sharded: bool = False,
     ) -> None:
         check_value(
             "init", "non_finite", non_finite, (None, "skip") + ("raise",) * (not loss_scaler)
@@ -64,7 +69,7 @@ class OptimizerAdaptor(Optimizer):
                 raise TypeError(f"init: expected a {kind.__name__}, got {value!r}")
         self._optim, self._scaler, self._average = optim, loss_scaler, average
         self._guard, self._reports_norm = "skip" if loss_scaler else non_finite, report_norm
-        self._store = Store()
+        self._store, self._is_sharded = Store(), sharded
         self._last_step: StepReport | None = None
         self._members: dict[str, int] = {}  # the group of each path, for the record
         self.with_grad_clipping(grad_clipping)
@@ -112,7 +117,10 @@ class OptimizerAdaptor(Optimizer):
 
     def _step(self, lr: Any, module: M, grads: Any) -> M:
         rate, (layout, leaves), source = rate_of(lr), flatten(module), GradAdaptor(grads)
-        batches, new_slots = self._gather(module, source._summed(module))
+        summed, replicas = source._summed(module), replicas_of(layout, leaves)
+        if replicas or self._is_sharded:
+            summed = self._across_ranks(replicas, summed, source, rate)
+        batches, new_slots = self._gather(module, summed)
         unscale = 1 / self._scaler.loss_scale if self._scaler else 1.0
         norm = self._measure(batches, unscale) if self._needs_norms and batches else None
         is_skipped = bool(self._guard) and norm is not None and not math.isfinite(norm)
@@ -120,7 +128,12 @@ class OptimizerAdaptor(Optimizer):
             raise NonFiniteError(f"step: non-finite gradients in {_non_finite(batches)}")
         if self._average:
             self._average._check_module(module)
-        prepared = [] if is_skipped else [batch.prepare(rate, unscale) for batch in batches]
+        if is_skipped:
+            prepared = []
+        elif type(self._store) is ShardedStore:
+            prepared = [self._store.prepare(batch, leaves, rate, unscale) for batch in batches]
+        else:
+            prepared = [batch.prepare(rate, unscale) for batch in batches]
 
         # All is checked. From here on nothing fails.
         source._consume()
@@ -134,6 +147,8 @@ class OptimizerAdaptor(Optimizer):
             state = leaves[at]  # a skipped step also forgets what its batch did to the statistics
             updated[at] = RunningState._of(state._id, state._base if is_skipped else state._value)
             state._pending = None
+        if replicas:
+            replicas.share_states(updated)
         result: M = layout.build(updated)
         self._last_step = StepReport(is_skipped, rate, norm)
         if self._scaler:
@@ -146,10 +161,29 @@ class OptimizerAdaptor(Optimizer):
                 self._average.update(result)
         return result
 
+    def _across_ranks(
+        self,
+        replicas: Replicas | None,
+        grads: dict[ParamId, Tensor],
+        source: GradAdaptor,
+        rate: float,
+    ) -> dict[ParamId, Tensor]:
+        """The mean gradients, which are the same bits on every rank. So is all that follows."""
+        if self._is_sharded:
+            self._store = sharded_store(self._store, replicas.collective if replicas else None)
+        if replicas is None:
+            return grads
+        if self._is_sharded or self._needs_norms:
+            replicas.check_whole()
+        scale = self._scaler and self._scaler.loss_scale
+        settings = {"the rate": rate, "the loss scale": scale, "sharded": self._is_sharded}
+        return replicas.mean(grads, source._parts, settings)
+
     def _treatments_of(self, layout: Layout, leaves: Sequence[Any]) -> list[Treatment]:
         if self._assigned[0] is not layout:
             numbers = assign(self._groups, layout, leaves, self._members)
             self._assigned = layout, [self._treatments[number] for number in numbers]
+            self._store.follow(layout, leaves)
             paths = map(layout.path, layout.params)
             self._members = {p: n for p, n in zip(paths, numbers) if n < len(self._groups)}
         return self._assigned[1]
