@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from .harness import Worker, alternate, machine, milliseconds, peak_megabytes, print_table, serve
-from .workloads.specs import MAIN, OTHERS, SPECS, TENFOLD
+from .workloads.specs import LARGE, MAIN, OTHERS, SPECS, TENFOLD
 
 CONTENDERS = {
     "ruda eager": ("ruda", False),
@@ -26,7 +26,7 @@ CONTENDERS = {
     "torch.compile": ("torch", True),
     "jax.jit": ("jax", True),
 }
-SETS = {"main": MAIN, "others": OTHERS, "tenfold": TENFOLD}
+SETS = {"main": MAIN, "others": OTHERS, "tenfold": TENFOLD, "large": LARGE}
 
 
 def work(contender: str, workload: str, weights_file: str, device: str) -> None:

@@ -68,4 +68,9 @@ OTHERS = {
     "gpt-odd": Spec("gpt", 15, (4, 135, 5, 251, 61)),
 }
 TENFOLD = {f"{name}-x10": replace(spec, batch=spec.batch * 10) for name, spec in MAIN.items()}
-SPECS = MAIN | OTHERS | TENFOLD
+LARGE = {  # enough to fill a GPU
+    "mlp-large": Spec("mlp", 8192, (4096, 4096, 4096, 1000)),
+    "cnn-large": Spec("cnn", 512, (64, 64, 128, 512, 100)),
+    "gpt-large": Spec("gpt", 32, (12, 768, 12, 8192, 512)),
+}
+SPECS = MAIN | OTHERS | TENFOLD | LARGE

@@ -37,7 +37,8 @@ class ArrayLoader:
         """Read and verify the values of the arrays allocated so far."""
         pending, self._pending, self._pending_bytes = self._pending, [], 0
         # The first touch of fresh memory costs more than the read, so threads go ahead to pay it.
-        pool = ThreadPoolExecutor(2)
+        # Another follows with the checksums.
+        pool, checker, checks = ThreadPoolExecutor(2), ThreadPoolExecutor(1), []
         try:
             touches = [
                 pool.submit(_touch, array) if array.nbytes >= _WORTH_A_THREAD else None
@@ -46,11 +47,18 @@ class ArrayLoader:
             for array, touch in zip(pending, touches):
                 if touch is not None:
                     touch.result()
-                self._reader.fill(arrays.byte_view(array))
-                if sys.byteorder == "big":
-                    array.byteswap(inplace=True)
+                for check in self._reader.fill(arrays.byte_view(array)):
+                    if touch is None:
+                        check()
+                    else:
+                        checks.append(checker.submit(check))
+            for outcome in checks:
+                outcome.result()
         finally:
             pool.shutdown(cancel_futures=True)
+            checker.shutdown(cancel_futures=True)
+        for array in pending if sys.byteorder == "big" else ():
+            array.byteswap(inplace=True)
 
 
 def _touch(array: Array) -> None:

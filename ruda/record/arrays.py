@@ -36,7 +36,7 @@ def dtype_named(name: object) -> np.dtype[Any]:
     try:
         import ml_dtypes
     except ImportError as error:
-        raise RecorderError("bfloat16 needs ml_dtypes: pip install 'ruda[bfloat16]'") from error
+        raise RecorderError("bfloat16 needs ml_dtypes: pip install ml_dtypes") from error
     bfloat16: type[np.generic] = ml_dtypes.bfloat16
     return np.dtype(bfloat16)
 

@@ -1,11 +1,11 @@
 """Burn's tensors and parameter ids."""
 
 import base64
+import hashlib
 import re
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_digest
 
 from ruda.record import arrays
 from ruda.record.arrays import Array, StoredArray
@@ -32,7 +32,7 @@ def read_id(text: Any) -> str:
         return str(text)
     if re.fullmatch("[0-9a-v]{10}", text):
         return f"{text}000"
-    return print_id(xxh3_64_digest(text.encode(errors="surrogatepass")))
+    return print_id(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8])
 
 
 def write_tensor(stored: StoredArray) -> dict[str, Any]:

@@ -7,17 +7,16 @@ or that come from another save, fail too.
 
 import io
 import struct
-
-from xxhash import xxh3_64_intdigest
+import zlib
+from collections.abc import Callable, Iterator
 
 from ruda.record.errors import RESTORE, RecorderError
 
 MAGIC = b"\xabruda.record"
 MAX_CHUNK = 2**32 - 1
 
-_BIN32, _UINT32, _UINT64 = 0xC6, 0xCE, 0xCF
+_BIN32, _UINT32 = 0xC6, 0xCE
 _WORD = struct.Struct(">BI")
-_CHECKSUM = struct.Struct(">BQ")
 
 
 def bin_header(length: int) -> bytes:
@@ -39,9 +38,9 @@ class FrameWriter:
         self._write_checked(payload)
 
     def _write_checked(self, payload: bytes | memoryview) -> None:
-        self._checksum = xxh3_64_intdigest(payload, self._checksum)
+        self._checksum = zlib.crc32(payload, self._checksum)
         self._file.write(payload)
-        self._file.write(_CHECKSUM.pack(_UINT64, self._checksum))
+        self._file.write(_WORD.pack(_UINT32, self._checksum))
 
 
 class FrameReader:
@@ -55,7 +54,7 @@ class FrameReader:
         if not MAGIC.startswith(file.read(len(MAGIC))):
             raise RecorderError(f"it is not a ruda record, or its start is damaged; {RESTORE}")
         word = self._read(_WORD.size)
-        self._verify(MAGIC + word)
+        self._check_for(MAGIC + word)()
         self.version: int = _WORD.unpack(word)[1]
 
     def require(self, size: int) -> None:
@@ -69,16 +68,16 @@ class FrameReader:
     def read(self) -> bytes:
         """The next chunk."""
         payload = self._read(self._length(MAX_CHUNK))
-        self._verify(payload)
+        self._check_for(payload)()
         return payload
 
-    def fill(self, buffer: memoryview) -> None:
-        """Read as many chunks as fill the buffer."""
+    def fill(self, buffer: memoryview) -> Iterator[Callable[[], None]]:
+        """Read as many chunks as fill the buffer. Each yields its check, for any thread to run."""
         while len(buffer):
             length = self._length(len(buffer))
             self.require(length)
             self._file.readinto(buffer[:length])
-            self._verify(buffer[:length])
+            yield self._check_for(buffer[:length])
             buffer = buffer[length:]
 
     def finish(self) -> None:
@@ -94,13 +93,19 @@ class FrameReader:
     def _length(self, limit: int) -> int:
         marker, length = _WORD.unpack(self._read(_WORD.size))
         if marker != _BIN32 or not 0 < length <= limit:
-            raise self._damaged("a wrong chunk header")
+            raise _damaged("a wrong chunk header", self._file.tell())
         return int(length)
 
-    def _verify(self, payload: bytes | memoryview) -> None:
-        self._checksum = xxh3_64_intdigest(payload, self._checksum)
-        if self._read(_CHECKSUM.size) != _CHECKSUM.pack(_UINT64, self._checksum):
-            raise self._damaged("a wrong checksum")
+    def _check_for(self, payload: bytes | memoryview) -> Callable[[], None]:
+        stored, seed, end = self._read(_WORD.size), self._checksum, self._file.tell()
+        self._checksum = _WORD.unpack(stored)[1]
 
-    def _damaged(self, cause: str) -> RecorderError:
-        return RecorderError(f"it is damaged: {cause} before byte {self._file.tell()}; {RESTORE}")
+        def check() -> None:
+            if stored != _WORD.pack(_UINT32, zlib.crc32(payload, seed)):
+                raise _damaged("a wrong checksum", end)
+
+        return check
+
+
+def _damaged(cause: str, position: int) -> RecorderError:
+    return RecorderError(f"it is damaged: {cause} before byte {position}; {RESTORE}")

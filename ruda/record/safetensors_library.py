@@ -66,7 +66,7 @@ def _library(failure: str) -> Iterator[Any]:
         importlib.import_module("safetensors.numpy")
     except ImportError as error:
         raise RecorderError(
-            "safetensors is not installed: pip install 'ruda[safetensors]'"
+            "safetensors is not installed: pip install safetensors ml_dtypes"
         ) from error
     try:
         yield library

@@ -5,12 +5,12 @@ import enum
 import io
 import struct
 import tracemalloc
+import zlib
 
 import ml_dtypes
 import msgpack
 import numpy as np
 import pytest
-import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
@@ -170,11 +170,11 @@ def test_version_1_is_these_bytes():
     }
     chunks = [msgpack.packb(header), struct.pack("<2i", 0, 1), struct.pack("<i", 2), b"ab", b"\0<"]
     data = b"\xabruda.record\xce\0\0\0\1"
-    checksum = xxhash.xxh3_64_intdigest(data)
-    data += struct.pack(">BQ", 0xCF, checksum)
+    checksum = zlib.crc32(data)
+    data += struct.pack(">BI", 0xCE, checksum)
     for chunk in chunks:
-        checksum = xxhash.xxh3_64_intdigest(chunk, checksum)
-        data += struct.pack(">BI", 0xC6, len(chunk)) + chunk + struct.pack(">BQ", 0xCF, checksum)
+        checksum = zlib.crc32(chunk, checksum)
+        data += struct.pack(">BI", 0xC6, len(chunk)) + chunk + struct.pack(">BI", 0xCE, checksum)
 
     assert_same(RECORDER.loads(data), tree)
     assert MsgpackRecorder(chunk_size=8).dumps(tree) == data
