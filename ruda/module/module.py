@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABCMeta
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from ..record import MsgpackRecorder, RecorderError, load_any
@@ -142,6 +143,8 @@ class Module(Frozen, metaclass=_Freezing):
         layout, leaves = flatten(self)
         chosen = set() if patterns else {leaves[at].id for at in layout.params}
         for pattern in patterns:
+            if not isinstance(pattern, str):
+                raise TypeError(f"{name}: expected patterns such as 'encoder.*', got {pattern!r}")
             found = {leaves[at].id for at in layout.params if matches(pattern, layout.places[at])}
             if not found:
                 paths = records.abridged([layout.path(at) for at in layout.params])
@@ -209,10 +212,26 @@ class Module(Frozen, metaclass=_Freezing):
 
     # Freezing
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if vars(cls).get("__slots__"):
+            raise TypeError(f"{cls.__name__}: fields in __slots__ would be lost; remove the slots")
+        for name, value in vars(cls).items():
+            if isinstance(value, Module | Param | RunningState):
+                raise TypeError(
+                    f"{cls.__name__}.{name} belongs to the class, where it would be neither "
+                    "trained nor saved; assign it in __init__"
+                )
+            if isinstance(value, cached_property):
+                raise TypeError(
+                    f"{cls.__name__}.{name} is cached, and would outlive the weights that it "
+                    "came from; use a plain property, or compute it in __init__"
+                )
+
     def _freeze(self) -> Self:
         fields = vars(self)
         for name, value in fields.items():
-            if name != "training" and hasattr(Module, name):
+            if name != "training" and name in vars(Module):
                 raise TypeError(
                     f"{type(self).__name__}: the field {name!r} would shadow Module.{name}; "
                     "give it another name"

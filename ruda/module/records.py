@@ -199,10 +199,8 @@ def load(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRe
             continue
         name, saved_id, array = found[0]
         for other, _, value in found[1:]:
-            if value is not array and (value.shape, value.tobytes()) != (
-                array.shape,
-                array.tobytes(),
-            ):
+            is_same = value is array or value.tobytes() == array.tobytes()
+            if not is_same or value.shape != array.shape:
                 raise RecorderError(f"{name} and {other} are tied here, but differ in the record")
         try:
             loaded[at] = saved_id, _fitted(leaves[at], array)

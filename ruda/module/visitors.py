@@ -72,9 +72,8 @@ class ModuleMapper(_Walker):
 def _kind(leaf: Any) -> str:
     if type(leaf) is not Param:
         return "constant" if type(leaf) is Tensor else "state"
-    return (
-        "float" if is_float(leaf._value.dtype) else "bool" if leaf._value.dtype == BOOL else "int"
-    )
+    dtype = leaf._value.dtype
+    return "float" if is_float(dtype) else "bool" if dtype == BOOL else "int"
 
 
 def visit(module: Module, visitor: ModuleVisitor) -> None:

@@ -84,6 +84,11 @@ class OptimizerAdaptor(Optimizer):
         """The clipping of parameters whose group has none of its own."""
         return self._clipping
 
+    @property
+    def loss_scaler(self) -> LossScaler | None:
+        """The scaler that the loss must pass through before `backward`, if there is one."""
+        return self._scaler
+
     def has_gradient_clipping(self) -> bool:
         """Whether `grad_clipping` is set."""
         return self._clipping is not None
@@ -248,7 +253,7 @@ class OptimizerAdaptor(Optimizer):
         """
         tracing.refuse("loading an optimizer")
         record, trial = OptimizerRecord.from_tree(record), copy.copy(self)
-        trial._members, trial._assigned = dict(record.groups), (None, [])
+        trial._members, trial._assigned, trial._store = dict(record.groups), (None, []), Store()
         if module is None:
             trial._store = Store.unplaced(record, self._treatments)
         else:

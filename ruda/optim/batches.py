@@ -61,9 +61,9 @@ class Batch:
         grad = grad.astype(working)
         for factor in factors:
             grad = grad * (factor.astype(working) if isinstance(factor, Tensor) else factor)
-        return value, clipping.clip_gradient(
-            grad
-        ) if clipping and clipping.kind == "value" else grad
+        if clipping and clipping.kind == "value":
+            grad = clipping.clip_gradient(grad)
+        return value, grad
 
     def _compile(self, unscales: bool) -> Any:
         rule, working = self.treatment.rule, dtypes.working(self.dtype)
@@ -126,10 +126,8 @@ class Batch:
                 result, state = rule.step(lr, value, grad, map_tensors(lambda x: x, slot.state))
             except ValueError as error:
                 raise ValueError(f"step: {slot.path}: {error}") from error
-            if not isinstance(result, Tensor) or (result.shape, result.backend) != (
-                value.shape,
-                value.backend,
-            ):
+            fits = isinstance(result, Tensor) and result.shape == value.shape
+            if not fits or result.backend != value.backend:
                 raise ValueError(
                     f"step: for {slot.path} of shape {value.shape}, {name} gave {result!r}"
                 )
@@ -137,9 +135,8 @@ class Batch:
 
         def write() -> None:
             for slot, result, state in updates:
-                slot.state = (
-                    slot.state if state is None and self.treatment.is_elementwise else state
-                )
+                if state is not None or not self.treatment.is_elementwise:
+                    slot.state = state
                 slot.master = None if slot.master is None else result
 
         return [result.astype(self.dtype) for _, result, _ in updates], write
@@ -170,9 +167,8 @@ def set_clip_scales(batches: Sequence[Batch], norms: Sequence[Tensor], total: Te
         if clipping and clipping.kind == "norm":
             batch.scales = clipping._scale(norms[number])
         elif clipping and clipping.kind == "global_norm":
-            scopes.setdefault((clipping, treatment.has_own_clipping and treatment), []).append(
-                number
-            )
+            scope = clipping, treatment.has_own_clipping and treatment
+            scopes.setdefault(scope, []).append(number)
     for (clipping, _), numbers in scopes.items():
         members = [batches[number] for number in numbers]
         is_all = len(members) == len(batches)

@@ -71,6 +71,11 @@ class Treatment:
         while type(rule) is OptimizerChoice:  # only its records differ from its rule's
             sides.append(rule.side)
             rule = rule.rule
+        if unknown := group._settings.keys() - getattr(rule, "__dataclass_fields__", {}).keys():
+            raise TypeError(
+                f"{group}: {type(rule).__name__} has no setting {min(unknown)!r}; a group takes "
+                "its rule's fields, rule, lr_factor and grad_clipping"
+            )
         self.rule: Any = dataclasses.replace(rule, **group._settings) if group._settings else rule
         self.sides, self.lr_factor = tuple(sides), group.lr_factor
         self.has_own_clipping = group.grad_clipping is not ...
@@ -80,6 +85,9 @@ class Treatment:
         self.is_elementwise = type(self.rule).step is ElementwiseRule.step
         self.state_names = tuple(self.rule.state_names) if self.is_elementwise else ()
         self.kernels: dict[Any, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"kernels": {}}  # compiled code cannot be pickled
 
 
 def assign(

@@ -101,7 +101,7 @@ class LBFGS:
     def step(
         self, lr: float | LrScheduler, module: M, closure: Callable[[M], Any]
     ) -> tuple[M, float]:
-        """The improved module, and the last loss that was computed.
+        """The improved module, and its loss.
 
         `closure(module)` returns the loss, or `(loss, GradientsParams)`.
         """
@@ -112,7 +112,7 @@ class LBFGS:
         state = states.map_tensors(lambda x: Tensor(x, point.backend, point.dtype), self._state)
         budget = self.max_eval or self.max_iter * 5 // 4
         loss, grad, evaluated = problem.evaluate(point)
-        for iteration in range(1, self.max_iter + 1):
+        for _ in range(self.max_iter):
             if float(grad.abs().max()) <= self.tolerance_grad:
                 break
             is_first = state["last"] is None
@@ -130,10 +130,10 @@ class LBFGS:
                 found = strong_wolfe(
                     along, start, length, 1e-9 / reach, budget - problem.evaluations
                 )
-                length, loss, _, (grad, evaluated) = found
+                length, loss, (grad, evaluated) = found.length, found.loss, found.payload
             state["last"][1] = direction * length
             point = point + state["last"][1]
-            if not self.line_search and iteration < self.max_iter:
+            if not self.line_search:
                 loss, grad, evaluated = problem.evaluate(point)
             has_stalled = (
                 reach * length <= self.tolerance_change
@@ -151,9 +151,8 @@ class LBFGS:
         if state["last"] is not None:
             move, change = state["last"][1], grad - state["last"][0]
             if (curvature := float(change @ move)) > 1e-10:
-                state["history"] = [*state["history"], [move, change, curvature]][
-                    -self.history_size :
-                ]
+                history = [*state["history"], [move, change, curvature]]
+                state["history"] = history[-self.history_size :]
         direction, weights = -grad, []
         for move, change, curvature in reversed(state["history"]):
             weights.append((move @ direction) / curvature)

@@ -63,10 +63,8 @@ def strong_wolfe(
         length, margin = _cubic_minimum(best, other, low, high), 0.1 * (high - low)
         is_crowded = min(high - length, length - low) < margin
         if is_crowded and (was_crowded or length in (low, high)):
-            length, is_crowded = (
-                high - margin if high - length < length - low else low + margin,
-                False,
-            )
+            length = high - margin if high - length < length - low else low + margin
+            is_crowded = False
         trial, used, was_crowded = evaluate(length), used + 1, is_crowded
         if overshoots(trial) or trial.loss >= best.loss:
             best, other = (trial, best) if trial.loss < best.loss else (best, trial)

@@ -101,10 +101,8 @@ class AdaptorRecord:
             return tree
         if (version := field_of(tree, "version", int)) != 1:
             raise RecorderError(f"optimizer state of version {version} needs a newer ruda")
-        shape, sides = (
-            field_of(tree, "shape", tuple, list, None),
-            field_of(tree, "branch", list, None),
-        )
+        shape = field_of(tree, "shape", tuple, list, None)
+        sides = field_of(tree, "branch", list, None)
         return AdaptorRecordV1(
             tagged(tree.get("state"), tuple(sides or ())),
             field_of(tree, "rank", int),

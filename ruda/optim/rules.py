@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..tensor import Tensor, maximum, where
 from .base import Buffers, ElementwiseRule
-from .settings import DECAY, FRACTION, NOT_NEGATIVE, check
+from .settings import DECAY, FLAG, FRACTION, NOT_NEGATIVE, check
 
 
 def average(old: Tensor, new: Tensor, decay: float) -> Tensor:
@@ -35,6 +35,7 @@ class Sgd(ElementwiseRule):
 
     def __post_init__(self) -> None:
         check(self, momentum=FRACTION, dampening=FRACTION, weight_decay=NOT_NEGATIVE)
+        check(self, nesterov=FLAG)
         if self.nesterov and not self.momentum:
             raise ValueError("Sgd: nesterov needs a momentum above 0")
 
@@ -92,6 +93,10 @@ class Adam(_Moments):
     amsgrad: bool = False
     weight_decay: float = 0.0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check(self, amsgrad=FLAG)
+
     @property
     def state_names(self) -> Sequence[str]:
         return ("moment_1", "moment_2", "max_moment_2")[: 3 if self.amsgrad else 2]
@@ -116,6 +121,10 @@ class AdamW(Adam):
 
     weight_decay: float = 1e-4
     cautious_weight_decay: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check(self, cautious_weight_decay=FLAG)
 
     def scalars(self, lr: float, time: int) -> dict[str, float]:
         return super().scalars(lr, time) | {"keep": 1 - lr * self.weight_decay}
@@ -278,7 +287,8 @@ class RmsProp(ElementwiseRule):
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        check(self, alpha=DECAY, momentum=FRACTION, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+        check(self, alpha=DECAY, momentum=FRACTION, centered=FLAG)
+        check(self, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -312,7 +322,7 @@ class Adan(ElementwiseRule):
     no_prox: bool = False
 
     def __post_init__(self) -> None:
-        check(self, beta_1=DECAY, beta_2=DECAY, beta_3=DECAY)
+        check(self, beta_1=DECAY, beta_2=DECAY, beta_3=DECAY, no_prox=FLAG)
         check(self, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
 
     @property

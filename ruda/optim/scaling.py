@@ -20,11 +20,8 @@ class LossScaler:
 
     def __init__(self, initial_scale: float = 65536.0, growth_interval: int = 2000) -> None:
         check_value("LossScaler", "initial_scale", initial_scale, POSITIVE)
-        self._scale, self.growth_interval, self._clean_steps = (
-            float(initial_scale),
-            growth_interval,
-            0,
-        )
+        self.growth_interval = growth_interval
+        self._scale, self._clean_steps = float(initial_scale), 0
         check(self, growth_interval=COUNT)
 
     @property

@@ -15,7 +15,7 @@ from ..module.records import tree_of
 from ..record import RecorderError
 from ..tensor import Tensor, tracing
 from .records import field_of
-from .settings import COUNT, DECAY, NOT_NEGATIVE, POSITIVE, WHOLE, Range, check, check_value
+from .settings import COUNT, DECAY, FLAG, NOT_NEGATIVE, POSITIVE, WHOLE, Range, check, check_value
 
 
 class LrScheduler(ABC):
@@ -136,7 +136,7 @@ class CosineLr(LrScheduler):
     restart: bool = False
 
     def __post_init__(self) -> None:
-        check(self, initial_lr=NOT_NEGATIVE, num_iters=COUNT)
+        check(self, initial_lr=NOT_NEGATIVE, num_iters=COUNT, restart=FLAG)
         check(self, min_lr=Range("in [0, initial_lr]", lambda x: 0 <= x <= self.initial_lr))
 
     def rate_at(self, k: int) -> float:
@@ -235,12 +235,8 @@ class PlateauLr(LrScheduler):
     def __post_init__(self) -> None:
         check(self, initial_lr=NOT_NEGATIVE, mode=("min", "max"), factor=DECAY, patience=WHOLE)
         check(self, threshold=NOT_NEGATIVE, cooldown=WHOLE, min_lr=NOT_NEGATIVE)
-        self._lr, self._best, self._bad_count, self._cooling = (
-            float(self.initial_lr),
-            math.inf,
-            0,
-            0,
-        )
+        self._lr, self._best = float(self.initial_lr), math.inf
+        self._bad_count = self._cooling = 0
 
     def rate_at(self, k: int) -> float:
         return self._lr

@@ -17,6 +17,7 @@ FRACTION = Range("in [0, 1]", lambda x: 0 <= x <= 1)
 DECAY = Range("in [0, 1)", lambda x: 0 <= x < 1)
 COUNT = Range("a whole number of at least 1", lambda x: hasattr(x, "__index__") and x >= 1)
 WHOLE = Range("a whole number of at least 0", lambda x: hasattr(x, "__index__") and x >= 0)
+FLAG = (False, True)
 
 
 def check_value(owner: str, name: str, value: Any, allowed: Range | tuple[Any, ...]) -> None:

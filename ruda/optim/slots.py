@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any
 
 from ..record import RecorderError
@@ -33,13 +34,15 @@ class Slot:
         working = dtypes.working(value.dtype)
 
         def place(source: Any) -> Tensor:
-            dtype = working if dtypes.is_float(source.dtype) else source.dtype
-            return private_copy(source, value.backend, dtype)
+            keeps = not dtypes.is_float(source.dtype) or source.dtype == working
+            keeps = keeps or _is_by_design(treatment, value, "dtype", source.dtype)
+            return private_copy(source, value.backend, source.dtype if keeps else working)
 
         self.master: Tensor | None = None
         self.state: Any = None
         if working != value.dtype:
-            self.master = place(value if record is None or record.master is None else record.master)
+            master = value if record is None or record.master is None else record.master
+            self.master = private_copy(master, value.backend, working)
         if record is not None:
             self.state = _restored(treatment, value, untagged(record.state)[0], place)
         if treatment.is_elementwise:  # some of Burn's records have no count
@@ -53,9 +56,7 @@ class Slot:
         if self.treatment.is_elementwise:
             state = None if rule._is_stateless else dict(state)
             if copy:  # the kernel will write to these
-                state, master = states.map_tensors(
-                    lambda x: x.backend.receive(x, x.dtype), (state, master)
-                )
+                state, master = _copied((state, master))
         if state is None and master is None:
             return None
         state = tagged(state, self.treatment.sides)
@@ -63,11 +64,28 @@ class Slot:
             state, len(self.shape), type(rule).__name__, self.path, self.shape, master
         )
 
+    def __deepcopy__(self, memo: Any) -> Slot:
+        # A tensor's deep copy is the tensor itself, and two optimizers would then write to it.
+        twin = object.__new__(Slot)
+        for name in self.__slots__:
+            setattr(twin, name, _copied(deepcopy(getattr(self, name), memo)))
+        return twin
+
+
+def _copied(state: Any) -> Any:
+    return states.map_tensors(lambda x: private_copy(x, x.backend, x.dtype), state)
+
 
 def _example(treatment: Treatment, value: Tensor) -> Any:
     """The state that the rule makes for a tensor like `value`."""
     ones = Tensor.ones(value.shape, value.backend, dtypes.working(value.dtype))
     return treatment.rule.step(0.0, ones, ones, None)[1]
+
+
+def _is_by_design(treatment: Treatment, value: Tensor, trait: str, found: Any) -> bool:
+    """Whether the rule itself makes state of this "shape" or "dtype", unlike the parameter's."""
+    own = [] if treatment.is_elementwise else states.tensors_in(_example(treatment, value))
+    return any(getattr(tensor, trait) == found for tensor in own)
 
 
 def _restored(treatment: Treatment, value: Tensor, state: Any, place: Any) -> Any:
@@ -95,7 +113,7 @@ def check_rule(record: AdaptorRecord, treatment: Treatment, path: str) -> None:
                 f"{path}: the state has {found_names}, but this {name} needs "
                 f"{sorted(treatment.state_names)}; are its settings those of the saved run?"
             )
-        time = state.get("time", 0)
+        time = state.get("time", None if state and record.rule else 0)  # Burn may keep no count
         if type(time) is not int or time < 0 or len(states.tensors_in(state)) != len(found_names):
             raise RecorderError(f"{path}: the state must hold tensors and a step count")
 
@@ -106,19 +124,26 @@ def check_fit(
     """Raise unless the record can be the state of `value`. Live state follows a change of dtype."""
     check_rule(record, treatment, path)
     tensors = states.tensors_in((record.state, record.master))
-    found = [x.shape for x in tensors] if treatment.is_elementwise or record.rule is None else []
-    if record.rank != value.ndim or any(
-        s not in (None, value.shape) for s in (record.shape, *found)
-    ):
-        shape = next((s for s in (record.shape, *found) if s not in (None, value.shape)), None)
-        what = f"rank {record.rank}" if shape is None else f"shape {shape}"
+    wrong = [] if record.shape in (None, value.shape) else [record.shape]
+    if treatment.is_elementwise or record.shape is None:
+        odd = [tensor.shape for tensor in tensors if tensor.shape != value.shape]
+        wrong += [shape for shape in odd if not _is_by_design(treatment, value, "shape", shape)]
+    if wrong or record.rank != value.ndim:
+        what = f"shape {wrong[0]}" if wrong else f"rank {record.rank}"
         raise RecorderError(
             f"{path}: the state has {what}, but the parameter has shape {value.shape}"
         )
     for tensor in tensors if is_saved else ():
         matters = treatment.is_elementwise or dtypes.is_float(tensor.dtype)
-        if matters and dtypes.working(tensor.dtype) != dtypes.working(value.dtype):
+        differs = matters and dtypes.working(tensor.dtype) != dtypes.working(value.dtype)
+        if differs and not _is_by_design(treatment, value, "dtype", tensor.dtype):
             raise RecorderError(
                 f"{path}: the state has dtype {tensor.dtype}, but the parameter {value.dtype}; "
                 "load it for a model of the saved dtype, and convert the model afterwards"
             )
+    state = untagged(record.state)[0]
+    if record.rule is None and not treatment.is_elementwise and isinstance(state, dict):
+        example = _example(treatment, value)  # a file of Burn's does not name its rule
+        if isinstance(example, dict) and not example.keys() <= state.keys():
+            name = type(treatment.rule).__name__
+            raise RecorderError(f"{path}: the state has {list(state)}, {name} has {list(example)}")

@@ -35,6 +35,12 @@ class Store:
         for id in slots:
             self.waiting.pop(id, None)
 
+    def follow(self, layout: Layout, leaves: Sequence[Any]) -> None:
+        """Note where each parameter now stands, since a record may be matched by path."""
+        for at in layout.params:
+            if slot := self.slots.get(leaves[at].id):
+                slot.path = layout.path(at)
+
     def check_not_cold(self, new: dict[ParamId, Slot], ids: set[ParamId]) -> None:
         """Raise if loaded state seems meant for parameters that are about to start without any."""
         cold = {
@@ -86,10 +92,13 @@ class Store:
         treatment_at, store = dict(zip(layout.params, treatments)), Store()
         for id, entry in record.items():
             at = by_id.get(id, by_path.get(entry.path or ""))
+            if at is not None and id not in by_id and leaves[at].id in record:
+                store.waiting[id] = entry  # of a replaced layer, or of another module
+                continue
             if at is None or leaves[at].id in store.slots:
                 raise RecorderError(
-                    f"the optimizer's record has state for {entry.path or id}, "
-                    "but the module has no parameter left with that id or path"
+                    f"the optimizer's record has state for {entry.path or id}, but the module has "
+                    "no parameter left with that id or path; to match by id alone, give no module"
                 )
             path, value = layout.path(at), on_base(leaves[at].value)
             check_fit(entry, treatment_at[at], path, value, is_saved=True)

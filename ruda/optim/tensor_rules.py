@@ -9,7 +9,7 @@ import numpy as np
 from ..tensor import Tensor, where
 from .base import SimpleOptimizer
 from .rules import average
-from .settings import COUNT, DECAY, FRACTION, NOT_NEGATIVE, POSITIVE, Range, check
+from .settings import COUNT, DECAY, FLAG, FRACTION, NOT_NEGATIVE, POSITIVE, Range, check
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Muon(SimpleOptimizer):
 
     def __post_init__(self) -> None:
         check(self, momentum=FRACTION, ns_steps=COUNT, epsilon=POSITIVE, weight_decay=NOT_NEGATIVE)
-        check(self, adjust_lr=("original", "original_transposed", "match_rms_adamw"))
+        check(self, nesterov=FLAG, adjust_lr=("original", "original_transposed", "match_rms_adamw"))
         if np.shape(self.ns_coefficients) != (3,) or not np.isfinite(self.ns_coefficients).all():
             raise ValueError(f"Muon: ns_coefficients must be 3 numbers, got {self.ns_coefficients}")
 
@@ -112,12 +112,11 @@ class Adafactor(SimpleOptimizer):
     def step(self, lr: float, tensor: Tensor, grad: Tensor, state: Any) -> tuple[Tensor, Any]:
         state = {"time": 0, **(state or {})}
         time = state["time"] = state["time"] + 1
+        decay = 1 - time**self.beta_2_decay
         floor = float(np.finfo(tensor.dtype).eps if self.epsilon_1 is None else self.epsilon_1)
 
         def track(name: str, squares: Tensor) -> Tensor:
-            state[name] = result = average(
-                state.get(name, 0.0), squares, 1 - time**self.beta_2_decay
-            )
+            state[name] = result = average(state.get(name, 0.0), squares, decay)
             return result
 
         if tensor.ndim > 1:

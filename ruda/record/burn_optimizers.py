@@ -28,7 +28,9 @@ _RULES: dict[str, _Groups] = {
     "Adan": {"momentum": ("time", "exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")},
 }
 _OPTIONAL = {"velocity", "max_moment_2", "grad_avg", "avg", "buf"}
-_ENTRY_KEYS = {"version", "rank", "rule", "path", "state"}
+# The rule, path and shape only describe the state, so Burn's files can do without them.
+_ENTRY_KEYS = {"version", "rank", "rule", "path", "shape", "state"}
+_OPTIONS_WITH_STATE = {"loss_scaler", "average"}
 _RANKS = {f"Rank{rank}": rank for rank in range(9)}
 
 
@@ -82,6 +84,7 @@ def _read_state(groups: Any, metadata: dict[str, Any]) -> dict[str, Any]:
 
 def write_optimizer(tree: dict[str, Any]) -> dict[str, Any]:
     """Burn's item for a prepared optimizer tree."""
+    _refuse(tree.keys() & _OPTIONS_WITH_STATE)
     item = {}
     for param_id, entry in expect(tree.get("states"), dict, "the states of an optimizer").items():
         with attempting(f"write the state of {brief(param_id)}"):
@@ -90,9 +93,13 @@ def write_optimizer(tree: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
+def _refuse(keys: set[str]) -> None:
+    if keys:
+        raise RecorderError(f"Burn has no place for {brief(sorted(keys))}; use MsgpackRecorder")
+
+
 def _write_entry(entry: dict[str, Any]) -> dict[str, Any]:
-    if extra := sorted(entry.keys() - _ENTRY_KEYS):
-        raise RecorderError(f"Burn has no place for {brief(extra)}; use MsgpackRecorder")
+    _refuse(entry.keys() - _ENTRY_KEYS)
     version, rank = expect(entry.get("version"), int, "its version"), f"Rank{entry.get('rank')}"
     if version != 1 or rank not in _RANKS:
         raise RecorderError(f"Burn has no version {version} of {rank}; use MsgpackRecorder")
