@@ -1,0 +1,110 @@
+"""Oracles for the update rules. Each maps (rule, lr, start, gradients) to the final weights."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+_TORCH_NAMES = {"Sgd": "SGD", "AdaGrad": "Adagrad", "RmsProp": "RMSprop"}
+
+
+def with_torch(rule, lr, start, sequence):
+    torch = pytest.importorskip("torch", reason="PyTorch, the oracle, is not installed")
+    name, settings = type(rule).__name__, dataclasses.asdict(rule)
+    settings.pop("cautious_weight_decay", None)
+    if "beta_1" in settings:
+        settings["betas"] = settings.pop("beta_1"), settings.pop("beta_2")
+    if "epsilon" in settings:
+        settings["eps"] = settings.pop("epsilon")
+    if name == "Adafactor":
+        settings["eps"] = settings.pop("epsilon_1"), settings.pop("epsilon_2")
+        settings["beta2_decay"] = settings.pop("beta_2_decay")
+    if name == "Muon":
+        settings["adjust_lr_fn"] = settings.pop("adjust_lr")
+    params = {path: torch.tensor(value, requires_grad=True) for path, value in start.items()}
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)  # the dtype of its counts and of NAdam's product
+    try:
+        optim = getattr(torch.optim, _TORCH_NAMES.get(name, name))(params.values(), lr, **settings)
+        for grads in sequence:
+            for path, grad in grads.items():
+                params[path].grad = torch.tensor(grad)
+            optim.step()
+    finally:
+        torch.set_default_dtype(default)
+    return {path: value.detach().numpy() for path, value in params.items()}
+
+
+def with_optax(rule, lr, start, sequence):
+    names = {"beta_1": "b1", "beta_2": "b2", "beta_3": "b3", "epsilon": "eps"}
+    settings = {names.get(key, key): value for key, value in dataclasses.asdict(rule).items()}
+    return run_optax(type(rule).__name__.lower(), lr, start, sequence, **settings)
+
+
+def run_optax(name, lr, start, sequence, **settings):
+    optax = pytest.importorskip("optax", reason="optax, the oracle, is not installed")
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(True):
+        optim = getattr(optax, name)(lr, **settings)
+        params, state, update = start, optim.init(start), jax.jit(optim.update)
+        for grads in sequence:
+            changes, state = update(grads, state, params)
+            params = {path: params[path] + np.asarray(changes[path]) for path in params}
+    return params
+
+
+def with_numpy(rule, lr, start, sequence):
+    formula = {"AdamW": _adamw, "Adan": _adan, "Muon": _muon, "Sgd": _nesterov}
+    return {
+        path: formula[type(rule).__name__](rule, lr, value, [grads[path] for grads in sequence])
+        for path, value in start.items()
+    }
+
+
+def _nesterov(rule, lr, p, gradients):
+    v = None
+    for t, g in enumerate(gradients, 1):
+        v = g if t == 1 else rule.momentum * v + (1 - rule.dampening) * g
+        p = p - lr * (g + rule.momentum * v)
+    return p
+
+
+def _adamw(rule, lr, p, gradients):
+    m = v = 0
+    for t, g in enumerate(gradients, 1):
+        m = rule.beta_1 * m + (1 - rule.beta_1) * g
+        v = rule.beta_2 * v + (1 - rule.beta_2) * g**2
+        change = m / (1 - rule.beta_1**t) / (np.sqrt(v / (1 - rule.beta_2**t)) + rule.epsilon)
+        decays = (p >= 0) == (m >= 0) if rule.cautious_weight_decay else True
+        p = p - lr * (change + rule.weight_decay * p * decays)
+    return p
+
+
+def _adan(rule, lr, p, gradients):
+    b1, b2, b3, decay = rule.beta_1, rule.beta_2, rule.beta_3, lr * rule.weight_decay
+    m = d = n = 0
+    for t, (g, previous) in enumerate(zip(gradients, gradients[:1] + gradients), 1):
+        m = b1 * m + (1 - b1) * g
+        d = b2 * d + (1 - b2) * (g - previous)
+        n = b3 * n + (1 - b3) * (g + b2 * (g - previous)) ** 2
+        u = (m / (1 - b1**t) + b2 * d / (1 - b2**t)) / (np.sqrt(n / (1 - b3**t)) + rule.epsilon)
+        p = p * (1 - decay) - lr * u if rule.no_prox else (p - lr * u) / (1 + decay)
+    return p
+
+
+def _muon(rule, lr, p, gradients):
+    """The iteration is a polynomial in the singular values, so this applies it to those."""
+    (rows, columns), (a, b, c), v = p.shape, rule.ns_coefficients, 0
+    ratio = {
+        "original": max(1, rows / columns) ** 0.5,
+        "original_transposed": max(1, columns / rows) ** 0.5,
+        "match_rms_adamw": 0.2 * max(rows, columns) ** 0.5,
+    }[rule.adjust_lr]
+    for g in gradients:
+        v = rule.momentum * v + g
+        u = g + rule.momentum * v if rule.nesterov else v
+        left, s, right = np.linalg.svd(u / max(np.linalg.norm(u), rule.epsilon), False)
+        for _ in range(rule.ns_steps):
+            s = a * s + b * s**3 + c * s**5
+        p = p * (1 - lr * rule.weight_decay) - lr * ratio * (left * s) @ right
+    return p

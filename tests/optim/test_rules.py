@@ -1,0 +1,238 @@
+"""One table of properties, which every update rule has."""
+
+import dataclasses
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from ruda import Tensor, optim
+from ruda.optim import (
+    Adadelta,
+    Adafactor,
+    AdaGrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Adan,
+    ElementwiseRule,
+    Lamb,
+    Lion,
+    Muon,
+    NAdam,
+    RAdam,
+    RmsProp,
+    Sgd,
+    SimpleOptimizer,
+)
+from ruda.record import MsgpackRecorder
+from tests.module.helpers import assert_identical, values, weights
+from tests.optim.helpers import ROOT, noise, run, step
+from tests.optim.references import run_optax, with_numpy, with_optax, with_torch
+
+AdaBelief = runpy.run_path(ROOT / "examples/custom_rule.py")["AdaBelief"]
+Lars = runpy.run_path(ROOT / "examples/tensor_rule.py")["Lars"]
+
+L2 = {"weight_decay": 0.1}
+MOMENTS = {"beta_1": 0.7, "beta_2": 0.8, "epsilon": 0.01, **L2}
+# A rule, its oracle, and another value for each of its fields.
+TABLE = [
+    (Sgd(momentum=0.5), with_torch, {"momentum": 0.0, "dampening": 0.3, "nesterov": True, **L2}),
+    (Adam(), with_torch, {**MOMENTS, "amsgrad": True}),
+    (AdamW(), with_torch, {**MOMENTS, "amsgrad": True}),
+    (AdamW(**L2), with_numpy, {"cautious_weight_decay": True}),
+    (Sgd(momentum=0.5, nesterov=True), with_numpy, {"dampening": 0.3}),
+    (AdaGrad(), with_torch, {"lr_decay": 0.1, "epsilon": 0.01, **L2}),
+    (RmsProp(), with_torch, {"alpha": 0.9, "momentum": 0, "epsilon": 0.1, "centered": True, **L2}),
+    (Adan(weight_decay=0.5), with_numpy, {**MOMENTS, "beta_3": 0.9, "no_prox": True}),
+    (Lion(), with_optax, {"beta_1": 0.5, "beta_2": 0.5, **L2}),
+    (Lamb(), with_optax, MOMENTS),
+    (NAdam(), with_torch, {**MOMENTS, "momentum_decay": 0.1}),
+    (RAdam(), with_torch, MOMENTS),
+    (Adamax(), with_torch, MOMENTS),
+    (Adadelta(), with_torch, {"rho": 0.5, "epsilon": 0.01, **L2}),
+    (
+        Adafactor(),
+        with_torch,
+        {"beta_2_decay": -0.3, "epsilon_1": 0.1, "epsilon_2": 5.0, "d": 2.0, **L2},
+    ),
+    (
+        Muon(),
+        with_numpy,
+        {"momentum": 0.5, "nesterov": False, "ns_coefficients": (1.5, -0.5, 0.0), "ns_steps": 2}
+        | {"epsilon": 50.0, "adjust_lr": "match_rms_adamw", **L2},
+    ),
+    (Muon(), with_numpy, {"adjust_lr": "original_transposed"}),
+]
+# Each rule with the most state that it can have.
+RULES = [
+    *(Sgd(), Sgd(momentum=0.9, dampening=0.1, nesterov=True), Adam(amsgrad=True, **L2), AdaGrad()),
+    *(AdamW(cautious_weight_decay=True, **L2), RmsProp(centered=True), Adan(**L2), Lion(**L2)),
+    *(NAdam(), RAdam(), Adamax(), Adadelta(), Lamb(), Adafactor(), Muon(), AdaBelief(), Lars()),
+]
+
+
+def label(value):
+    return type(value).__name__ if isinstance(value, SimpleOptimizer) else ""
+
+
+every_rule = pytest.mark.parametrize("rule", RULES, ids=label)
+
+
+def problem(rule, steps=50):
+    shapes = {"tall": (7, 3), "wide": (2, 19)}
+    if not isinstance(rule, Muon):
+        shapes |= {"scalar": (), "vector": (5,), "cube": (2, 3, 4)}
+    return noise(shapes, 1, seed=1)[0], noise(shapes, steps)
+
+
+def trained(rule, backend, start, sequence):
+    return values(run(rule.init(), weights(backend, **start), sequence))
+
+
+def distance(first, second):
+    return np.max([np.abs(first[path] - second[path]).max() for path in first])
+
+
+def test_the_table_has_every_rule_and_every_field():
+    exported = [getattr(optim, name) for name in optim.__all__]
+    rules = {x for x in exported if isinstance(x, type) and issubclass(x, SimpleOptimizer)}
+    for kind in rules - {SimpleOptimizer, ElementwiseRule, optim.OptimizerChoice}:
+        varied = {name for rule, _, options in TABLE if type(rule) is kind for name in options}
+        assert varied == {field.name for field in dataclasses.fields(kind)}
+        assert kind in map(type, RULES)
+
+
+@pytest.mark.parametrize(("rule", "oracle", "options"), TABLE, ids=label)
+def test_agrees_with_its_oracle_and_each_option_matters(rule, oracle, options, backend64):
+    start, sequence = problem(rule)
+    plain = trained(rule, backend64, start, sequence)
+    assert distance(plain, oracle(rule, 0.01, start, sequence)) < 1e-10
+    for name, value in options.items():
+        variant = dataclasses.replace(rule, **{name: value})
+        result = trained(variant, backend64, start, sequence)
+        assert distance(result, oracle(variant, 0.01, start, sequence)) < 1e-10, name
+        assert distance(result, plain) > 1e-7, name
+
+
+@pytest.mark.parametrize("adjust_lr", ["original", "match_rms_adamw"])
+def test_muon_is_near_torch_which_iterates_in_bfloat16(adjust_lr, backend64):
+    rule = Muon(adjust_lr=adjust_lr, **L2)
+    start, sequence = problem(rule)
+    peer = with_torch(rule, 0.01, start, sequence)
+    moved = distance(peer, start)
+    assert distance(trained(rule, backend64, start, sequence), peer) < 0.02 * moved
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "settings"),
+    [
+        # optax weighs the change of the gradient by 1 - β₂, which is β₂ only here.
+        (Adan(beta_2=0.5, no_prox=True, **L2), "adan", {"b2": 0.5, "eps_root": 0, **L2}),
+        (AdaBelief(), "adabelief", {}),
+        (Lars(), "lars", {}),
+    ],
+    ids=label,
+)
+def test_adan_and_the_examples_agree_with_optax(rule, name, settings, backend64):
+    start, sequence = problem(rule)
+    peer = run_optax(name, 0.01, start, sequence, **settings)
+    assert distance(trained(rule, backend64, start, sequence), peer) < 1e-10
+
+
+@every_rule
+def test_the_adaptor_equals_the_rule_called_directly_which_changes_no_argument(rule, backend64):
+    start, sequence = problem(rule, 12)
+    direct, device = {}, backend64.inner
+    for path, value in start.items():
+        tensor, state = Tensor(value, device), None
+        for grads in sequence:
+            arguments = tensor, Tensor(grads[path], device), state
+            before = optim.AdaptorRecord.from_state(arguments).to_tree()
+            before = MsgpackRecorder().dumps(before)
+            tensor, state = rule.step(0.01, *arguments)
+            assert MsgpackRecorder().dumps(optim.AdaptorRecord.from_state(arguments)) == before
+        direct[path] = tensor.numpy()
+    assert distance(trained(rule, backend64, start, sequence), direct) < 1e-14
+
+
+@every_rule
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_keeps_dtypes_leaves_old_values_alone_and_resumes_exactly(rule, dtype, backend, tmp_path):
+    start, sequence = problem(rule, 12)
+    first, optimizer = weights(backend, dtype, **start), rule.init()
+    halfway = run(optimizer, first, sequence[:4])
+    record, kept = optimizer.to_record(), values(halfway)
+    end = run(optimizer, halfway, sequence[4:])
+
+    assert_identical(first, weights(backend, dtype, **start))
+    assert_identical(halfway, kept)
+    assert {str(param.value.dtype) for _, param in end.named_params()} == {dtype}
+    for entry in optimizer.to_record().values():
+        assert (entry.master is None) == (dtype == "float32")
+        state = entry.state.values() if isinstance(entry.state, dict) else [entry.state]
+        assert all(x.dtype == "float32" for x in [*state, entry.master] if isinstance(x, Tensor))
+
+    halfway.save_file(tmp_path / "model")
+    MsgpackRecorder("half").save(record, tmp_path / "optim")
+    loaded = weights(backend, dtype, **start).load_file(tmp_path / "model")
+    for module in (None, loaded):
+        resumed = rule.init().load_record(MsgpackRecorder().load(tmp_path / "optim"), module)
+        assert_identical(run(resumed, loaded, sequence[4:]), end)
+        assert_identical(resumed.to_record(), optimizer.to_record())
+
+
+@every_rule
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_master_weight_takes_the_path_of_a_float32_weight(rule, dtype, backend):
+    def rounded(arrays):
+        return {path: Tensor(x, backend, dtype).numpy() for path, x in arrays.items()}
+
+    start, sequence = problem(rule, 8)
+    start, sequence, optimizer = rounded(start), list(map(rounded, sequence)), rule.init()
+    half = values(run(optimizer, weights(backend, dtype, **start), sequence))
+    masters = {entry.path: entry.master.numpy() for entry in optimizer.to_record().values()}
+    assert distance(masters, trained(rule, backend, start, sequence)) < 1e-6
+    assert_identical(half, rounded(masters))
+
+
+@every_rule
+def test_zero_gradients_and_empty_parameters_stay_finite(rule, backend):
+    start = {"ones": np.ones((2, 2)), "zeros": np.zeros((2, 2)), "empty": np.ones((0, 3))}
+    result = trained(rule, backend, start, [{path: x * 0 for path, x in start.items()}] * 7)
+    assert all(np.isfinite(result[path]).all() for path in start)
+    assert (result["empty"].shape, result["zeros"].any()) == ((0, 3), False)
+
+
+def test_a_large_parameter_is_updated_everywhere(backend64):
+    shapes = {"large": (300_007,), "small": (3,)}
+    start, sequence, rule = noise(shapes, 1, 1)[0], noise(shapes, 3), Adan(weight_decay=0.5)
+    expected = with_numpy(rule, 0.01, start, sequence)
+    assert distance(trained(rule, backend64, start, sequence), expected) < 1e-14
+
+
+@pytest.mark.parametrize(("rule", "_", "options"), TABLE, ids=label)
+def test_bad_settings_raise_at_construction_and_rules_are_frozen(rule, _, options):
+    for name in options:
+        for bad in (0.5 if name == "beta_2_decay" else -0.5, float("nan"), "much"):
+            with pytest.raises(ValueError, match=f"{type(rule).__name__}: {name} must be"):
+                dataclasses.replace(rule, **{name: bad})
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(rule, name, options[name])
+
+
+def test_numpy_scalars_serve_as_settings_and_rates(backend):
+    optimizer = Lamb(weight_decay=np.float64(0.1)).init()
+    model = step(optimizer, np.float32(0.5), weights(backend, w=[1.0]), w=[1.0])
+    assert (model.w.value.dtype, model.w.value.tolist()) == ("float32", [0.5])
+    model = step(Sgd(weight_decay=np.float64(1)).init(), np.int64(1), model, w=[1.0])
+    assert (model.w.value.dtype, model.w.value.tolist()) == ("float32", [-1.0])
+
+
+@pytest.mark.parametrize(("name", "bias"), [("custom_rule", 1), ("tensor_rule", 3)])
+def test_the_examples_fit_their_line(name, bias):
+    command = [sys.executable, ROOT / f"examples/{name}.py"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+    assert output.stdout == f"y = 2.00 x + {bias}.00\n"
