@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_PAD = "give the loader a collate function that pads them"
+
 
 def default_collate(samples: Sequence[Any]) -> Any:
     """Stack samples along a new first axis, as NumPy arrays.
@@ -29,13 +31,15 @@ def _collate(samples: Sequence[Any], path: str) -> Any:
         keys = samples[0] if isinstance(samples[0], Mapping) else sorted(fields)
         columns = {key: _collate([x[key] for x in samples], f"{path}[{key!r}]") for key in keys}
         return columns if isinstance(samples[0], Mapping) else _like(samples[0], columns.values())
-    arrays = [np.asarray(sample) for sample in samples]
+    try:
+        arrays = [np.asarray(sample) for sample in samples]
+    except ValueError as error:
+        raise ValueError(f"collate: {path} has rows of unequal length; {_PAD}") from error
     if any(array.dtype.kind in "OSU" for array in arrays):
         return list(samples)
     if len(shapes := sorted({array.shape for array in arrays})) > 1:
         raise ValueError(
-            f"collate: {path} has both the shapes {shapes[0]} and {shapes[-1]}; "
-            "give the loader a collate function that pads them"
+            f"collate: {path} has both the shapes {shapes[0]} and {shapes[-1]}; {_PAD}"
         )
     return np.stack(arrays)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,14 @@ class Source:
     """A data set, an array, or a tuple or dict of them that are read side by side."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        if collate is not None and not callable(collate):
+            raise TypeError(f"DataLoader: collate must be a function, got {collate!r}")
         lengths: list[int] = []
 
         def checked(column: Any) -> Any:
-            if isinstance(column, str) or not hasattr(column, "__getitem__"):
+            if isinstance(column, str) or not (
+                isinstance(column, Sized) and hasattr(column, "__getitem__")
+            ):
                 raise TypeError(
                     f"DataLoader: got a {type(column).__name__}, but needs an array, an object "
                     "with __len__ and __getitem__, or a tuple or dict of those"

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..module import Module, ModuleMapper, ParamId
 from ..module.records import abridged
 from ..optim import LBFGS, GradientsAccumulator, GradientsParamsRecord, Optimizer, OptimizerRecord
@@ -50,9 +52,10 @@ def check_parameters(tree: Any, models: Sequence[Module]) -> None:
 
 def merged_window(trees: Sequence[Any], share: Sequence[Any]) -> dict[str, Any]:
     """The sum of some ranks' accumulators. A rank with no share has an empty window as long."""
-    records, sums = [GradientsParamsRecord.from_tree(tree) for tree in share], {}  # type: ignore[var-annotated]
+    records = [GradientsParamsRecord.from_tree(tree) for tree in share]
+    sums: dict[ParamId, Any] = {}
     for record in records:
-        sums |= {id: sums[id] + array if id in sums else array for id, array in record.items()}
+        sums |= {id: np.asarray(sums[id] + x) if id in sums else x for id, x in record.items()}
     count = GradientsParamsRecord.from_tree(trees[0]).count
     return GradientsParamsRecord(sums.items(), count, sum(x.weight for x in records)).to_tree()
 

@@ -18,6 +18,7 @@ from ..tensor import random_state, set_random_state
 from ..tensor.random import Stream
 from .parts import check_parameters, check_same, kind_of, load_part, merged_window, plain_record
 from .ranks import Ranks
+from .running import running_record, with_running
 
 if TYPE_CHECKING:
     from ..distributed import Collective
@@ -55,7 +56,7 @@ class TrainingRecord:
         own = {
             "random": random_state(),
             "gradients": {name: trees.pop(name) for name in windows},
-            "running": {name: _running(models[name], weights[name]) for name in models},
+            "running": {name: running_record(module) for name, module in models.items()},
         }
         self._tree: dict[str, Any] = {
             "kind": "training",
@@ -133,7 +134,10 @@ class TrainingRecord:
             check_same("models", *labels)
             check_same("parts", [*trees, *own["gradients"]], parts)
             loaded = {
-                name: module.load_record(self._weights(name, own))
+                name: with_running(
+                    module.load_record(self._tree["models"][name]),
+                    field_of(own["running"], name, dict),
+                )
                 for name, module in models.items()
             }
         self._check_parameters("restore", list(loaded.values()))
@@ -143,12 +147,6 @@ class TrainingRecord:
         _load_all(parts, trees, list(models.values()), list(loaded.values()))
         set_random_state(own["random"])
         return cast(Models, loaded.get(_ONLY, loaded))
-
-    def _weights(self, name: str, rank: Any) -> Any:
-        tree = self._tree["models"][name]
-        return tree | {
-            "params": field_of(tree, "params", dict) | field_of(rank["running"], name, dict)
-        }
 
     def _check_parameters(self, action: str, models: list[Module]) -> None:
         for trees in (self._tree["parts"], *(rank["gradients"] for rank in self._tree["ranks"])):
@@ -175,12 +173,6 @@ def _checked(parts: dict[str, Any]) -> dict[str, Any]:
                 "Pass several models as one dict, and plain values in data="
             )
     return parts
-
-
-def _running(model: Module, tree: dict[str, Any]) -> dict[str, Any]:
-    """The running state in a module's tree. Each rank has its own."""
-    ids = {str(param.id) for _, param in model.named_params()}
-    return {path: entry for path, entry in tree["params"].items() if entry["id"] not in ids}
 
 
 def _load_all(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 from ..capture import compile
@@ -31,10 +32,13 @@ class Steps:
                     f"'loss'; got {type(result).__name__} with {type(values.get('loss')).__name__}"
                 )
             for name, value in values.items():
-                if getattr(value, "size", 1) != 1:
+                if isinstance(value, Tensor) and value.size != 1:
                     raise ValueError(
                         f"Learner: {name!r} has shape {value.shape}; return its mean over the batch"
                     )
+                if not isinstance(value, Tensor | Real):
+                    kind = type(value).__name__
+                    raise TypeError(f"Learner: {name!r} is a {kind}; return a tensor or a number")
             return values
 
         def backward(model: Module, optim: Optimizer, batch: Any) -> tuple[GradientsParams, Values]:
@@ -55,4 +59,5 @@ class Steps:
             return model, values
 
         steps: list[Callable[..., Any]] = [measure, update, accumulate]
-        self.measure, self.update, self.accumulate = map(compile, steps) if compiled else steps
+        steps = [compile(step) if compiled else step for step in steps]
+        self.measure, self.update, self.accumulate = steps
