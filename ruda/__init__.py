@@ -1,10 +1,10 @@
 """The Burn deep-learning architecture in Python."""
 
 from . import nn, optim, record
-from .autodiff import Autodiff, Gradients, custom_gradient
+from .autodiff import Autodiff, Gradients, custom_gradient, detect_nan
 from .backend import CupyBackend, NumpyBackend, num_threads, profile, set_num_threads
 from .capture import CaptureError, compile
-from .module import Module, Param, ParamId, RunningState
+from .module import Module, Param, ParamId, RunningState, checkpoint
 from .tensor import (
     Backend,
     Distribution,
@@ -35,9 +35,11 @@ __all__ = [
     "ParamId",
     "RunningState",
     "Tensor",
+    "checkpoint",
     "compile",
     "concat",
     "custom_gradient",
+    "detect_nan",
     "einsum",
     "maximum",
     "minimum",

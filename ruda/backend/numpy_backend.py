@@ -14,7 +14,7 @@ from ..tensor import Op, Tensor, composites, ops, random
 from ..tensor.dtypes import DType
 from ..tensor.protocol import Array, Sweep
 from .device import Device, Run
-from .primitives import primitives
+from .primitives import IN_NUMPY
 
 
 def _thresholds() -> dict[Op, int]:
@@ -37,7 +37,7 @@ def _quietly(function: Callable[..., Any], arrays: Any, attrs: Any) -> Any:
 class NumpyBackend(Device):
     """The CPU. Devices are logical, so that code for several of them runs without a GPU."""
 
-    _primitives = primitives(np) | {composites.CUMPROD: lambda x, axis: x.cumprod(axis)}
+    _primitives = IN_NUMPY
     _planned_from = _thresholds()
 
     def compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:

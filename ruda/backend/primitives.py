@@ -1,4 +1,4 @@
-"""The primitives on arrays, written once for NumPy and CuPy."""
+"""The primitives in NumPy, for small tensors and for ops without a kernel."""
 
 import functools
 import itertools
@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..tensor import Op, ops, shapes
+import numpy as np
+
+from ..tensor import Op, composites, ops, shapes
 from ..tensor.shapes import Region, Shape
 
 
@@ -39,69 +41,73 @@ def _as_matmul(labels: tuple[str, str, str], a: Shape, b: Shape) -> tuple[Any, .
     )
 
 
-def primitives(xp: Any) -> dict[Op, Callable[..., Any]]:
-    """The implementation of each op in the array library `xp`. A fused kernel does the rest."""
+def contract(a: Any, b: Any, bias: Any, labels: tuple[str, str, str]) -> Any:
+    left, right, (shape, order) = _as_matmul(labels, a.shape, b.shape)
+    a, b = a.transpose(left[0]).reshape(left[1]), b.transpose(right[0]).reshape(right[1])
+    product = np.matmul(a, b).reshape(shape).transpose(order)
+    if bias is not None:
+        product += bias
+    return product
 
-    def contract(a: Any, b: Any, bias: Any, labels: tuple[str, str, str]) -> Any:
-        left, right, (shape, order) = _as_matmul(labels, a.shape, b.shape)
-        a, b = a.transpose(left[0]).reshape(left[1]), b.transpose(right[0]).reshape(right[1])
-        product = xp.matmul(a, b).reshape(shape).transpose(order)
-        if bias is not None:
-            product += bias
-        return product
 
-    def windows(x: Any, size: Shape, stride: Shape, dilation: Shape) -> Any:
-        lead, space = x.strides[: -len(size)], x.strides[-len(size) :]
-        strides = (*lead, *(step * gap for step, gap in zip(space * 2, stride + dilation)))
-        shape = shapes.windowed(x.shape, size, stride, dilation)
-        return xp.lib.stride_tricks.as_strided(x, shape, strides)
+def windows(x: Any, size: Shape, stride: Shape, dilation: Shape) -> Any:
+    lead, space = x.strides[: -len(size)], x.strides[-len(size) :]
+    strides = (*lead, *(step * gap for step, gap in zip(space * 2, stride + dilation)))
+    shape = shapes.windowed(x.shape, size, stride, dilation)
+    return np.lib.stride_tricks.as_strided(x, shape, strides)
 
-    def fold(x: Any, shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Any:
-        result, counts = xp.zeros(shape, x.dtype), x.shape[len(shape) - len(size) : len(shape)]
-        for at in itertools.product(*map(range, size)):
-            region = shapes.window_region(shape, at, counts, stride, dilation)
-            result[as_index(region)] += x[(..., *at)]
-        return result
 
-    def assemble(*parts: Any, shape: Shape, regions: tuple[Region, ...]) -> Any:
-        result = xp.zeros(shape, parts[0].dtype)
-        for part, region in zip(parts, regions):
-            result[as_index(region)] = part
-        return result
+def fold(x: Any, shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Any:
+    result, counts = np.zeros(shape, x.dtype), x.shape[len(shape) - len(size) : len(shape)]
+    for at in itertools.product(*map(range, size)):
+        region = shapes.window_region(shape, at, counts, stride, dilation)
+        result[as_index(region)] += x[(..., *at)]
+    return result
 
-    def add_rows(values: Any, rows: Any, shape: Shape) -> Any:
-        result = xp.zeros(shape, values.dtype)
-        xp.add.at(result, rows, values)
-        return result
 
-    def check_index(indices: Any, name: str, lowest: int, size: int) -> Any:
-        low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
-        if low < lowest or high >= size:
-            raise ops.index_error(low if low < lowest else high, name, lowest, size)
-        indices = indices.astype("int64", copy=False)
-        return indices % size if low < 0 else indices
+def assemble(*parts: Any, shape: Shape, regions: tuple[Region, ...]) -> Any:
+    result = np.zeros(shape, parts[0].dtype)
+    for part, region in zip(parts, regions):
+        result[as_index(region)] = part
+    return result
 
-    elementwise = [op for op in ops.PRIMITIVES.values() if op.kind == "elementwise"]
-    return {
-        **{op: getattr(xp, op.name) for op in elementwise if hasattr(xp, op.name)},
-        ops.CAST: lambda x, dtype: x.astype(dtype),
-        ops.SUM: lambda x, axes: x.sum(axis=axes, keepdims=True),
-        ops.MAX: lambda x, axes: x.max(axis=axes, keepdims=True),
-        ops.MIN: lambda x, axes: x.min(axis=axes, keepdims=True),
-        ops.ARGMAX: lambda x, axis: x.argmax(axis=axis, keepdims=True).astype("int64", copy=False),
-        ops.ARGSORT: lambda x, axis: xp.argsort(x, axis, kind="stable").astype("int64", copy=False),
-        ops.CUMSUM: lambda x, axis: x.cumsum(axis=axis),
-        ops.CONTRACT: contract,
-        ops.FULL: lambda value, shape, dtype: xp.full(shape, value, dtype),
-        ops.ARANGE: lambda size: xp.arange(size, dtype="int64"),
-        ops.RESHAPE: lambda x, shape: x.reshape(shape),
-        ops.BROADCAST: lambda x, shape: xp.broadcast_to(x, shape),
-        ops.TRANSPOSE: lambda x, axes: x.transpose(axes),
-        ops.SLICE: lambda x, region: x[as_index(region)],
-        ops.WINDOWS: windows,
-        ops.ASSEMBLE: assemble,
-        ops.FOLD: fold,
-        ops.TAKE: lambda x, rows: x.take(rows, axis=0),
-        ops.ADD_ROWS: add_rows,
-        ops.CHECK_INDEX: check_index,
-    }
+
+def add_rows(values: Any, rows: Any, shape: Shape) -> Any:
+    result = np.zeros(shape, values.dtype)
+    np.add.at(result, rows, values)
+    return result
+
+
+def check_index(indices: Any, name: str, lowest: int, size: int) -> Any:
+    low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
+    if low < lowest or high >= size:
+        raise ops.index_error(low if low < lowest else high, name, lowest, size)
+    indices = indices.astype("int64", copy=False)
+    return indices % size if low < 0 else indices
+
+
+_elementwise = [op for op in ops.PRIMITIVES.values() if op.kind == "elementwise"]
+IN_NUMPY: dict[Op, Callable[..., Any]] = {
+    **{op: getattr(np, op.name) for op in _elementwise if hasattr(np, op.name)},
+    ops.CAST: lambda x, dtype: x.astype(dtype),
+    ops.SUM: lambda x, axes: x.sum(axis=axes, keepdims=True),
+    ops.MAX: lambda x, axes: x.max(axis=axes, keepdims=True),
+    ops.MIN: lambda x, axes: x.min(axis=axes, keepdims=True),
+    ops.ARGMAX: lambda x, axis: x.argmax(axis=axis, keepdims=True).astype("int64", copy=False),
+    ops.ARGSORT: lambda x, axis: np.argsort(x, axis, kind="stable").astype("int64", copy=False),
+    ops.CUMSUM: lambda x, axis: x.cumsum(axis=axis),
+    composites.CUMPROD: lambda x, axis: x.cumprod(axis),
+    ops.CONTRACT: contract,
+    ops.FULL: lambda value, shape, dtype: np.full(shape, value, dtype),
+    ops.ARANGE: lambda size: np.arange(size, dtype="int64"),
+    ops.RESHAPE: lambda x, shape: x.reshape(shape),
+    ops.BROADCAST: lambda x, shape: np.broadcast_to(x, shape),
+    ops.TRANSPOSE: lambda x, axes: x.transpose(axes),
+    ops.SLICE: lambda x, region: x[as_index(region)],
+    ops.WINDOWS: windows,
+    ops.ASSEMBLE: assemble,
+    ops.FOLD: fold,
+    ops.TAKE: lambda x, rows: x.take(rows, axis=0),
+    ops.ADD_ROWS: add_rows,
+    ops.CHECK_INDEX: check_index,
+}

@@ -133,6 +133,15 @@ class Tensor:
         """Ones of this shape, dtype and backend."""
         return self.full_like(1)
 
+    @staticmethod
+    def from_primitive(backend: Backend, value: Any, shape: Shape, dtype: DTypeLike) -> Tensor:
+        """For those who write a backend: a tensor that holds the backend's own `value`."""
+        return make(backend, value, tuple(shape), dtypes.resolve(dtype))
+
+    def into_primitive(self) -> Any:
+        """For those who write a backend: the value that it gave to `from_primitive`."""
+        return self._value
+
     # Reading and moving
 
     @property

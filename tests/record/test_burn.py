@@ -120,7 +120,7 @@ def test_old_ids_are_normalised_the_same_way_everywhere():
     assert read_param(TENSOR_A, "83h0200000")["id"] == FIRST_ID
     uuid = "30b82c23-788d-4d63-a743-ada258d5f13c"
     param_id = read_param(TENSOR_A, uuid)["id"]
-    assert param_id == "jc4r5qht5tuqa"
+    assert param_id == "phq7a00fl84ce"  # the first 8 bytes of its SHA-256
     optimizer = RECORDER.loads(burn_file({uuid: {"V1": {"Rank1": {"momentum": None}}}}))
     assert list(optimizer["states"]) == [param_id]
 

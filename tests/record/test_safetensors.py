@@ -135,7 +135,7 @@ def test_an_unsupported_dtype_is_named():
 
 def test_a_missing_library_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(RecorderError, match=r"pip install 'ruda\[safetensors\]'"):
+    with pytest.raises(RecorderError, match="pip install safetensors"):
         RECORDER.dumps(module_tree({}))
 
 
