@@ -74,6 +74,11 @@ def load(backend):
     return Gpt2(config, backend).load_record(tree)
 
 
+def load_tokenizer():
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1.0
+
+
 def generate(model, prompt, count, temperature, backend):
     """`count` more tokens. At temperature 0 each is the likeliest one."""
     model, tokens = model.valid(), list(prompt)
@@ -111,7 +116,7 @@ def main(arguments=None):
     parser.add_argument("--lr", type=float, default=2e-3)
     args = parser.parse_args(arguments)
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = load_tokenizer()
     prompt = tokenizer.encode(args.prompt or "\n").ids
     text = np.array(tokenizer.encode(args.text.read_text("utf-8") if args.text else TEXT).ids)
     if len(text) <= args.seq:

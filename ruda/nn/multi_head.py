@@ -133,6 +133,11 @@ class MultiHeadAttention(Module):
         causal: bool,
         start: int | Tensor,
     ) -> Tensor:
+        if isinstance(mask, Tensor) and mask.ndim == 3 and mask.shape[0] > 1:
+            raise ValueError(
+                f"{_NAME}: axis 0 of a mask of shape {mask.shape} could be the batch or the "
+                "heads; use mask[:, None] for the batch, or mask[None] for the heads"
+            )
         q, k, v = checks.operands(_NAME, self._heads(self.query(x), start), k, v)
         mixed = attend(_NAME, q, k, v, mask, causal, None, self.dropout if self.training else 0)
         result: Tensor = self.output(mixed._reshape(x.shape))

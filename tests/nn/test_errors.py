@@ -126,3 +126,9 @@ def test_bad_arguments_of_functions(backend):
 def test_an_input_on_another_device(backend, second_device):
     with pytest.raises(ValueError, match=r"Linear: tensors are on .* move one with to_device"):
         nn.Linear(2, 2, backend=backend)(Tensor.zeros(2, second_device))
+
+
+def test_a_mask_of_three_axes_is_not_taken_for_one_mask_a_head(backend):
+    x = Tensor.zeros((2, 4, 4), backend)
+    with pytest.raises(ValueError, match="could be the batch or the heads"):
+        nn.MultiHeadAttention(4, 2, backend=backend)(x, mask=x == 0)

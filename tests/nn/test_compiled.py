@@ -1,0 +1,50 @@
+"""Layers give the same results inside `ruda.compile`."""
+
+import numpy as np
+
+import ruda
+from ruda import Tensor, nn
+from ruda.module import checkpoint
+from ruda.optim import GradientsParams, Sgd
+from tests.oracles import assert_close, normal
+
+
+def test_training_with_checkpoints_and_dropout(backend):
+    def step(model, optim, x, targets):
+        logits = model[1](checkpoint(model[0], x))[0]
+        loss = nn.cross_entropy(logits, targets, weights=[1, 2], ignore_index=9)
+        return optim.step(0.1, model, GradientsParams.from_grads(loss.backward(), model)), loss
+
+    body = nn.Sequential(
+        nn.BatchNorm(2, backend=backend),
+        nn.Upsample(4, mode="bilinear"),
+        nn.Dropout(0.3),
+        nn.PositionalEncoding(4),
+    )
+    start, outcomes = nn.Sequential(body, nn.Rnn(4, 2, backend=backend)), []
+    batch = Tensor(normal(2, 2, 3), backend), Tensor([[0, 1], [1, 9]], backend)
+    for function in (step, ruda.compile(step)):
+        ruda.seed(1)
+        model, optim = start, Sgd().init()
+        for _ in range(3):
+            model, loss = function(model, optim, *batch)
+        outcomes.append([loss, *model.into_record().values()])
+    for pair in zip(*outcomes, strict=True):
+        assert_close(*pair)
+
+
+def test_every_token_replays_one_trace(device):
+    layer = nn.MultiHeadAttention(2, 1, rotary=nn.RotaryEncoding(2), backend=device)
+    x, traces, outputs = normal(1, 4, 2), [], []
+
+    @ruda.compile
+    def step(layer, x, cache):
+        traces.append(x.shape)
+        return layer.forward_cached(x, cache)
+
+    cache = layer.new_cache(1, 4)
+    for token in np.split(x, 4, 1):
+        y, cache = step(layer, Tensor(token, device), cache)
+        outputs.append(y)
+    assert_close(ruda.concat(outputs, 1), layer(Tensor(x, device), causal=True))
+    assert len(traces) == 1
