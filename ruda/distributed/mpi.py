@@ -125,7 +125,10 @@ class MpiCollective(Collective):
                 total += term
             if is_mean:
                 total /= size
-        wait(communicator.Iallgatherv(library().IN_PLACE, [result, counts]))
+        if tensor.size % size:
+            wait(communicator.Iallgatherv(library().IN_PLACE, [result, counts]))
+        else:  # up to three times as fast in MPICH
+            wait(communicator.Iallgather(library().IN_PLACE, result))
         return finish()
 
     def _gather(self, tensor: Tensor) -> Tensor:

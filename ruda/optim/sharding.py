@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..module import ParamId
-from ..tensor import Tensor, concat, stack
+from ..tensor import Tensor, concat, ops, stack
 from ..tensor.shapes import Shape
 from .batches import Batch, Prepared
 from .buckets import in_buckets
@@ -49,9 +49,12 @@ class ShardedStore(Store):
 
     def _piece(self, whole: Any) -> Any:
         """Pieces have one length, so the last may overlap. Both ranks then compute the same."""
-        length = -(-whole.size // self.collective.size)
-        start = min(self.collective.rank * length, whole.size - length)
-        return whole.reshape(whole.size)[start : start + length]
+        size = whole.size
+        length = -(-size // self.collective.size)
+        start = min(self.collective.rank * length, size - length)
+        if type(whole) is not Tensor:  # an array of a loaded record
+            return whole.reshape(size)[start : start + length]
+        return whole._reshape((size,))._apply(ops.SLICE, region=(range(start, start + length),))
 
     def _owner(self, id: ParamId, size: int) -> int:
         if id not in self._owners:

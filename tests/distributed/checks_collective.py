@@ -22,7 +22,7 @@ def check_ranks_share_out_the_cores(collective, folder):
 
 def check_tensors(collective, folder, backend=BACKEND):
     rank, size = collective.rank, collective.size
-    for shape in [(), (0, 2), (1,), (5, 7)]:
+    for shape in [(), (0, 2), (1,), (5, 7), (3, 4)]:
         for dtype in ["float64", "float32", "int64", "int16"]:
             generator = np.random.default_rng(0)
             arrays = [(generator.normal(size=shape) * 99).astype(dtype).T for _ in range(size)]

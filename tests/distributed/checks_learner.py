@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import shutil
 
 import numpy as np
@@ -23,6 +24,7 @@ from tests.distributed.helpers import (
     network,
     samples,
 )
+from tests.distributed.launch import ROOT
 
 
 def squared_error(model, batch):
@@ -137,3 +139,12 @@ def check_one_seed_gives_each_rank_worker_and_epoch_its_own_masks(collective, fo
 
     masks = run()
     assert len(set(masks)) == 2 * 4 * collective.size and run() == masks
+
+
+def check_the_manual(collective, folder):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)
+    folder.mkdir(exist_ok=True)
+    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as out:
+        exec("\n".join(blocks), names := {})
+    assert out.getvalue().count("mean loss") == (collective.rank == 0)
+    assert_equal_on_all(collective, bits(names["model"]))

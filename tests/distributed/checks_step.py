@@ -7,6 +7,7 @@ import ruda
 from ruda import Distribution, Module, Param, Tensor, nn
 from ruda.distributed import CollectiveError, replicate
 from ruda.optim import (
+    LBFGS,
     AdamW,
     GradientClipping,
     GradientsAccumulator,
@@ -138,6 +139,32 @@ def check_nothing_is_reduced_twice(collective, folder):
     window.accumulate(model, gradients(model, w=1).all_reduce(collective, "sum"))
     model = optim.step(1.0, model, window.mean())
     assert (model.w.value.item(), len(sent)) == (-2 * collective.size, 2)
+
+
+def check_the_new_weights_take_the_memory_of_the_reduced_gradient(collective, folder):
+    model, addresses = replicate(Weights(w=np.zeros((301, 401))), collective), []
+
+    def all_reduce(*args, original=collective.all_reduce):
+        result = original(*args)
+        addresses.append(result.numpy().ctypes.data)
+        return result
+
+    collective.all_reduce = all_reduce
+    model = Sgd().init().step(1.0, model, gradients(model, w=np.ones((301, 401))))
+    assert addresses == [model.w.value.numpy().ctypes.data]
+
+
+def check_lbfgs_with_a_closure_that_reduces(collective, folder):
+    def closure(model):
+        x, y = (Tensor(x, BACKEND) for x in share(collective, *samples(6)))
+        loss = nn.mse_loss(model(x), y)
+        grads = GradientsParams.from_grads(loss.backward(), model)
+        return collective.all_reduce(loss, "mean"), grads.all_reduce(collective, "mean")
+
+    x, y = (Tensor(x, BACKEND) for x in samples(6))
+    reference, _ = LBFGS(max_iter=3).step(0.5, network(), lambda model: nn.mse_loss(model(x), y))
+    model, _ = LBFGS(max_iter=3).step(0.5, replicate(network(), collective), closure)
+    assert_replica_of(collective, model, reference)
 
 
 def check_missing_and_unmarked_gradients_in_a_step(collective, folder):
