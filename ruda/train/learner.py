@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ..data import DataLoader
-from ..module import Module
+from ..module import Module, ModuleMapper
 from ..optim import GradientsAccumulator, GradientsParams, LrScheduler, Optimizer, PlateauLr
 from ..optim.settings import COUNT, NOT_NEGATIVE, check_value
 from ..record import RecorderError
@@ -171,7 +171,7 @@ class Learner(Generic[M]):
             saved = f"; {self._folder} has its checkpoint" if self._folder else ""
             self._display.say(f"stopped at step {self._progress.step}{saved}")
             raise ending(number)
-        if self._has_stalled():
+        if len(self._progress.history) < epochs:
             self._display.say(f"stopped early: epoch {self._best_epoch()} was the best")
         return self._model
 
@@ -189,6 +189,7 @@ class Learner(Generic[M]):
                     self._display.advance(train.remaining, progress.epoch_sums)
                 if train.remaining:
                     return False
+            self._close_window()  # a resume with larger steps and drop_last may have had no batch
             train.set_epoch(len(progress.history) + 1)
         validated = {}
         if valid is not None:
@@ -196,13 +197,10 @@ class Learner(Generic[M]):
             validated = self._evaluate(valid, self._model, f"{title} valid", is_stopped)
         if is_stopped():
             return False
-        if self._monitor not in (
-            names := merged([validated, *self._ranks.gather(progress.epoch_sums)])
-        ):
+        names = list(merged([validated, *self._ranks.gather(progress.epoch_sums)]))
+        if self._monitor not in names:
             self._save()  # so that a slip in a name does not cost the epoch
-            raise ValueError(
-                f"Learner: monitor is {self._monitor!r}, but the metrics are {list(names)}"
-            )
+            raise ValueError(f"Learner: monitor is {self._monitor!r}, but the metrics are {names}")
         row = self._write_row("epoch", progress.epoch_sums, validated)
         progress.history.append(row)
         progress.epoch_sums, self._is_mid_epoch = {}, False
@@ -210,7 +208,7 @@ class Learner(Generic[M]):
         for schedule in _plateaus(self._lr):
             schedule.observe(self._score(row))
         if self._best_epoch() == row["epoch"] and not self._checkpoints:
-            self._best = self._model
+            self._best = self._model.map(ModuleMapper())  # with running state of its own
         self._save(self._score(row))
         return True
 
@@ -224,9 +222,9 @@ class Learner(Generic[M]):
             model, values = self._steps.accumulate(model, optim, window, batch, size)
         else:  # this rank has no samples, but takes part in the update
             window.accumulate(model, GradientsParams(), 0.0)
-        if window.count and (window.count >= self._window_size or not train.remaining):
-            model = optim.step(self._lr, model, window.mean())
         self._model, sums = model, self._sums(values, size)
+        if window.count >= self._window_size or not train.remaining:
+            self._close_window()
         progress.step += 1
         progress.epoch_sums = merged([progress.epoch_sums, sums])
         progress.recent_sums = merged([progress.recent_sums, sums])
@@ -235,6 +233,10 @@ class Learner(Generic[M]):
             progress.recent_sums = {}
         if self._checkpoint_every and progress.step % self._checkpoint_every == 0:
             self._save()
+
+    def _close_window(self) -> None:
+        if self._window.count:
+            self._model = self._optim.step(self._lr, self._model, self._window.mean())
 
     def _evaluate(
         self, loader: DataLoader, model: M, title: str, is_stopped: Callable[[], bool]

@@ -61,6 +61,16 @@ def test_a_compiled_run_resumes_exactly(backend, tmp_path):
     assert outcome(*noisy_run(backend, tmp_path, seed=1, compile=True)) == straight
 
 
+def test_a_window_is_closed_when_the_resumed_epoch_has_no_batch_left(tmp_path):
+    def fit(loss, batch_size):
+        learner = Learner(Scalar(0.0, CPU), Sgd().init(), 1.0, loss, folder=tmp_path, accumulate=2)
+        return learner.fit(DataLoader(np.ones(2), batch_size, drop_last=True), epochs=1)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(lambda model, batch: interrupt() or linear_loss(model, batch), 1)
+    assert fit(linear_loss, 2).w.value.item() == -1
+
+
 def test_only_a_later_second_ctrl_c_interrupts_at_once(tmp_path, monkeypatch):
     for seconds, is_saved in [(-1, False), (1000, True)]:
         monkeypatch.setattr(signals, "_ECHO_SECONDS", seconds)
