@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..autodiff.tape import Node, backward
-from ..tensor import Tensor
+from ..tensor import Tensor, ops
 from ..tensor.dtypes import FLOAT32
 from ..tensor.random import key_log
 from ..tensor.tensor import make
+from ..tensor.tracing import current
 from .fields import Frozen, retuple
 from .param import Param, RunningState
 from .walker import flatten
@@ -42,7 +43,7 @@ class _Segment:
 
     def run(self) -> Any:
         with _keys(self.keys, key_log.replayed):
-            result, outputs, used = self._call()
+            result, outputs, used = self._call(lambda x: x)
         if key_log.noted is not None:  # an enclosing checkpoint replays these too
             key_log.noted += self.keys
         if not used:
@@ -66,10 +67,12 @@ class _Segment:
         fresh = {id(x): cut(at, x) for at, x in enumerate(outputs)}
         return _mapped(result, lambda x: fresh.get(id(x), x))
 
-    def _call(self) -> tuple[Any, list[Tensor], dict[Node, list[Node]]]:
+    def _call(
+        self, prepare: Callable[[Any], Any]
+    ) -> tuple[Any, list[Tensor], dict[Node, list[Node]]]:
         """The result, the tracked tensors that it adds, and the nodes that use each source."""
         start = Node((), FLOAT32).order  # later nodes have lower numbers
-        args, kwargs = _mapped(self.arguments, lambda x: x)
+        args, kwargs = _mapped(self.arguments, prepare)
         result = self.function(*args, **kwargs)
         tracked = [x for x in _items(result) if type(x) is Tensor and x._node]
         outputs = [x for x in tracked if x._node.order < start]
@@ -100,7 +103,7 @@ class _Segment:
     def _second_tape(self, grads: list[Tensor | None]) -> tuple[Node, dict[Node, Node]]:
         """A root that feeds `grads` to a new run, whose tape ends in stand-ins for the sources."""
         with _keys(None, _replay(self.keys)), _rewound(self.pending):
-            _, outputs, used = self._call()
+            _, outputs, used = self._call(_disguised)
         if [x.shape for x in outputs] != self.shapes:
             raise _differs("returned other shapes")
         stand_ins = {source: Node(source.shape, source.dtype) for source in used}
@@ -109,6 +112,14 @@ class _Segment:
         for source, leaf in stand_ins.items():
             leaf.order = source.order  # a node is finished only after all newer ones
         return Node((), FLOAT32, [x._node for x in outputs], lambda _: grads), stand_ins
+
+
+def _disguised(x: Any) -> Any:
+    """While tracing, a new view of `x`. Otherwise a plan would share the two runs' activations."""
+    if current.capture is None or type(x) is not Tensor:
+        return x
+    view = x.inner()._apply(ops.BROADCAST, shape=x.shape)
+    return make(x.backend, view, x.shape, x.dtype, x._node) if x.backend.is_autodiff else view
 
 
 def _differs(how: str) -> RuntimeError:

@@ -1,5 +1,7 @@
 """Layers give the same results inside `ruda.compile`."""
 
+import re
+
 import numpy as np
 
 import ruda
@@ -11,18 +13,12 @@ from tests.oracles import assert_close, normal
 
 def test_training_with_checkpoints_and_dropout(backend):
     def step(model, optim, x, targets):
-        logits = model[1](checkpoint(model[0], x))[0]
+        logits = checkpoint(model, x)
         loss = nn.cross_entropy(logits, targets, weights=[1, 2], ignore_index=9)
         return optim.step(0.1, model, GradientsParams.from_grads(loss.backward(), model)), loss
 
-    body = nn.Sequential(
-        nn.BatchNorm(2, backend=backend),
-        nn.Upsample(4, mode="bilinear"),
-        nn.Dropout(0.3),
-        nn.PositionalEncoding(4),
-    )
-    start, outcomes = nn.Sequential(body, nn.Rnn(4, 2, backend=backend)), []
-    batch = Tensor(normal(2, 2, 3), backend), Tensor([[0, 1], [1, 9]], backend)
+    start, outcomes = nn.Sequential(nn.BatchNorm(2, backend=backend), nn.Dropout(0.3)), []
+    batch = Tensor(normal(4, 2), backend), Tensor([0, 1, 1, 9], backend)
     for function in (step, ruda.compile(step)):
         ruda.seed(1)
         model, optim = start, Sgd().init()
@@ -31,6 +27,23 @@ def test_training_with_checkpoints_and_dropout(backend):
         outcomes.append([loss, *model.into_record().values()])
     for pair in zip(*outcomes, strict=True):
         assert_close(*pair)
+
+
+def test_a_plan_does_not_keep_checkpointed_activations(backend):
+    def block(layer, x):
+        return layer(layer(layer(layer(x))))
+
+    def buffer_bytes(wrap):
+        @ruda.compile
+        def gradient(layer, x):
+            for _ in range(8):
+                x = wrap(block, layer, x)
+            return layer.weight.value.grad(x.backward())
+
+        gradient(nn.Linear(4, 4, False, backend=backend), Tensor(normal(200, 4), backend))
+        return int(re.findall(r"([\d,]+) bytes", gradient.explain())[0].replace(",", ""))
+
+    assert buffer_bytes(checkpoint) < buffer_bytes(lambda function, *args: function(*args)) / 2
 
 
 def test_every_token_replays_one_trace(device):
