@@ -4,9 +4,9 @@ import importlib
 from typing import Any
 
 
-def extra(module: str, name: str) -> Any:
-    """Import a module that comes with the extra `name`."""
+def extra(module: str) -> Any:
+    """Import a module that comes with the extra `train`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"Learner: this needs {module}; pip install 'ruda[{name}]'") from error
+        raise ImportError(f"Learner: this needs {module}; pip install 'ruda[train]'") from error

@@ -22,7 +22,7 @@ class MetricsLog:
         self._board = None
         folder.mkdir(parents=True, exist_ok=True)
         if tensorboard:
-            writer = extra("tensorboardX", "tensorboard").SummaryWriter
+            writer = extra("tensorboardX").SummaryWriter
             self._board = writer(str(folder / "tensorboard"), purge_step=step + 1)
         self._file = open(folder / "metrics.jsonl", "a+b")  # noqa: SIM115
         self._file.seek(0)
@@ -52,9 +52,7 @@ def plot(history: Sequence[Mapping[str, float]], path: FilePath) -> None:
     if not names:
         raise ValueError("Learner.plot: no epoch has finished yet; call fit first")
     # A bare Figure needs no display, and leaves pyplot's state alone.
-    figure = extra("matplotlib.figure", "plot").Figure(
-        (4.5 * len(names), 3.4), layout="constrained"
-    )
+    figure = extra("matplotlib.figure").Figure((4.5 * len(names), 3.4), layout="constrained")
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0]):
         for split in splits:
             if rows := [row for row in history if f"{split}_{name}" in row]:

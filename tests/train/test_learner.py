@@ -150,7 +150,7 @@ def test_the_plot_has_a_panel_for_each_metric(tmp_path, monkeypatch):
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    with pytest.raises(ImportError, match=r"ruda\[tensorboard\]"):
+    with pytest.raises(ImportError, match=r"ruda\[train\]"):
         descent(folder=tmp_path, tensorboard=True).fit(ones(), epochs=1)
 
 
