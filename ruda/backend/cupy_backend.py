@@ -175,12 +175,8 @@ class CupyBackend(Device):
 
 def _checked_on_host(x: DeviceArray, name: str, lowest: int, size: int) -> DeviceArray | None:
     """Indices that came from the host raise at once, and mostly need no kernel."""
-    if x.extremes is None:
-        return None
-    for index in x.extremes:
-        if not lowest <= index < size:
-            raise ops.index_error(index, name, lowest, size)
-    return x if x.dtype == INT64 and x.extremes[0] >= 0 else None
+    x.check_extremes(name, lowest, size)
+    return x if x.extremes and x.dtype == INT64 and x.extremes[0] >= 0 else None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from ..kernel import strides
 from ..kernel.graph import is_fusable
 from ..kernel.plan import Signature
 from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, tracing
@@ -74,7 +75,7 @@ class Device(Backend):
                 largest = value.size if value.size > largest else largest
                 may_be_half = may_be_half or value.itemsize == 2
             arrays.append(value)
-        if largest >= self._planned_from.get(op, math.inf) and _has_kernel(op, inputs):
+        if largest >= self._planned_from.get(op, math.inf) and _has_kernel(op, inputs, attrs):
             return self._apply_planned(op, inputs, attrs)
         if may_be_half and dispatch.needs_widening(op, inputs):
             return dispatch.widened(self.apply, op, inputs, attrs)
@@ -134,9 +135,12 @@ def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[f
     return tuple(signature), arrays, floats
 
 
-def _has_kernel(op: Op, inputs: Sequence[Any]) -> bool:
+_reshaped_strides = functools.lru_cache(maxsize=1024)(strides.reshaped)
+
+
+def _has_kernel(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> bool:
     if op is ops.RESHAPE:  # only where it has to copy
-        return not inputs[0]._value.flags.c_contiguous
+        return _reshaped_strides(inputs[0].shape, inputs[0]._value.strides, attrs["shape"]) is None
     return op.kind != "elementwise" or is_fusable(op, inputs)
 
 

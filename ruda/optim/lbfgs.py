@@ -71,7 +71,7 @@ class _Problem(Generic[M]):
         return float(result[0]), grad, module
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class LBFGS:
     """Limited-memory BFGS (Liu and Nocedal, 1989). `line_search` is None or "strong_wolfe".
 

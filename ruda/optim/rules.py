@@ -21,7 +21,7 @@ def _with_l2(grad: Tensor, param: Tensor, weight_decay: float) -> Tensor:
     return grad + param * weight_decay if weight_decay else grad
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sgd(ElementwiseRule):
     """Gradient descent, with momentum if it is not 0.
 
@@ -58,7 +58,7 @@ class Sgd(ElementwiseRule):
         return param - grad * scalars.lr
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Moments(ElementwiseRule):
     """m and v are moving averages of g and g²."""
 
@@ -82,7 +82,7 @@ class _Moments(ElementwiseRule):
         state.moment_2 = average(state.moment_2, grad * grad, self.beta_2)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adam(_Moments):
     """Kingma and Ba, 2014. `amsgrad` uses the running maximum of v (Reddi et al., 2018).
 
@@ -112,7 +112,7 @@ class Adam(_Moments):
         return param - self._change(_with_l2(grad, param, self.weight_decay), state, scalars)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdamW(Adam):
     """Adam with decoupled decay (Loshchilov and Hutter, 2017).
 
@@ -136,7 +136,7 @@ class AdamW(Adam):
         return decayed - change
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NAdam(_Moments):
     """Adam with Nesterov momentum (Dozat, 2016), where μₜ = β₁(1 - 0.96^(t·momentum_decay)/2).
 
@@ -176,7 +176,7 @@ class NAdam(_Moments):
         return param - change / (state.moment_2.sqrt() * scalars.unbias + self.epsilon)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RAdam(_Moments):
     """Rectified Adam (Liu et al., 2019).
 
@@ -200,7 +200,7 @@ class RAdam(_Moments):
         return param - state.moment_1 * rate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adamax(_Moments):
     """Adam on the infinity norm (Kingma and Ba, 2014).
 
@@ -220,7 +220,7 @@ class Adamax(_Moments):
         return param - state.moment_1 * scalars.step / state.peak
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdaGrad(ElementwiseRule):
     """Duchi et al., 2011.
 
@@ -247,7 +247,7 @@ class AdaGrad(ElementwiseRule):
         return param - grad * scalars.lr / (state.sum.sqrt() + self.epsilon)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adadelta(ElementwiseRule):
     """Zeiler, 2012. Its usual learning rate is 1.
 
@@ -273,7 +273,7 @@ class Adadelta(ElementwiseRule):
         return param - delta * scalars.lr
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RmsProp(ElementwiseRule):
     """Tieleman and Hinton, 2012. `centered` subtracts the squared moving average of g from v.
 
@@ -306,7 +306,7 @@ class RmsProp(ElementwiseRule):
         return param - change * scalars.lr
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adan(ElementwiseRule):
     """Xie et al., 2022. With Δ the change of g, m, d and n average g, Δ and (g + β₂Δ)².
 
@@ -350,7 +350,7 @@ class Adan(ElementwiseRule):
         return param * scalars.keep - change if self.no_prox else (param - change) * scalars.keep
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lion(ElementwiseRule):
     """Chen et al., 2023, with decoupled decay.
 

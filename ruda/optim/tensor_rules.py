@@ -12,7 +12,7 @@ from .rules import average
 from .settings import COUNT, DECAY, FLAG, FRACTION, NOT_NEGATIVE, POSITIVE, Range, check
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Muon(SimpleOptimizer):
     """Momentum made orthogonal by Newton-Schulz steps (Jordan et al., 2024). For matrices only.
 
@@ -62,7 +62,7 @@ class Muon(SimpleOptimizer):
         return tensor * (1 - lr * self.weight_decay) - change * rate, {"velocity": velocity}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lamb(SimpleOptimizer):
     """Adam with a trust ratio for each tensor (You et al., 2019).
 
@@ -89,7 +89,7 @@ class Lamb(SimpleOptimizer):
         return tensor - change * rate, {"time": time, "moment_1": moment_1, "moment_2": moment_2}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adafactor(SimpleOptimizer):
     """Shazeer and Stern, 2018, in PyTorch's form: v is kept as one row and one column.
 

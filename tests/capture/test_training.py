@@ -108,7 +108,7 @@ def test_two_steps_and_two_optimizers_in_one_function(backend):
             loss = nn.mse_loss(models["b"](x), first.valid()(x.inner()))
             return {"a": first, "b": optims[1].step(0.1, models["b"], gradients(loss, models["b"]))}
 
-        models, optims = {"a": Net(backend), "b": Net(backend)}, [Sgd().init(), Sgd(0.9).init()]
+        models, optims = {"a": Net(backend), "b": Net(backend)}, [Sgd().init(), Sgd(momentum=0.9).init()]
         for seed in range(2):
             models = step(models, optims, *batch(seed, backend))
         return models

@@ -99,7 +99,7 @@ def test_bad_groups(backend):
 def test_a_global_norm_spans_the_groups_that_share_it(backend):
     limit = GradientClipping.global_norm(1.0)
     for own, expected in [({}, [0.6, 0.8]), ({"grad_clipping": None}, [3, 1])]:
-        optim = Sgd().init(grad_clipping=limit, groups=[ParamGroup("a", Sgd(0.5), **own)])
+        optim = Sgd().init(grad_clipping=limit, groups=[ParamGroup("a", Sgd(momentum=0.5), **own)])
         assert applied(optim, backend, a=[3.0], b=[4.0]) == pytest.approx(expected)
         assert optim.last_step.grad_norm == 5
 

@@ -13,10 +13,12 @@ from ...tensor.shapes import Shape
 from .. import strides as layout
 from ..graph import Graph, Node
 from .machine import DEPTH, PACKED_ROWS, TILE_ROWS, packed_tile, tile_columns
-from .program import Native, import_kernel
+from .program import Native, import_kernel, num_threads
 
-TASK_WORK = 2**19  # multiply-adds below which sharing a task costs more than it saves
-WANTED_TASKS = 16  # fixed, so that the order of sums does not depend on the number of threads
+SHARED_WORK = 2**19  # multiply-adds below which a second thread costs more than it saves
+DEPTH_TASKS = 16  # a small result of a long sum is cut into about this many partial sums
+SLACK = 0.1  # of a task's time, by which the last thread tends to finish late
+BLOCK_COLUMNS = 512
 BLOCK_ROWS = 44 * TILE_ROWS  # rows of A that stay in the second-level cache beside a panel
 
 
@@ -89,7 +91,7 @@ def lower(graph: Graph, inputs: Sequence[Node], labels: tuple[str, str, str], sh
     words = np.concatenate([[*options, *places], *tables])
     source = import_kernel("contraction", f"contraction({a.dtype.name!r})")
     result.inputs = (a, b, bias or a)
-    result.attrs = {"native": Native(source, words, len(jobs), batches * m * n * k > TASK_WORK)}
+    result.attrs = {"native": Native(source, words, len(jobs), batches * m * n * k > SHARED_WORK)}
     graph.add(result)
     if len(k_cuts) == 1:
         return result
@@ -106,15 +108,25 @@ def _even(length: int, most: int, multiple: int) -> int:
 
 def _cuts(batches: int, m: int, n: int, k: int, width: int, packs_a: bool) -> list[list[Any]]:
     """The (start, end) blocks of the rows, the columns and the depth."""
-    wanted = -(-min(WANTED_TASKS, max(batches * m * n * k // TASK_WORK, 1)) // batches)
-    m_block = _even(m, PACKED_ROWS if packs_a else BLOCK_ROWS, TILE_ROWS)
-    wanted = -(-wanted // -(-m // m_block))
-    # Every cut of the rows packs B once more, and every cut of the columns A, if that is packed.
-    n_block = _even(n, min(max(n // wanted, 12 * width if packs_a else width), 512), width)
-    wanted //= -(-n // n_block)
-    k_block = _even(k, max(k // wanted, DEPTH), 16) if wanted > 1 and k >= 6 * DEPTH else k
-    if wanted > 1 and k_block == k:
-        m_block = _even(m, max(m_block // wanted, 10 * TILE_ROWS), TILE_ROWS)
+    # Cutting the depth changes the order of sums, so that depends on the shape alone.
+    parts = min(DEPTH_TASKS // (batches * -(-m // PACKED_ROWS) * -(-n // 192)), k // (2 * DEPTH))
+    k_block = _even(k, -(-k // parts), 16) if parts > 2 else k
+    others = batches * -(-k // k_block)
+    threads = num_threads() if batches * m * n * k > SHARED_WORK else 1
+
+    def time(blocks: tuple[int, int]) -> float:
+        """Each task packs its part of B, and maybe of A. Spare tasks even out a slow thread."""
+        tasks = others * -(-m // blocks[0]) * -(-n // blocks[1])
+        each = (blocks[0] + 8) * (blocks[1] + (8 if packs_a else 2))
+        return (-(-tasks // threads) + SLACK * (threads > 1)) * each
+
+    def choices(length: int, most: int, multiple: int) -> list[int]:
+        fewest = -(-length // most)
+        counts = range(fewest, fewest + 4 * threads)
+        return sorted({_even(length, -(-length // count), multiple) for count in counts})
+
+    heights = choices(m, PACKED_ROWS if packs_a else BLOCK_ROWS, TILE_ROWS)
+    m_block, n_block = min(itertools.product(heights, choices(n, BLOCK_COLUMNS, width)), key=time)
     return [
         [(start, min(start + block, length)) for start in range(0, length, block)]
         for length, block in ((m, m_block), (n, n_block), (k, k_block))

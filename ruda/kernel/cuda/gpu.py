@@ -67,6 +67,11 @@ class DeviceArray:
         self.extremes: tuple[int, int] | None = None
         self.is_part = False  # whether it may leave some of its memory out
 
+    def check_extremes(self, name: str, lowest: int, size: int) -> None:
+        for index in self.extremes or ():
+            if not lowest <= index < size:
+                raise ops.index_error(index, name, lowest, size)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

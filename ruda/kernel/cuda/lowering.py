@@ -25,6 +25,7 @@ class CudaGraph(Graph):
         super().__init__(float_dtype)
         self.gpu, self.tf32 = gpu, tf32
         self.checks_indices = False
+        self.checked_whole: list[tuple[Node, tuple[str, int, int]]] = []  # with their limits
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         # These only move data around one product, so half precision can stay narrow up to it.
@@ -61,6 +62,8 @@ class CudaGraph(Graph):
 
     def _check_index(self, x: Node, name: str, lowest: int, size: int) -> Node:
         errors, self.checks_indices = self.gpu.index_errors, True
+        if x.owner is None or (x.size == x.base.size and x.strides == layout.dense(x.shape)):
+            self.checked_whole.append((x.base, (name, lowest, size)))
         check = errors.register(name, lowest, size, x.dtype.kind == "u")
         words = (errors.status.address, lowest, size, check)
         return self._launch(ops.CHECK_INDEX, handwritten.CHECK_INDEX, x.shape, [x], *words)

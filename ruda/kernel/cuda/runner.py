@@ -33,6 +33,8 @@ class Runner:
     def __init__(self, graph: CudaGraph, function: Callable[..., Any], signature: Signature):
         self.plan = plan = Plan(graph, function, signature)
         self._gpu, self._floats, self._checks = graph.gpu, graph.floats, graph.checks_indices
+        whole = [pair for pair in graph.checked_whole if pair[0] in plan.inputs]
+        self._checked_inputs = [(plan.inputs.index(node), limits) for node, limits in whole]
         self._first_float = len(plan.inputs) + len(plan.constants) + len(plan.results) + 2
         self._doubles, self._bits = (struct.Struct(f"{graph.floats.size}{code}") for code in "dq")
         self._outputs = [
@@ -70,6 +72,8 @@ class Runner:
 
     def __call__(self, inputs: list[DeviceArray], floats: Sequence[float]) -> list[DeviceArray]:
         gpu, plan = self._gpu, self.plan
+        for at, limits in self._checked_inputs:  # so that a bad label stops a step before it starts
+            inputs[at].check_extremes(*limits)
         with gpu.current():
             results = [gpu.empty(node.shape, node.dtype) for node in plan.results]
             # The pool hands freed memory out again in stream order, so it may go before the end.

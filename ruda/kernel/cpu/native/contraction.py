@@ -16,6 +16,8 @@ from . import memory
 from .intrinsics import native, operand, word
 from .vectors import ELEMENTS, I64, LANES, Vector, vector_type
 
+FROM_C, FROM_ZERO = 0, 1
+
 
 def _at(builder: Any, address: Any, index: Any, step: int) -> Any:
     return builder.add(address, builder.mul(I64(index) if type(index) is int else index, I64(step)))
@@ -26,35 +28,43 @@ def _tile(dtype: str, height: int) -> Any:
     itemsize = np.dtype(dtype).itemsize
     width, step = tile_columns(itemsize) // LANES, LANES * itemsize
 
-    def emit(
-        builder: Any, a: Any, rows: Any, steps: Any, depth: Any, panel: Any, *rest: Any
-    ) -> None:
-        c, c_rows, columns, start = rest  # `start` is a row to start from, or 0 to continue C
+    def emit(builder: Any, a: Any, rows: Any, steps: Any, depth: Any, *rest: Any) -> None:
+        panel, c, c_rows, columns, start = rest  # `start` is a row of bias, FROM_C or FROM_ZERO
+        places, zero = list(np.ndindex(height, width)), vector_type(dtype)(None)
+        sums = {place: cgutils.alloca_once_value(builder, zero) for place in places}
+
+        def each_vector(action: Callable[[Any, Any, Any], None], row: Any = None) -> None:
+            """Rows past the end of C stand for its last row, so that one comes after them."""
+            is_whole = builder.icmp_signed(">=", columns, I64(width * LANES))
+            with builder.if_else(is_whole, likely=True) as branches:
+                for branch, masks in zip(branches, (False, True)):
+                    with branch:
+                        for i, j in reversed(places):
+                            at = row or builder.add(c, memory.word(builder, c_rows, I64(i)))
+                            count = _at(builder, columns, j, -LANES) if masks else None
+                            action(sums[i, j], _at(builder, at, j, step), count)
+
+        def read(total: Any, address: Any, count: Any) -> None:
+            builder.store(memory.load(builder, dtype, address, count).value, total)
+
+        def write(total: Any, address: Any, count: Any) -> None:
+            memory.store(Vector(builder, builder.load(total), dtype), address, count)
+
+        with builder.if_then(builder.icmp_signed("==", start, I64(FROM_C))):
+            each_vector(read)
+        with builder.if_then(builder.icmp_signed(">", start, I64(FROM_ZERO))):
+            each_vector(read, start)
         sources = [builder.add(a, memory.word(builder, rows, I64(i))) for i in range(height)]
-        continues, sums = builder.icmp_signed("==", start, I64(0)), {}
-
-        def places(i: int, j: int, otherwise: Any = None) -> tuple[Any, Any]:
-            row = builder.add(c, memory.word(builder, c_rows, I64(i)))
-            row = row if otherwise is None else builder.select(continues, row, otherwise)
-            return _at(builder, row, j, step), _at(builder, columns, j, -LANES)
-
-        for i, j in np.ndindex(height, width):
-            first = memory.load(builder, dtype, *places(i, j, start))
-            sums[i, j] = cgutils.alloca_once_value(builder, first.value)
         with cgutils.for_range(builder, depth) as loop:
-            offset, row = (
-                memory.word(builder, steps, loop.index),
-                _at(builder, panel, loop.index, width * step),
-            )
+            offset = memory.word(builder, steps, loop.index)
+            row = _at(builder, panel, loop.index, width * step)
             b = [memory.load(builder, dtype, _at(builder, row, j, step)) for j in range(width)]
             for i in range(height):
                 factor = memory.load_one(builder, dtype, builder.add(sources[i], offset))
                 for j in range(width):
                     total = factor.fma(b[j], factor.like(builder.load(sums[i, j])))
                     builder.store(total.value, sums[i, j])
-        # Rows past the end of C stand for its last row, so that one is stored after them.
-        for (i, j), total in reversed(sums.items()):
-            memory.store(Vector(builder, builder.load(total), dtype), *places(i, j))
+        each_vector(write)
 
     return native(arity=9)(emit)
 
@@ -76,17 +86,15 @@ def _transposed(rows: list[Vector]) -> list[Vector]:
 
 
 def _packers(dtype: str) -> tuple[Any, Any, Any]:
-    """A panel holds `DEPTH` rows of B, each one tile wide, and then one row of zeros."""
+    """A panel holds `DEPTH` rows of B, each one tile wide."""
     itemsize = np.dtype(dtype).itemsize
     width, step = tile_columns(itemsize) // LANES, LANES * itemsize
 
     @native(types.int64)
     def new_panel(builder: Any, unused: Any) -> Any:
         with builder.goto_entry_block():
-            panel = builder.alloca(vector_type(dtype), (DEPTH + 1) * width)
+            panel = builder.alloca(vector_type(dtype), DEPTH * width)
             panel.align = 64
-        for j in range(width):
-            builder.store(vector_type(dtype)(None), builder.gep(panel, [I64(DEPTH * width + j)]))
         return builder.ptrtoint(panel, I64)
 
     @native()
@@ -169,8 +177,8 @@ def contraction(dtype: str) -> Callable[[int, int, int], None]:
                     for at in range(depth):
                         source = b + word(b_steps, k + at) + n * itemsize
                         pack_row(panel + at * row_bytes, source, columns)
-                start = bias + n * itemsize if has_bias and k == 0 else panel + DEPTH * row_bytes
-                start = start if k == k_first else 0
+                start = bias + n * itemsize if has_bias and k == 0 else FROM_ZERO
+                start = start if k == k_first else FROM_C
                 for m in range(m_first, m_end, TILE_ROWS):
                     rows, out, outs = all_rows + m * 8, c + n * itemsize, c_rows + m * 8
                     if m_end - m > 4:

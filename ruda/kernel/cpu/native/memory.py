@@ -50,8 +50,10 @@ def load(builder: Any, dtype: str, address: Any, count: Any = None) -> Vector:
     """Lanes from `count` on are zero, and their memory is not touched."""
     stored = _in_memory(dtype)
     kind = vector_type(stored)
-    source, result = pointer(builder, address, kind), cgutils.alloca_once(builder, kind)
-    count = I64(LANES) if count is None else count
+    source = pointer(builder, address, kind)
+    if count is None:
+        return Vector(builder, builder.load(source, align=1), stored).cast(dtype)
+    result = cgutils.alloca_once(builder, kind)
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (
         whole,
         tail,
@@ -69,7 +71,9 @@ def load(builder: Any, dtype: str, address: Any, count: Any = None) -> Vector:
 def store(vector: Vector, address: Any, count: Any = None) -> None:
     builder, vector = vector.builder, vector.cast(_in_memory(vector.dtype))
     target = pointer(builder, address, vector.value.type)
-    count = I64(LANES) if count is None else count
+    if count is None:
+        builder.store(vector.value, target, align=1)
+        return
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (
         whole,
         tail,
