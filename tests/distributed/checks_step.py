@@ -96,12 +96,14 @@ def check_collective_calls_in_a_compiled_function(collective, folder):
         loss = (model.w.value * x).sum()
         grads = GradientsParams.from_grads(loss.backward(), model)
         grads.all_reduce(collective, "sum")
-        return optim.step(1.0, model, grads), collective.all_reduce(x, "mean") * 2
+        collective.barrier()
+        others = collective.all_gather(x).sum() - collective.broadcast(x, 1)
+        return optim.step(1.0, model, grads), collective.all_reduce(x, "mean") * 2, others
 
     model, optim, size = replicate(Weights(w=0), collective), Sgd().init(), collective.size
     for number in (1, 2, 3):
-        model, mean = step(model, optim, Tensor(float(number * collective.rank), BACKEND))
-        assert mean.item() == number * (size - 1)
+        model, mean, others = step(model, optim, Tensor(float(number * collective.rank), BACKEND))
+        assert (mean.item(), others.item()) == (number * (size - 1), number * sum(range(2, size)))
     assert (model.w.value.item(), step.traces) == (-6 * sum(range(size)), 1)
 
 
