@@ -1,9 +1,10 @@
 """The Burn deep-learning architecture in Python."""
 
-from . import nn, optim, record
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .autodiff import Autodiff, Gradients, custom_gradient, detect_nan
 from .backend import CupyBackend, NumpyBackend, num_threads, profile, set_num_threads
-from .capture import CaptureError, compile
 from .module import Module, Param, ParamId, RunningState, checkpoint
 from .tensor import (
     Backend,
@@ -19,6 +20,22 @@ from .tensor import (
     stack,
     where,
 )
+
+if TYPE_CHECKING:
+    from . import data, distributed, nn, optim, record, train
+    from .capture import CaptureError, compile
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Imports the larger packages on first use, which keeps `import ruda` quick."""
+        if name in ("CaptureError", "compile"):
+            globals()[name] = getattr(importlib.import_module("ruda.capture"), name)
+        elif name in ("capture", "data", "distributed", "nn", "optim", "record", "train"):
+            importlib.import_module(f"ruda.{name}")
+        else:
+            raise AttributeError(f"module 'ruda' has no attribute {name!r}")
+        return globals()[name]
+
 
 __version__ = "0.1.0"
 
@@ -39,7 +56,9 @@ __all__ = [
     "compile",
     "concat",
     "custom_gradient",
+    "data",
     "detect_nan",
+    "distributed",
     "einsum",
     "maximum",
     "minimum",
@@ -53,5 +72,6 @@ __all__ = [
     "set_num_threads",
     "set_random_state",
     "stack",
+    "train",
     "where",
 ]

@@ -26,7 +26,7 @@ class _Watch(threading.local):
     origin: str | None = None  # set inside an op or its backward, whose parts are not checked
 
 
-_watch, _lock = _Watch(), threading.Lock()
+watch, _lock = _Watch(), threading.Lock()
 _users: list[None] = []
 _originals: dict[Any, Callable[..., Any]] = {}
 
@@ -44,11 +44,11 @@ def detect_nan() -> Iterator[None]:
                 _originals[kind] = kind.apply
                 kind.apply = _checking(kind.apply)
         _users.append(None)
-    was_on, _watch.is_on = _watch.is_on, True
+    was_on, watch.is_on = watch.is_on, True
     try:
         yield
     finally:
-        _watch.is_on = was_on
+        watch.is_on = was_on
         with _lock:
             _users.pop()
             while _originals and not _users:
@@ -64,18 +64,18 @@ def _descendants(kind: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _inside(origin: str) -> Iterator[None]:
-    before, _watch.origin = _watch.origin, origin
+    before, watch.origin = watch.origin, origin
     try:
         yield
     finally:
-        _watch.origin = before
+        watch.origin = before
 
 
 def _checking(apply: Callable[..., Any]) -> Callable[..., Any]:
     def checked(backend: Backend, op: Op, *inputs: Any, **attrs: Any) -> Any:
-        if not _watch.is_on or current.capture is not None:
+        if not watch.is_on or current.capture is not None:
             return apply(backend, op, *inputs, **attrs)
-        is_outermost, origin = _watch.origin is None, _watch.origin or _describe(op, inputs)
+        is_outermost, origin = watch.origin is None, watch.origin or _describe(op, inputs)
         with _inside(origin):
             outputs = apply(backend, op, *inputs, **attrs)
         result = outputs[0] if type(outputs) is tuple else outputs

@@ -43,9 +43,9 @@ def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[...
             result = wrapper(*values, **options)
         parents, expected = [x._node for x in tensors], [x.shape for x in tensors]
         if not any(parents) or not dtypes.is_float(result.dtype):
-            return backend.wrap(result)
+            return backend._wrap(result)
         checked = functools.partial(_checked, name, pullback, expected)
-        return backend.wrap(result, Node(result.shape, result.dtype, parents, checked))
+        return backend._wrap(result, Node(result.shape, result.dtype, parents, checked))
 
     return wrapper
 

@@ -68,50 +68,50 @@ class Autodiff(Backend):
                 pullbacks = [parent and pullback for parent, pullback in zip(parents, pullbacks)]
             node = Node(first.shape, first.dtype, parents, pullbacks)
         result = make(self, first, first.shape, first.dtype, node)
-        return (result, *map(self.wrap, outputs[1:])) if first is not outputs else result
+        return (result, *map(self._wrap, outputs[1:])) if first is not outputs else result
 
-    def wrap(self, inner: Tensor, node: Node | None = None) -> Tensor:
+    def _wrap(self, inner: Tensor, node: Node | None = None) -> Tensor:
         return make(self, inner, inner.shape, inner.dtype, node)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
-        return self.wrap(self._inner.from_numpy(array, dtype))
+        return self._wrap(self._inner.from_numpy(array, dtype))
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return self._inner.to_numpy(tensor._value)
 
-    def export(self, tensor: Tensor) -> Any:
-        return self._inner.export(tensor._value)
+    def _export(self, tensor: Tensor) -> Any:
+        return self._inner._export(tensor._value)
 
-    def lift(self, tensor: Tensor) -> Tensor | None:
+    def _lift(self, tensor: Tensor) -> Tensor | None:
         if tensor.backend == self:
             return tensor
-        inner = self._inner.lift(tensor)
-        return None if inner is None else self.wrap(inner)
+        inner = self._inner._lift(tensor)
+        return None if inner is None else self._wrap(inner)
 
-    def receive(self, tensor: Tensor, dtype: DType) -> Tensor:
+    def _receive(self, tensor: Tensor, dtype: DType) -> Tensor:
         if tensor.backend.depth < self.depth:
-            return self.wrap(tensor._move(self._inner, dtype))
+            return self._wrap(tensor._move(self._inner, dtype))
         node, source, own_dtype = None, tensor.backend.inner, tensor.dtype
         if tensor._node is not None and is_float(dtype):
             node = Node(tensor.shape, dtype, [tensor._node], [lambda g: g._move(source, own_dtype)])
-        return self.wrap(tensor.inner()._move(self._inner, dtype), node)
+        return self._wrap(tensor.inner()._move(self._inner, dtype), node)
 
-    def require_grad(self, tensor: Tensor) -> Tensor:
+    def _require_grad(self, tensor: Tensor) -> Tensor:
         if not is_float(tensor.dtype):
             raise TypeError(f"require_grad: only floats have gradients, got {tensor.dtype}")
         inner = tensor._value.require_grad() if self._inner.is_autodiff else tensor._value
         if tensor._node is None:
-            return self.wrap(inner, Node(tensor.shape, tensor.dtype))
+            return self._wrap(inner, Node(tensor.shape, tensor.dtype))
         tensor._node.is_reported = True
         return tensor
 
-    def leaf(self, values: Tensor) -> Tensor:
+    def _leaf(self, values: Tensor) -> Tensor:
         """A tensor of the base backend as a new leaf of every tape."""
         inner: Any = self._inner
-        values = inner.leaf(values) if inner.is_autodiff else values
+        values = inner._leaf(values) if inner.is_autodiff else values
         return make(self, values, values.shape, values.dtype, Node(values.shape, values.dtype))
 
-    def backward(self, tensor: Tensor, keep_tape: bool) -> Gradients:
+    def _backward(self, tensor: Tensor, keep_tape: bool) -> Gradients:
         if tensor._node is None:
             raise RuntimeError(
                 "backward: the tensor depends on nothing that requires a gradient; "

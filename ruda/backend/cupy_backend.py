@@ -54,11 +54,11 @@ class CupyBackend(Device):
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         if op.kind in ("view", "creation") or op is ops.CHECK_INDEX:
             arrays = [value._value if type(value) is Tensor else value for value in inputs]
-            if array := self.compute(op, *arrays, **attrs):
-                return self.wrap(array)
+            if array := self._compute(op, *arrays, **attrs):
+                return self._wrap(array)
         return self._apply_planned(op, inputs, attrs)
 
-    def compute(self, op: Op, *arrays: Any, **attrs: Any) -> DeviceArray | None:
+    def _compute(self, op: Op, *arrays: Any, **attrs: Any) -> DeviceArray | None:
         """The result of an op that may need no plan, or None if it does."""
         if op is ops.ARANGE:
             return self._ramp((attrs["size"],), INT64, 0, 1)
@@ -87,7 +87,7 @@ class CupyBackend(Device):
         with self._gpu.current() as device:
             device.synchronize()
 
-    def compile(self, function: Callable[..., Any], signature: Signature) -> Run:
+    def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
         return Runner(CudaGraph(self.float_dtype, self._gpu, self.tf32), function, signature)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
@@ -97,24 +97,24 @@ class CupyBackend(Device):
             copy = self._gpu.upload(array)
         if dtypes.is_integer(dtype) and array.size:
             copy.extremes = int(array.min()), int(array.max())
-        return self.wrap(copy)
+        return self._wrap(copy)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         with self._gpu.current():
-            array = self._gpu.download(self.contiguous(tensor)._value)
+            array = self._gpu.download(self._contiguous(tensor)._value)
         self._gpu.index_errors.raise_pending()
         return array
 
-    def receive(self, tensor: Tensor, dtype: DType) -> Tensor:
+    def _receive(self, tensor: Tensor, dtype: DType) -> Tensor:
         while tensor.backend.is_autodiff:
             tensor = tensor.inner()
         source = tensor.backend
         if not isinstance(source, CupyBackend):
-            return super().receive(tensor, dtype)
+            return super()._receive(tensor, dtype)
         if source._gpu is self._gpu:  # a real copy: an optimizer writes to what it receives
-            shared = self.wrap(tensor._value)
+            shared = self._wrap(tensor._value)
             return self._copy(shared) if dtype == tensor.dtype else shared.astype(dtype)
-        array, copy = source.contiguous(tensor)._value, self.empty(tensor.shape, tensor.dtype)
+        array, copy = source._contiguous(tensor)._value, self._empty(tensor.shape, tensor.dtype)
         if size := array.size * array.dtype.itemsize:
             # This copy is ordered with the work of both devices, and the host does not wait.
             with self._gpu.current():
@@ -125,7 +125,7 @@ class CupyBackend(Device):
         self._gpu.index_errors.inherited.add(source._gpu.index_errors)
         return copy.astype(dtype)
 
-    def export(self, tensor: Tensor) -> Any:
+    def _export(self, tensor: Tensor) -> Any:
         return _Exported(self, tensor)
 
     def _read_dlpack(self, source: Any) -> Array | Tensor:
@@ -136,34 +136,34 @@ class CupyBackend(Device):
         with owner._gpu.current() as device:
             x = owner._gpu.cupy.from_dlpack(source)
             shared = DeviceArray(x.data.mem, x.data.ptr, x.shape, x.dtype, x.strides)
-            copy = owner._copy(owner.wrap(shared))
+            copy = owner._copy(owner._wrap(shared))
             device.synchronize()  # the other library may write to its array on any stream
         return copy
 
-    def sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
+    def _sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
         runner = SweepRunner(self._gpu, *trace_sweep(function, dtypes, scalars), len(dtypes))
 
         def run(tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None) -> Any:
             arrays = [tensor._value for tensor in tensors]
-            return self.run_sweep(runner, arrays, numbers, getattr(scales, "_value", None))
+            return self._run_sweep(runner, arrays, numbers, getattr(scales, "_value", None))
 
         return run
 
-    def contiguous(self, tensor: Tensor) -> Tensor:
+    def _contiguous(self, tensor: Tensor) -> Tensor:
         return tensor if tensor._value.is_contiguous else self._copy(tensor)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         array = tensor._value
         if not array.size:
-            return self.empty(array.shape, array.dtype)
+            return self._empty(array.shape, array.dtype)
         (copy,) = _copier(self, (array.shape, array.dtype, array.strides))([array], ())
-        return self.wrap(copy)
+        return self._wrap(copy)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    def _empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         with self._gpu.current():
-            return self.wrap(self._gpu.empty(shape, dtype))
+            return self._wrap(self._gpu.empty(shape, dtype))
 
-    def is_private(self, tensor: Tensor) -> bool:
+    def _is_private(self, tensor: Tensor) -> bool:
         # Each count includes the argument of getrefcount. Views and exports refer to the memory.
         return (
             sys.getrefcount(tensor._value) == 2
@@ -194,7 +194,7 @@ def _view(
 
 @functools.lru_cache(maxsize=1024)
 def _copier(backend: CupyBackend, layout: tuple[Shape, DType, Shape]) -> Run:
-    return backend.compile(lambda x: [x.backend.tensor(x.backend.copy(x._value))], [layout])
+    return backend._compile(lambda x: [x.backend.tensor(x.backend.copy(x._value))], [layout])
 
 
 class _Exported:

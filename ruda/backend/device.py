@@ -46,11 +46,11 @@ class Device(Backend):
         return type(self), (self.device, self.float_dtype.name)
 
     @abstractmethod
-    def compile(self, function: Callable[..., Any], signature: Signature) -> Run:
+    def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
         """Plan `function` for arguments like those of `signature`."""
 
     @abstractmethod
-    def compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
+    def _compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
         """Run a primitive in the array library."""
 
     @functools.cached_property
@@ -60,11 +60,11 @@ class Device(Backend):
     def synchronize(self) -> None:
         """Wait until all work that was started on this device is done."""
 
-    def run_sweep(self, runner: Callable[..., Any], *arguments: Any) -> Tensor | None:
+    def _run_sweep(self, runner: Callable[..., Any], *arguments: Any) -> Tensor | None:
         sums = runner(*arguments)
-        return None if sums is None else self.wrap(sums)
+        return None if sums is None else self._wrap(sums)
 
-    def wrap(self, array: Any) -> Tensor:
+    def _wrap(self, array: Any) -> Tensor:
         return make(self, array, array.shape, array.dtype)
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
@@ -81,7 +81,7 @@ class Device(Backend):
             return dispatch.widened(self.apply, op, inputs, attrs)
         if op.decompose and op not in self._primitives:
             return tracing.untraced(op.decompose, inputs, attrs)
-        array = self.compute(op, *arrays, **attrs)
+        array = self._compute(op, *arrays, **attrs)
         return make(self, array, array.shape, array.dtype)
 
     def _apply_planned(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
@@ -89,9 +89,9 @@ class Device(Backend):
         results = self._op_plan(op, signature, *attrs.items())(arrays, floats)
         if len(results) == 1:
             return make(self, results[0], results[0].shape, results[0].dtype)
-        return tuple(map(self.wrap, results))
+        return tuple(map(self._wrap, results))
 
-    def fuse(self, function: Callable[..., Sequence[Tensor]]) -> Fused:
+    def _fuse(self, function: Callable[..., Sequence[Tensor]]) -> Fused:
         return Fused(self, function)
 
 
@@ -106,7 +106,7 @@ class Fused:
         for known, run in self._plans:
             if known == signature:
                 return run
-        run = self.device.compile(self._function, signature)
+        run = self.device._compile(self._function, signature)
         self._plans = [(signature, run), *self._plans[:7]]
         return run
 
@@ -154,6 +154,6 @@ def _planner(device: Device) -> Callable[..., Run]:
             result = dispatch.apply(op, *inputs, **dict(attrs))
             return result if type(result) is tuple else (result,)
 
-        return device.compile(function, signature)
+        return device._compile(function, signature)
 
     return plan

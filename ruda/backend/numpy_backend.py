@@ -40,45 +40,45 @@ class NumpyBackend(Device):
     _primitives = IN_NUMPY
     _planned_from = _thresholds()
 
-    def compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
+    def _compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
         if op.kind == "view":
             return self._primitives[op](*arrays, **attrs)
         return np.asarray(_quietly(self._primitives[op], arrays, attrs))
 
-    def compile(self, function: Callable[..., Any], signature: Signature) -> Run:
-        return Runner(Plan(CpuGraph(self.float_dtype), function, signature), self.compute)
+    def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
+        return Runner(Plan(CpuGraph(self.float_dtype), function, signature), self._compute)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         copy = buffers.empty(array.shape, dtype)
         copy[...] = array
-        return self.wrap(copy)
+        return self._wrap(copy)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         array: Array = tensor._value
         return array
 
-    def export(self, tensor: Tensor) -> Any:
+    def _export(self, tensor: Tensor) -> Any:
         return tensor.numpy()
 
-    def sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
+    def _sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
         runner = SweepRunner(*trace_sweep(function, dtypes, scalars), len(dtypes))
 
         def run(tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None) -> Any:
             arrays = [tensor._value for tensor in tensors]
             factors = None if scales is None else scales._value.copy()
-            return self.run_sweep(runner, arrays, numbers, factors)
+            return self._run_sweep(runner, arrays, numbers, factors)
 
         return run
 
-    def contiguous(self, tensor: Tensor) -> Tensor:
+    def _contiguous(self, tensor: Tensor) -> Tensor:
         if tensor._value.flags.c_contiguous:
             return tensor
         return self.from_numpy(tensor._value, tensor.dtype)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        return self.wrap(buffers.empty(shape, dtype))
+    def _empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return self._wrap(buffers.empty(shape, dtype))
 
-    def is_private(self, tensor: Tensor) -> bool:
+    def _is_private(self, tensor: Tensor) -> bool:
         # Each count includes the argument of getrefcount. Views refer to the array's base.
         if sys.getrefcount(tensor._value) != 2 or not tensor._value.flags.carray:
             return False

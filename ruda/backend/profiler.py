@@ -66,7 +66,7 @@ def profile() -> Iterator[Profile]:
         model, loss = step(model, optim, lr, x, y)
     print(result)
     """
-    result, apply, plan_for, sweep = Profile(), Device.apply, Fused.plan_for, Device.run_sweep
+    result, apply, plan_for, sweep = Profile(), Device.apply, Fused.plan_for, Device._run_sweep
 
     def timed_apply(self: Device, op: Op, *inputs: Any, **attrs: Any) -> Any:
         shapes = " ".join(str(x.shape) for x in inputs if isinstance(x, Tensor))
@@ -89,7 +89,7 @@ def profile() -> Iterator[Profile]:
     # Swapping methods costs nothing while no profile is open.
     swaps: list[Any] = [
         (Device, "apply", apply, timed_apply),
-        (Device, "run_sweep", sweep, timed_sweep),
+        (Device, "_run_sweep", sweep, timed_sweep),
     ]
     swaps.append((Fused, "plan_for", plan_for, timed_plan))
     for owner, name, _, timed in swaps:

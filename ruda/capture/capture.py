@@ -156,7 +156,7 @@ class Capture:
         backend: Any = self.translate(like.backend)
         name = self.script.assign(expression + "._value" * backend.depth)
         tensor: Tensor = backend.base.tensor(name, like.shape, like.dtype)
-        return tensor._move(backend, like.dtype) if like._node is None else backend.leaf(tensor)
+        return tensor._move(backend, like.dtype) if like._node is None else backend._leaf(tensor)
 
     def _array(self, array: Any, name: Name) -> Tensor:
         if self._array_backend is None:

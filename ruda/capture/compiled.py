@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
+from ..autodiff import anomaly
 from ..module import Module, Param, RunningState
 from ..module.walker import flatten
 from ..tensor import Backend, Tensor, tracing
@@ -38,7 +39,7 @@ class _Replay:
         self, key: Any, surroundings: Surroundings, script: Script, source: str, check: bool
     ) -> None:
         self.key, self.surroundings, self.script, self.source = key, surroundings, script, source
-        self.fused = {name: x.device.fuse(x) for name, x in script.segments.items()}
+        self.fused = {name: x.device._fuse(x) for name, x in script.segments.items()}
         plans: dict[str, Any] = {}
         for name, segment in script.segments.items():
             # A segment may take no tensor at all, so this one shows it where it runs.
@@ -63,7 +64,7 @@ class Compiled(Generic[Arguments, Result]):
         self._replays: list[_Replay] = []  # the latest first
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not self._enabled or tracing.current.capture is not None:
+        if not self._enabled or tracing.current.capture is not None or anomaly.watch.is_on:
             return self._function(*args, **kwargs)
         inputs: list[Any] = []
         key = [describe(value, inputs) for value in (*args, *kwargs.values())]

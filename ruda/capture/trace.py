@@ -128,16 +128,16 @@ class Trace(Backend):
             else ESCAPED
         )
 
-    def lift(self, tensor: Tensor) -> Tensor | None:
-        return self.constant(tensor) if tensor.backend == self.device else super().lift(tensor)
+    def _lift(self, tensor: Tensor) -> Tensor | None:
+        return self.constant(tensor) if tensor.backend == self.device else super()._lift(tensor)
 
-    def receive(self, tensor: Tensor, dtype: DType) -> Tensor:
+    def _receive(self, tensor: Tensor, dtype: DType) -> Tensor:
         if not isinstance(tensor.backend, Trace):
-            return self.constant(self.device.receive(tensor, dtype))
+            return self.constant(self.device._receive(tensor, dtype))
         if tensor.backend == self:
             return tensor.astype(dtype)
         script = self.symbols.script
         script.close_segment()
-        move, to = script.constant(self.device.receive), script.constant(dtype)
+        move, to = script.constant(self.device._receive), script.constant(dtype)
         call = f"{move}({tensor._value.name}, {to})"
         return self.tensor(script.assign(call), tensor.shape, dtype)

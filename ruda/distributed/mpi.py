@@ -163,14 +163,14 @@ class MpiCollective(Collective):
 
 def _on_host(tensor: Tensor) -> Array:
     """The values, flat. Reading waits for a GPU, and copies nothing on the CPU."""
-    return tensor.backend.to_numpy(tensor.backend.contiguous(tensor)).ravel()
+    return tensor.backend.to_numpy(tensor.backend._contiguous(tensor)).ravel()
 
 
 def _landing(like: Tensor, shape: Shape) -> tuple[Array, Callable[[], Tensor]]:
     """Flat memory for MPI to fill, and the function that then makes a tensor of it."""
     backend, dtype = like.backend, like.dtype
-    if type(like._value) is np.ndarray and type(backend).empty is not Backend.empty:
-        tensor = backend.empty(shape, dtype)
+    if type(like._value) is np.ndarray and type(backend)._empty is not Backend._empty:
+        tensor = backend._empty(shape, dtype)
         return tensor._value.reshape(-1), lambda: tensor
     array = np.empty(shape, dtype)
     return array.reshape(-1), lambda: backend.from_numpy(array, dtype)

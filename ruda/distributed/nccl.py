@@ -40,7 +40,7 @@ class NcclCollective(MpiCollective):
     def _call(self, name: str, tensor: Tensor, shape: Shape, *arguments: int) -> Tensor:
         """Queue an NCCL call on the stream of ruda's kernels, which orders it with them."""
         backend: Any = tensor.backend
-        source, result = backend.contiguous(tensor), backend.empty(shape, tensor.dtype)
+        source, result = backend._contiguous(tensor), backend._empty(shape, tensor.dtype)
         with backend._gpu.current():
             communicator = self._communicator(backend.device)
             if tensor.size:

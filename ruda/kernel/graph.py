@@ -211,7 +211,7 @@ class Graph(Backend):
         """`x` where a kernel that is not fused can read it."""
         return self.copy(x) if x.base.kind in ("number", "index") else x
 
-    def contiguous(self, x: Node) -> Node:  # type: ignore[override]
+    def contiguous(self, x: Node) -> Node:
         return self.stored(x) if x.strides == layout.dense(x.shape) else self.copy(x)
 
     def reduce(self, op: Op, x: Node, axes: Shape) -> Node:

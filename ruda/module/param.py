@@ -77,7 +77,7 @@ class Param:
         backend: Any = dispatch.expect_tensor("Param", tensor).backend
         if backend.is_autodiff:
             learns = mapper.is_trainable and is_float(tensor.dtype)
-            tensor = backend.leaf(on_base(tensor)) if learns else tensor.detach()
+            tensor = backend._leaf(on_base(tensor)) if learns else tensor.detach()
         return assemble(id, tensor, mapper)
 
     @property

@@ -210,8 +210,8 @@ class OptimizerAdaptor(Optimizer):
             is_owned = getrefcount(grads[key]) == 2  # by the dict, and as this call's argument
             value, grad = on_base(param._value), grads[key]
             backend = grad.backend
-            if not (is_owned := is_owned and backend.is_private(grad)):
-                grad, original = backend.contiguous(grad), grad
+            if not (is_owned := is_owned and backend._is_private(grad)):
+                grad, original = backend._contiguous(grad), grad
                 is_owned = grad is not original
             differs = grad.shape != value.shape or grad.dtype is not value.dtype
             if differs and (problem := misfit("step", layout.path(at), value, grad)):
@@ -282,7 +282,7 @@ def _like(old: Tensor, value: Tensor) -> Tensor:
         backend = value.backend
         for _ in range(old.backend.depth - old.backend.base.depth):
             backend = backend.with_autodiff()
-    result: Tensor = backend.leaf(value)
+    result: Tensor = backend._leaf(value)
     return result
 
 

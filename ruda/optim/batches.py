@@ -79,7 +79,7 @@ class Batch:
             return dict(enumerate([value.astype(self.dtype), *buffers, *[value] * has_master], 2))
 
         row = [self.dtype, self.grad_dtype, self.dtype, *[working] * (count + has_master)]
-        sweep = self.backend.sweep(update, row, len(names) + unscales + (self.scales is not None))
+        sweep = self.backend._sweep(update, row, len(names) + unscales + (self.scales is not None))
         return sweep and (sweep, names)
 
     def _prepare_fused(self, kernel: Any, lr: float, unscale: float) -> Prepared:
@@ -88,10 +88,10 @@ class Batch:
         tensors: list[Tensor] = []
         results, times = [], []
         for _, slot, value, grad, is_owned in self.rows:
-            result = grad if is_owned and can_reuse else backend.empty(value.shape, value.dtype)
+            result = grad if is_owned and can_reuse else backend._empty(value.shape, value.dtype)
             state = slot.state
             tensors += (
-                backend.contiguous(value),
+                backend._contiguous(value),
                 grad,
                 result,
                 *[state[name] for name in state_names],
@@ -148,7 +148,7 @@ def _square_sum(backend: Backend, dtype: DType) -> Any:
         wide = tensors[0].astype(FLOAT64)
         return (wide * scalars[0] if dtype == FLOAT64 else wide) ** 2
 
-    return backend.sweep(squares, [dtype], 1)
+    return backend._sweep(squares, [dtype], 1)
 
 
 def joint_norm(batches: Sequence[Batch], norms: Sequence[Tensor]) -> Tensor:

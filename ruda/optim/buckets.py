@@ -50,7 +50,7 @@ def _plans(
         parts = flat.split(list(itertools.accumulate(sizes))[:-1], axis=-1)
         return [cut(part, shape) for part, shape in zip(parts, shapes)]
 
-    return backend.fuse(pack), backend.fuse(unpack)
+    return backend._fuse(pack), backend._fuse(unpack)
 
 
 def in_buckets(

@@ -85,7 +85,7 @@ class GradientsParams:
         value = on_base(dispatch.expect_tensor("register", value))
         if not dtypes.is_float(value.dtype):
             raise TypeError(f"register: a gradient holds floats, not {value.dtype}")
-        self._tensors[_checked_id("register", id)] = value.backend.receive(value, value.dtype)
+        self._tensors[_checked_id("register", id)] = value.backend._receive(value, value.dtype)
 
     def len(self) -> int:
         """The number of gradients."""

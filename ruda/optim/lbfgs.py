@@ -64,6 +64,11 @@ class _Problem(Generic[M]):
         module = self.module_at(point, self.leaves)
         result = self.closure(module)
         if isinstance(result, Tensor):
+            if any(self.leaves[at].is_distributed for at in self.places):
+                raise ValueError(
+                    "LBFGS: the module is replicated, so the closure must return the loss and the "
+                    "gradients, each averaged with all_reduce; or the ranks would drift apart"
+                )
             result = result, GradientsParams.from_grads(result.backward(), module)
         params, self.evaluations = [self.leaves[at] for at in self.places], self.evaluations + 1
         found = [(result[1].get(param.id), param.value) for param in params]

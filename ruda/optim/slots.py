@@ -17,7 +17,7 @@ from .records import AdaptorRecord, AdaptorRecordV1, tagged, untagged
 def private_copy(source: Any, backend: Backend, dtype: DType) -> Tensor:
     """Contiguous memory that nobody else holds, so that a kernel may update it in place."""
     if isinstance(source, Tensor):
-        return backend.contiguous(backend.receive(source, dtype))
+        return backend._contiguous(backend._receive(source, dtype))
     return backend.from_numpy(source, dtype)
 
 

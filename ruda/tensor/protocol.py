@@ -33,8 +33,8 @@ class Sweep(Protocol):
 class Backend(ABC):
     """A device, or a decorator around another backend.
 
-    A new device implements `key`, `apply`, `from_numpy` and `to_numpy`. Everything else is
-    optional and only adds speed.
+    A new device implements `key`, `apply`, `from_numpy` and `to_numpy`. The private
+    methods are how ruda's own devices add speed.
     """
 
     float_dtype: DType
@@ -77,15 +77,15 @@ class Backend(ABC):
         """`Autodiff(self)`."""
         return self._autodiff or Backend._decorate(self)
 
-    def lift(self, tensor: Tensor) -> Tensor | None:
+    def _lift(self, tensor: Tensor) -> Tensor | None:
         """`tensor` as a constant of this backend, or None if it is on another device."""
         return tensor if tensor.backend == self else None
 
-    def receive(self, tensor: Tensor, dtype: DType) -> Tensor:
+    def _receive(self, tensor: Tensor, dtype: DType) -> Tensor:
         """A copy on this backend of a tensor from any other."""
         return self.from_numpy(tensor.backend.to_numpy(tensor), dtype)
 
-    def export(self, tensor: Tensor) -> Any:
+    def _export(self, tensor: Tensor) -> Any:
         """The values as an array that speaks DLPack."""
         return self.to_numpy(tensor)
 
@@ -94,11 +94,11 @@ class Backend(ABC):
         on_host = source.__dlpack_device__()[0] == 1
         return np.from_dlpack(source) if on_host else np.from_dlpack(source, device="cpu")
 
-    def fuse(self, function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+    def _fuse(self, function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
         """A faster form of a pure function of tensors and floats."""
         return function
 
-    def sweep(
+    def _sweep(
         self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int
     ) -> Sweep | None:
         """Compile `function(tensors, scalars)`, or return None if this backend cannot.
@@ -107,15 +107,15 @@ class Backend(ABC):
         """
         return None
 
-    def contiguous(self, tensor: Tensor) -> Tensor:
-        """The tensor in C order. Only a backend that can `sweep` needs this and the next two."""
+    def _contiguous(self, tensor: Tensor) -> Tensor:
+        """The tensor in C order. Only a backend that can `_sweep` needs this and the next two."""
         return tensor
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    def _empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         """New contiguous memory for a sweep to write to."""
         raise NotImplementedError
 
-    def is_private(self, tensor: Tensor) -> bool:
+    def _is_private(self, tensor: Tensor) -> bool:
         """Whether the memory is contiguous and reachable through this tensor only."""
         return False
 

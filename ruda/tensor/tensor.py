@@ -186,12 +186,12 @@ class Tensor:
         return self._move(backend, backend.float_dtype if follows else self.dtype)
 
     def _move(self, backend: Backend, dtype: DType) -> Tensor:
-        lifted = backend.lift(self)
+        lifted = backend._lift(self)
         if lifted is not None:
             return lifted.astype(dtype)
         if self.backend.depth > backend.depth and self.backend.is_autodiff:
             return self.inner()._move(backend, dtype)
-        return backend.receive(self, dtype)
+        return backend._receive(self, dtype)
 
     def _apply(self, op: Op, **attrs: Any) -> Tensor:
         result: Tensor = self.backend.apply(op, self, **attrs)
@@ -209,7 +209,7 @@ class Tensor:
 
     def require_grad(self) -> Tensor:
         """A tensor whose gradient `backward` reports. It also works on a computed tensor."""
-        result: Tensor = self._tape("require_grad").require_grad(self)
+        result: Tensor = self._tape("require_grad")._require_grad(self)
         return result
 
     @property
@@ -240,7 +240,7 @@ class Tensor:
         This tensor then lets go of its tape; pass `keep_tape=True` to differentiate through it
         again. Other tensors keep theirs.
         """
-        return self._tape("backward").backward(self, keep_tape)
+        return self._tape("backward")._backward(self, keep_tape)
 
     def grad(self, gradients: Any) -> Tensor | None:
         """This tensor's gradient on the inner backend, or None if it has none."""
@@ -651,11 +651,11 @@ class Tensor:
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         # Most consumers ignore the read-only flag, so sharing is only done on request.
-        array = self.backend.export(self)
+        array = self.backend._export(self)
         return (array if copy is False else array.copy()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self.backend.export(self).__dlpack_device__()
+        return self.backend._export(self).__dlpack_device__()
 
     @staticmethod
     def from_dlpack(source: Any, backend: Backend, dtype: DTypeLike = None) -> Tensor:

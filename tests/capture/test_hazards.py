@@ -278,8 +278,10 @@ def test_check_passes_a_right_step_and_catches_a_stale_one(backend):
 
 def test_check_catches_a_wrong_kernel(monkeypatch):
     device = ruda.NumpyBackend()
-    fuse = type(device).fuse
-    monkeypatch.setattr(type(device), "fuse", lambda self, f: fuse(self, lambda *x: [f(*x)[0] + 1]))
+    fuse = type(device)._fuse
+    monkeypatch.setattr(
+        type(device), "_fuse", lambda self, f: fuse(self, lambda *x: [f(*x)[0] + 1])
+    )
     with pytest.raises(CaptureError, match="check: multiply"):
         ruda.compile(lambda x: x * 2, check=True)(Tensor([1.0], device))
 
@@ -307,3 +309,8 @@ def test_the_profiler_sees_ops_and_kernels():
         assert name in str(result)
     step(x + x)
     assert sum(timing.calls for timing in result.timings) == sum(calls.values())
+
+
+def test_detect_nan_sees_inside(backend):
+    with pytest.raises(FloatingPointError, match="log"), ruda.detect_nan():
+        ruda.compile(lambda x: x.log() + 1)(Tensor([-1.0], backend))

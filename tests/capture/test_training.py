@@ -108,7 +108,10 @@ def test_two_steps_and_two_optimizers_in_one_function(backend):
             loss = nn.mse_loss(models["b"](x), first.valid()(x.inner()))
             return {"a": first, "b": optims[1].step(0.1, models["b"], gradients(loss, models["b"]))}
 
-        models, optims = {"a": Net(backend), "b": Net(backend)}, [Sgd().init(), Sgd(momentum=0.9).init()]
+        models, optims = (
+            {"a": Net(backend), "b": Net(backend)},
+            [Sgd().init(), Sgd(momentum=0.9).init()],
+        )
         for seed in range(2):
             models = step(models, optims, *batch(seed, backend))
         return models
@@ -211,7 +214,7 @@ def test_several_devices(make_backend):
 def test_the_update_writes_over_the_gradients(monkeypatch):
     backend = Autodiff(ruda.NumpyBackend())
     model, optim, step = Net(backend), Adam().init(), ruda.compile(train_step)
-    monkeypatch.setattr(type(backend.inner), "empty", lambda *_: pytest.fail("allocated"))
+    monkeypatch.setattr(type(backend.inner), "_empty", lambda *_: pytest.fail("allocated"))
     _, loss = step(model, optim, 0.1, *batch(0, backend))
     assert np.isfinite(loss.item())
 

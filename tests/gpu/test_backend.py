@@ -89,10 +89,10 @@ def test_dlpack_shares_memory_only_on_request(make_gpu, counts):
     gpu = make_gpu(1)
     x = Tensor([[1.0, 2.0], [3.0, 4.0]], gpu)
     assert np.from_dlpack(x.T).tolist() == [[1, 3], [2, 4]]
-    assert gpu.is_private(x)
+    assert gpu._is_private(x)
     assert np.from_dlpack(x.flip(0), copy=False).strides == (8, 4)
     shared = np.from_dlpack(x, copy=False)
-    assert shared.ctypes.data == x._value.address and not gpu.is_private(x)
+    assert shared.ctypes.data == x._value.address and not gpu._is_private(x)
     assert not counts["waits"]
 
 
@@ -119,11 +119,11 @@ def test_a_second_process_compiles_nothing(gpu, make_gpu, counts, monkeypatch):
 
 def test_views_make_memory_shared(gpu):
     x = Tensor.ones((2, 3), gpu)
-    assert gpu.is_private(x)
+    assert gpu._is_private(x)
     view = x.T
-    assert not gpu.is_private(x)
+    assert not gpu._is_private(x)
     del x
-    assert not gpu.is_private(view) and gpu.is_private(gpu.contiguous(view))
+    assert not gpu._is_private(view) and gpu._is_private(gpu._contiguous(view))
 
 
 def test_a_product_copies_no_transposed_or_strided_operand(gpu, counts):
@@ -155,8 +155,8 @@ def test_tf32_is_used_only_on_request(gpu, make_gpu, counts):
 def test_sweeps_leave_sums_and_scales_on_the_device(gpu, counts):
     arrays = [random(size).standard_normal(size, "float32") for size in (0, 1, 4096, 9001)]
     tensors, kinds = [Tensor(x, gpu) for x in arrays], [np.dtype("float32")]
-    squares = gpu.sweep(lambda x, _: x[0] * x[0], kinds, 0)
-    update = gpu.sweep(lambda x, n: {0: (x[0] * n[1] + n[0]).astype("float32")}, kinds, 2)
+    squares = gpu._sweep(lambda x, _: x[0] * x[0], kinds, 0)
+    update = gpu._sweep(lambda x, n: {0: (x[0] * n[1] + n[0]).astype("float32")}, kinds, 2)
     sums = squares(tensors, np.zeros((4, 0)))
     counts.clear()
     update(tensors, np.arange(4.0)[:, None], sums)
@@ -169,7 +169,7 @@ def test_sweeps_leave_sums_and_scales_on_the_device(gpu, counts):
 
 
 def test_a_fused_function_runs_again_without_uploads_or_compiling(gpu, counts):
-    fused, x = gpu.fuse(lambda x, rate: [(x * rate + 0.25).sum()]), Tensor([1.0, 2.0], gpu)
+    fused, x = gpu._fuse(lambda x, rate: [(x * rate + 0.25).sum()]), Tensor([1.0, 2.0], gpu)
     fused(x, 0.5)
     counts.clear()
     (result,) = fused(x, 3.0)

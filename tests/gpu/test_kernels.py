@@ -76,7 +76,7 @@ def test_every_op_on_every_pair_of_edge_values(gpu, dtype):
         results = [dispatch.apply(op, *x[: 2 - (op.name in UNARY.split())]) for op, x in pairs]
         return one_kernel([*results, ruda.where(a < b, a, b)])
 
-    *results, picked, _ = gpu.fuse(function)(*(Tensor(x, gpu, dtype) for x in (a, b, exponent)))
+    *results, picked, _ = gpu._fuse(function)(*(Tensor(x, gpu, dtype) for x in (a, b, exponent)))
     with np.errstate(all="ignore"):
         assert_same(picked, np.where(a < b, a, b))
         for op, result in zip(chosen, results, strict=True):
@@ -107,7 +107,7 @@ def assert_same(tensor, expected, name="", signed_zeros=True):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_cast(gpu, dtype):
     values = np.array([0, 1, 2.5, 100.75, 127]).astype(resolve(dtype))
-    cast = gpu.fuse(lambda x: one_kernel([x.astype(resolve(to)) for to in DTYPES]))
+    cast = gpu._fuse(lambda x: one_kernel([x.astype(resolve(to)) for to in DTYPES]))
     for result, to in zip(cast(Tensor(values, gpu, dtype)), DTYPES):
         assert_same(result, values.astype("float64").astype(to))
 
@@ -122,7 +122,7 @@ def test_half_precision_rounds_to_even(gpu, dtype):
 
 def test_products_are_rounded_before_they_are_added(gpu):
     a, b, c = random(0).standard_normal((3, 1000), "float32")
-    (result,) = gpu.fuse(lambda a, b, c: [a * b + c])(*(Tensor(x, gpu) for x in (a, b, c)))
+    (result,) = gpu._fuse(lambda a, b, c: [a * b + c])(*(Tensor(x, gpu) for x in (a, b, c)))
     assert_same(result, a * b + c)
 
 
@@ -146,7 +146,7 @@ def test_reductions_in_teams_of_every_size(gpu, shape, axes):
         shifted = x - x.max(axes, keepdims=True)
         return [shifted - shifted.sum(axes, keepdims=True)]
 
-    assert_same(gpu.fuse(function)(Tensor(x, gpu))[0], function(x)[0])
+    assert_same(gpu._fuse(function)(Tensor(x, gpu))[0], function(x)[0])
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64"])
@@ -159,7 +159,7 @@ def test_wide_offsets_and_a_grid_that_loops(gpu, monkeypatch):
     monkeypatch.setattr(emitter, "NARROW_LIMIT", 1000)
     monkeypatch.setattr(emitter, "MOST_BLOCKS", 2)
     x = random(0).integers(0, 9, (77, 61))
-    results = gpu.fuse(lambda x: [x.flip(0).T + x.T, x.sum(1), x.cumsum(0)])(Tensor(x, gpu))
+    results = gpu._fuse(lambda x: [x.flip(0).T + x.T, x.sum(1), x.cumsum(0)])(Tensor(x, gpu))
     for result, expected in zip(results, [x[::-1].T + x.T, x.sum(1), x.cumsum(0)]):
         assert_same(result, expected)
 
@@ -167,7 +167,7 @@ def test_wide_offsets_and_a_grid_that_loops(gpu, monkeypatch):
 def test_a_view_that_reaches_far_gets_wide_offsets(gpu, counts):
     """Three elements, 2**31 apart: only the source is looked at, and nothing is launched."""
     before = set(stand_in.compiled)
-    gpu.compile(lambda x: [x.sin() + x], [((3,), np.dtype("float32"), (2**33,))])
+    gpu._compile(lambda x: [x.sin() + x], [((3,), np.dtype("float32"), (2**33,))])
     (source,) = set(stand_in.compiled) - before
     assert "typedef int64 offset" in source
 

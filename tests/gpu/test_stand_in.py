@@ -23,7 +23,7 @@ def test_it_refuses_memory_that_is_not_the_devices(gpu, make_gpu):
         with pytest.raises(stand_in.CUDARuntimeError, match=problem):
             gpu._gpu.launch(WRITE, [address], 1, threads)
     gpu._gpu.launch(WRITE, [own.address], 1, 3)
-    assert gpu.wrap(own).tolist() == [1, 1, 1, 0]
+    assert gpu._wrap(own).tolist() == [1, 1, 1, 0]
 
 
 def test_it_finds_a_barrier_that_some_threads_miss(gpu):

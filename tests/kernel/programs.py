@@ -23,7 +23,7 @@ def check_plan(device, function, arrays, layouts, tolerance=None):
     plain = unplanned(device)
     expected = function(*(laid_out(x, plain) for x in arrays))
     tensors = [laid_out(x, device, layout) for x, layout in zip(arrays, layouts)]
-    results = device.fuse(function)(*tensors)
+    results = device._fuse(function)(*tensors)
     assert len(results) == len(expected)
     for result, wanted in zip(results, expected):
         assert_close(result, wanted, tolerance)

@@ -15,7 +15,7 @@ SPECIAL = [0.0, -0.0, 1, math.inf, -math.inf, math.nan, 1e-45, -1e-45, 3.4e38, 8
 
 def in_kernel(name, x):
     device = NumpyBackend()
-    return device.fuse(lambda x: [getattr(x, name)()])(Tensor(x, device))[0].numpy()
+    return device._fuse(lambda x: [getattr(x, name)()])(Tensor(x, device))[0].numpy()
 
 
 @np.errstate(all="ignore")

@@ -19,7 +19,7 @@ VIEWS = {
     "broadcast": lambda x: x.broadcast_to(2, *x.shape),
     "windows": lambda x: windows(x, (2,), (2,), (1,)),
     "buffer": lambda x: memoryview(x.numpy()),
-    "dlpack": lambda x: np.from_dlpack(x.backend.export(x)),
+    "dlpack": lambda x: np.from_dlpack(x.backend._export(x)),
 }
 
 
@@ -58,25 +58,25 @@ def test_the_pool_stays_bounded_when_sizes_keep_changing(pool):
 def test_a_view_ends_privacy(name, size):
     device = NumpyBackend()
     x = Tensor(np.ones(size), device)
-    assert device.is_private(x)
+    assert device._is_private(x)
     view = VIEWS[name](x)
-    assert not device.is_private(x)
-    assert not (isinstance(view, Tensor) and device.is_private(view))
+    assert not device._is_private(x)
+    assert not (isinstance(view, Tensor) and device._is_private(view))
     del view
-    assert device.is_private(x)
+    assert device._is_private(x)
 
 
 @pytest.mark.parametrize("size", [10, SIZE])
 def test_only_whole_contiguous_memory_is_private(device, size):
     for derive, expected in [
         (lambda x: x.reshape(-1), True),
-        (lambda x: device.contiguous(x.T), True),
+        (lambda x: device._contiguous(x.T), True),
         (lambda x: x.T, False),
         (lambda x: x[0], False),
         (lambda x: x.broadcast_to(2, 2, size), False),
     ]:
         derived = derive(Tensor(np.ones((2, size)), device))
-        assert device.is_private(derived) == expected
+        assert device._is_private(derived) == expected
 
 
 ROWS = [(), (0,), (7,), (3, 11), (70_001,)]
@@ -94,7 +94,7 @@ def test_a_sweep_writes_in_place(device, dtype):
     rows = [[normal(*shape, dtype=d, seed=at) for at, d in enumerate(dtypes)] for shape in ROWS]
     tensors = [Tensor(x, device, x.dtype) for row in rows for x in row]
     rates, scales = np.linspace(0.1, 0.5, len(rows)), np.linspace(1, 2, len(rows))
-    sweep = device.sweep(momentum, list(map(resolve, dtypes)), 2)
+    sweep = device._sweep(momentum, list(map(resolve, dtypes)), 2)
     assert sweep(tensors, rates[:, None], Tensor(scales, device, "float64")) is None
     for at, (weight, grad, velocity) in enumerate(rows):
         velocity = (velocity * 0.9 + grad * scales[at]).astype("float32")
@@ -105,11 +105,11 @@ def test_a_sweep_writes_in_place(device, dtype):
 
 def test_a_sweep_sums_each_row_in_float64(device):
     rows = [normal(*shape) * np.float32(1e25) for shape in ROWS]
-    sweep = device.sweep(lambda xs, _: xs[0].astype("float64") ** 2, [FLOAT32], 0)
+    sweep = device._sweep(lambda xs, _: xs[0].astype("float64") ** 2, [FLOAT32], 0)
     sums = sweep([Tensor(x, device) for x in rows], np.zeros((len(rows), 0)))
     np.testing.assert_allclose(sums, [(x.astype("float64") ** 2).sum() for x in rows], rtol=1e-12)
 
 
 def test_a_sweep_refuses_what_is_not_element_wise(device):
     with pytest.raises(TypeError, match="not an element-wise op"):
-        device.sweep(lambda xs, _: {0: xs[0] / xs[0].sum()}, [FLOAT32], 0)
+        device._sweep(lambda xs, _: {0: xs[0] / xs[0].sum()}, [FLOAT32], 0)

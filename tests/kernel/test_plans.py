@@ -80,16 +80,16 @@ def test_floats_are_inputs_and_results_are_new_memory(device):
         traces.append(scale)
         return [x * scale, x]
 
-    fused, x = device.fuse(function), Tensor([1.0, 2.0], device)
+    fused, x = device._fuse(function), Tensor([1.0, 2.0], device)
     results = [fused(x, scale) for scale in (2.0, -0.5, math.inf)]
     assert [scaled.tolist() for scaled, _ in results] == [[2, 4], [-0.5, -1], [math.inf] * 2]
     assert len(traces) == 1
-    assert device.is_private(results[0][1])
+    assert device._is_private(results[0][1])
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint64"])
 def test_a_bad_index_inside_a_plan(device, dtype):
-    fused = device.fuse(lambda table, rows: [table[rows] * 2.0])
+    fused = device._fuse(lambda table, rows: [table[rows] * 2.0])
     table = Tensor(normal(5, 3), device)
     with pytest.raises(IndexError, match="index: index 1000000000 is out of range for size 5"):
         fused(table, Tensor([0, 10**9], device, dtype))[0].numpy()
@@ -98,7 +98,7 @@ def test_a_bad_index_inside_a_plan(device, dtype):
 
 def test_reading_a_value_inside_a_plan_is_refused(device):
     with pytest.raises(RuntimeError, match="cannot read a tensor's values"):
-        device.fuse(lambda x: [x if x.sum() > 0 else -x])(Tensor([1.0], device))
+        device._fuse(lambda x: [x if x.sum() > 0 else -x])(Tensor([1.0], device))
 
 
 @needs_bfloat16

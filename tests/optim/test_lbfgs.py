@@ -1,6 +1,9 @@
+import types
+
 import numpy as np
 import pytest
 
+import ruda
 from ruda.optim import LBFGS, GradientsParams, NonFiniteError, StepLr
 from ruda.record import RecorderError
 from tests.module.helpers import Holder, Net, assert_identical, batch, param, values, weights
@@ -122,3 +125,11 @@ def test_errors_leave_the_history_alone(backend):
 def test_bad_settings(name):
     with pytest.raises(ValueError, match=f"LBFGS: {name}"):
         LBFGS(**{name: 0})
+
+
+def test_a_replicated_module_needs_a_closure_that_averages(backend):
+    layer = ruda.nn.Linear(1, 1, backend=backend)
+    collective = types.SimpleNamespace(all_gather_object=None)
+    layer = layer.replace(weight=layer.weight.set_distributed(collective))
+    with pytest.raises(ValueError, match="all_reduce"):
+        LBFGS().step(1.0, layer, lambda layer: layer.weight.value.sum())

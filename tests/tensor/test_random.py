@@ -25,7 +25,7 @@ def test_threefry_gives_the_known_answers(device, key, counter, expected):
         return random.threefry((first, second), low, high)
 
     words = [Tensor([word], device, "uint32") for word in (*key, *counter)]
-    for form in (generator, device.fuse(generator)):
+    for form in (generator, device._fuse(generator)):
         assert tuple(word.item() for word in form(*words)) == expected
 
 
