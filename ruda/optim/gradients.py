@@ -53,7 +53,8 @@ class GradientsParams:
         if result.is_empty() and any(param.is_trainable for _, param in module.named_params()):
             raise ValueError(
                 f"from_grads: no parameter of this {type(module).__name__} has a gradient. "
-                "Was the loss computed with this very module, and not with one from before a step?"
+                "Was the loss computed with this very module, and not with one from before a step? "
+                "Under nested Autodiff, bring the loss to the module's backend with inner()."
             )
         grads._consume()
         return result

@@ -203,7 +203,8 @@ class Tensor:
         if not self.backend.is_autodiff:
             raise TypeError(
                 f"{name}: the tensor is on {self.backend}, which records no gradients; use "
-                "Autodiff(backend), or train() on a module that valid() returned"
+                "Autodiff(backend), once for each order of derivative, or train() on a module "
+                "that valid() returned"
             )
         return self.backend
 
