@@ -81,6 +81,7 @@ def test_only_tensors_that_asked_get_a_gradient(backend):
     silent = x * 2
     asked = (silent * 3).require_grad()
     grads = (asked * asked + x.detach()).backward()
+    assert type(grads) is ruda.Gradients
     assert asked.grad(grads).tolist() == [12, 24]
     assert x.grad(grads).tolist() == [72, 144]
     assert x.grad(grads).backend == backend.inner

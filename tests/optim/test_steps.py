@@ -19,6 +19,7 @@ from ruda.optim import (
     GradientsParams,
     MultiGradientsParams,
     Muon,
+    Optimizer,
     OptimizerAdaptor,
     OptimizerChoice,
     ParamGroup,
@@ -331,6 +332,7 @@ def test_the_adaptor_shows_its_rule_and_clipping():
     rule, clipping = Adam(), GradientClipping.norm(1.0)
     optim = rule.init()
     assert type(optim) is OptimizerAdaptor and optim.optim is rule
+    assert isinstance(optim, Optimizer)
     assert (optim.has_gradient_clipping(), optim.grad_clipping) == (False, None)
     optim = optim.with_grad_clipping(clipping)
     assert (optim.has_gradient_clipping(), optim.grad_clipping) == (True, clipping)
