@@ -82,10 +82,10 @@ def measure(workload: str, contenders: list[str], args: argparse.Namespace) -> d
 
 def peak_flops() -> float:
     """The best rate of NumPy's BLAS on a large product."""
-    square, times = np.ones((2048, 2048), np.float32), []
+    (left, right, out), times = np.ones((3, 2048, 2048), np.float32), []
     for _ in range(12):
         start = time.perf_counter()
-        square @ square
+        np.matmul(left, right, out=out)
         times.append(time.perf_counter() - start)
     return 2 * 2048**3 / min(times)
 

@@ -15,6 +15,8 @@ PINNED = Path(__file__).with_suffix(".txt")
 _NOT_API = {"__init__", "__new__", "__post_init__", "__subclasshook__", "__init_subclass__"}
 _NOT_API |= {"__getattr__", "__replace__", "__annotate_func__", "__class_getitem__", "__repr__"}
 _NOT_API |= {"__setattr__", "__delattr__", "__eq__", "__hash__", "__reduce__", "__getnewargs__"}
+# Only ruda makes these, so their constructors are private.
+_ONLY_RETURNED = (".Gradients", ".Compiled", ".ModuleRecord", ".StepReport", ".Profile", ".Op")
 
 
 def packages():
@@ -79,7 +81,7 @@ def _plain(parameter):
 
 def lines():
     for path, value in entries():
-        parameters = None if path.endswith("__") else _parameters(value)
+        parameters = None if path.endswith(("__", *_ONLY_RETURNED)) else _parameters(value)
         yield path + ("" if parameters is None else str(inspect.Signature(map(_plain, parameters))))
 
 

@@ -10,7 +10,7 @@ from ..tensor.dtypes import DType, is_float
 from ..tensor.protocol import Array
 from ..tensor.tensor import make
 from .rules import RULES
-from .tape import Gradients, Node, backward
+from .tape import Gradients, MixedNode, Node, backward, reaches_inner_tape
 
 
 class Autodiff(Backend):
@@ -63,10 +63,12 @@ class Autodiff(Backend):
         first = outputs[0] if type(outputs) is tuple else outputs
         node = None
         if tracked and first.dtype.kind in "fV":
-            pullbacks = RULES[op](outputs, *values, **attrs)
+            pullbacks, kind = RULES[op](outputs, *values, **attrs), Node
             if None in parents:
                 pullbacks = [parent and pullback for parent, pullback in zip(parents, pullbacks)]
-            node = Node(first.shape, first.dtype, parents, pullbacks)
+                if self.depth > 1 and any(map(_is_only_tracked_inside, inputs)):
+                    kind = MixedNode
+            node = kind(first.shape, first.dtype, parents, pullbacks)
         result = make(self, first, first.shape, first.dtype, node)
         return (result, *map(self._wrap, outputs[1:])) if first is not outputs else result
 
@@ -117,7 +119,16 @@ class Autodiff(Backend):
                 "backward: the tensor depends on nothing that requires a gradient; "
                 "is the module frozen, or is a require_grad() missing?"
             )
-        return Gradients(backward(tensor._node, tensor._value.ones_like(), keep_tape))
+        is_partial = self.depth > 1 and reaches_inner_tape(tensor._node)
+        return Gradients(backward(tensor._node, tensor._value.ones_like(), keep_tape), is_partial)
+
+
+def _is_only_tracked_inside(value: Any) -> bool:
+    if type(value) is not Tensor or value._node is not None:
+        return False
+    while value.backend.is_autodiff and value._node is None:
+        value = value._value
+    return value._node is not None
 
 
 Backend._decorate = Autodiff

@@ -36,6 +36,21 @@ class Node:
         self.is_reported = not parents
 
 
+class MixedNode(Node):
+    """An op with an input that is a constant on this tape, but is tracked on an inner one."""
+
+    __slots__ = ()
+
+
+def reaches_inner_tape(root: Node) -> bool:
+    seen, queue = {root}, [root]
+    for node in queue:
+        unseen = {parent for parent in node.parents or () if parent is not None} - seen
+        seen |= unseen
+        queue += unseen
+    return any(type(node) is MixedNode for node in seen)
+
+
 class Patch(NamedTuple):
     """A gradient that is zero outside `region`. Many slices of one tensor then cost one buffer."""
 
@@ -46,7 +61,8 @@ class Patch(NamedTuple):
 class Gradients:
     """What `backward` returns: the gradient of each tensor that asked with `require_grad`."""
 
-    def __init__(self, by_node: dict[Node, Tensor]) -> None:
+    def __init__(self, by_node: dict[Node, Tensor], is_partial: bool = False) -> None:
+        self._is_partial = is_partial  # whether terms that an inner tape tracks were held constant
         self._by_node: dict[Node, Tensor] | None = by_node
 
     def get(self, tensor: Tensor) -> Tensor | None:

@@ -171,6 +171,12 @@ def _checked_id(name: str, id: ParamId) -> ParamId:
 def _take(grads: Gradients, params: list[Any]) -> GradientsParams:
     if not isinstance(grads, Gradients):
         raise TypeError(f"expected the result of loss.backward(), got {type(grads).__name__}")
+    if grads._is_partial:
+        raise ValueError(
+            "from_grads: the loss mixes tensors of Autodiff(Autodiff(...)) with tracked ones of "
+            "the inner Autodiff, such as a derivative, whose share these gradients would lack. "
+            "Use loss.inner().backward()"
+        )
     by_id = {}
     for param in params:
         grad = grads.remove(param.value)

@@ -131,3 +131,15 @@ def test_the_second_derivative_of_an_intermediate(backend):
     middle = (leaf(1, Autodiff(backend)) * 2).require_grad()
     first = middle.grad((middle**3).backward())
     assert (first.item(), middle.grad(first.backward()).item()) == (12, 12)
+
+
+def test_a_derivative_that_is_constant_on_the_outer_tape_never_reaches_an_optimizer(backend):
+    nested = ruda.Autodiff(backend)
+    model = ruda.nn.Linear(1, 1, bias=False, backend=nested)
+    x = Tensor([[1.0]], nested).require_grad()
+    score = model(x)
+    loss = score + (x.grad(score.backward(keep_tape=True)) - 1) ** 2
+    with pytest.raises(ValueError, match=r"loss\.inner\(\)\.backward"):
+        ruda.optim.GradientsParams.from_grads(loss.backward(), model)
+    grads = ruda.optim.GradientsParams.from_grads(loss.inner().backward(), model)
+    assert grads.get(model.weight.id).item() == pytest.approx(2 * model.weight.value.item() - 1)
