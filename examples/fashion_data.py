@@ -9,7 +9,6 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
@@ -65,7 +64,7 @@ def read(folder, stem, rank, url):
 
 def load(args):
     """The training and test sets: standardized images [n, 1, 28, 28], and labels [n]."""
-    cache = platformdirs.user_cache_path("ruda-examples") / "fashion-mnist"
+    cache = Path.home() / ".cache" / "ruda-examples" / "fashion-mnist"
     folder = args.data or (DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else cache)
     splits = []
     for split in ("train", "t10k"):

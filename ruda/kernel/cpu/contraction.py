@@ -17,7 +17,7 @@ from .program import Native, import_kernel, num_threads
 
 SHARED_WORK = 2**19  # multiply-adds below which a second thread costs more than it saves
 DEPTH_TASKS = 16  # a small result of a long sum is cut into about this many partial sums
-SLACK = 0.1  # of a task's time, by which the last thread tends to finish late
+SLACK = 0.05  # of a task's time, by which the last thread tends to finish late
 BLOCK_COLUMNS = 512
 BLOCK_ROWS = 44 * TILE_ROWS  # rows of A that stay in the second-level cache beside a panel
 

@@ -179,13 +179,17 @@ def contraction(dtype: str) -> Callable[[int, int, int], None]:
                         pack_row(panel + at * row_bytes, source, columns)
                 start = bias + n * itemsize if has_bias and k == 0 else FROM_ZERO
                 start = start if k == k_first else FROM_C
-                for m in range(m_first, m_end, TILE_ROWS):
+                m = m_first
+                while m < m_end:
                     rows, out, outs = all_rows + m * 8, c + n * itemsize, c_rows + m * 8
-                    if m_end - m > 4:
+                    if m_end - m > 8 or 4 < m_end - m <= TILE_ROWS:
                         full_tile(left, rows, steps, depth, panel, out, outs, columns, start)
-                    elif m_end - m > 2:
+                        m += TILE_ROWS
+                    elif m_end - m > 2:  # twice for the last 8 rows: 2 rows leave the CPU waiting
                         short_tile(left, rows, steps, depth, panel, out, outs, columns, start)
+                        m += 4
                     else:
                         shortest_tile(left, rows, steps, depth, panel, out, outs, columns, start)
+                        m += 2
 
     return kernel
