@@ -110,8 +110,14 @@ class Autodiff(Backend):
     def _leaf(self, values: Tensor) -> Tensor:
         """A tensor of the base backend as a new leaf of every tape."""
         inner: Any = self._inner
-        values = inner._leaf(values) if inner.is_autodiff else values
-        return make(self, values, values.shape, values.dtype, Node(values.shape, values.dtype))
+        shape, dtype = values.shape, values.dtype
+        return make(
+            self,
+            inner._leaf(values) if inner.is_autodiff else values,
+            shape,
+            dtype,
+            Node(shape, dtype),
+        )
 
     def _backward(self, tensor: Tensor, keep_tape: bool) -> Gradients:
         if tensor._node is None:

@@ -13,6 +13,7 @@ from ..kernel.sweep import trace_sweep
 from ..tensor import Op, Tensor, composites, ops, random
 from ..tensor.dtypes import DType
 from ..tensor.protocol import Array, Sweep
+from ..tensor.tensor import make
 from .device import Device, Run
 from .primitives import IN_NUMPY
 
@@ -49,9 +50,9 @@ class NumpyBackend(Device):
         return Runner(Plan(CpuGraph(self.float_dtype), function, signature), self._compute)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
-        copy = buffers.empty(array.shape, dtype)
+        copy = buffers.allocator(array.shape, dtype)()
         copy[...] = array
-        return self._wrap(copy)
+        return make(self, copy, array.shape, dtype)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         array: Array = tensor._value

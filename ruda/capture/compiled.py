@@ -6,7 +6,6 @@ import functools
 import gc
 import inspect
 import os
-import textwrap
 import types
 import warnings
 from collections.abc import Callable
@@ -93,9 +92,7 @@ class Compiled(Generic[Arguments, Result]):
             return "not traced yet" if self._enabled else "compilation is switched off"
         plans = [f"{name}: {plan}" for name, plan in self._replays[0].fused.items()]
         lines = self._replays[0].source.splitlines()
-        return "\n".join(
-            [*(textwrap.shorten(x, 100) if len(x) > 100 else x for x in lines), "", *plans]
-        )
+        return "\n".join([*(x if len(x) <= 100 else x[:97] + "..." for x in lines), "", *plans])
 
     def _trace(self, key: Any, args: Any, kwargs: Any) -> _Replay:
         arguments = list(leaves_of((args, kwargs)))

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 from ..tensor import Backend, Op, Tensor
 
 _VARIABLE = re.compile(r"\bv\d+\b")
+_LOOKUP = re.compile(
+    r"v\d+(\[\d+\]|(\._value)+)"
+)  # of a part of an argument, which lives on anyway
 
 
 class Name(str):
@@ -115,7 +118,8 @@ class Script:
             elif entry.is_pure and entry.target not in needed:
                 continue
             used = dict.fromkeys(_VARIABLE.findall(entry.expression))
-            if last_uses := [name for name in used if name not in needed]:
+            last_uses = [name for name in used if name not in needed]
+            if last_uses and not (entry.is_pure and _LOOKUP.fullmatch(entry.expression)):
                 lines.append(f"del {', '.join(last_uses)}")
             lines.append(f"{entry.target} = {entry.expression}")
             needed.update(used)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import enum
 import types
-import weakref
 from typing import Any
 
 import numpy as np
 
 from ..module import Module, Param, RunningState
-from ..module.walker import Branch, Layout, flatten
-from ..optim import GradientsParams
+from ..module.fields import Frozen
+from ..module.walker import Branch, flatten
+from ..optim import GradientsParams, OptimizerAdaptor
 from ..tensor import Backend, Tensor
 from .trees import STATEFUL, take_apart
 
@@ -39,6 +39,8 @@ _OPAQUE = (
     RunningState,
     *STATEFUL,
 )
+# `Frozen` stands for `Module`, whose metaclass makes `isinstance` slow.
+_FLOATS, _HOLDERS = (float, np.floating), (Frozen, Param, RunningState)
 _MOST_BYTES, _MOST_ITEMS, _DEEPEST = 2**16, 256, 4
 
 
@@ -84,9 +86,6 @@ def snapshot(value: Any, depth: int = 0) -> Any:
     return form, [snapshot(child, depth + 1) for child in children]
 
 
-_structures: weakref.WeakKeyDictionary[Layout, Any] = weakref.WeakKeyDictionary()
-
-
 def _structure(branch: Branch | int) -> Any:
     if isinstance(branch, int):
         return branch
@@ -104,19 +103,23 @@ def _leaf_key(leaf: Any) -> Any:
 def describe(value: Any, inputs: list[Any]) -> Any:
     """The key of one argument. What a replay takes from it is appended to `inputs`."""
     kind = type(value)
-    if isinstance(value, float | np.floating):
+    if kind is Tensor:
+        inputs.append(value)
+        return kind, value.shape, value.dtype, value.backend, value._node is not None
+    if kind is OptimizerAdaptor:
+        return value
+    if isinstance(value, _FLOATS):
         inputs.append(float(value))
         return float
-    if isinstance(value, Module):
+    if isinstance(value, Frozen):
         inputs.append(value)
         layout, leaves = flatten(value)
-        if (structure := _structures.get(layout)) is None:
-            structure = _structures[layout] = _structure(layout.root)
-        return Module, structure, list(map(_leaf_key, leaves))
+        layout.signature = layout.signature or _structure(layout.root)
+        return Module, layout.signature, list(map(_leaf_key, leaves))
     if isinstance(value, np.ndarray):
         inputs.append(value)
         return np.ndarray, value.shape, value.dtype
-    if kind in (Tensor, Param, RunningState):
+    if kind in (Param, RunningState):
         inputs.append(value)
         return kind, *_leaf_key(value)
     if kind is GradientsParams:
@@ -131,7 +134,7 @@ def describe(value: Any, inputs: list[Any]) -> Any:
 
 def sharing(inputs: list[Any]) -> list[int]:
     """Which parameters and states several arguments have in common."""
-    holders = [value for value in inputs if isinstance(value, Module | Param | RunningState)]
+    holders = [value for value in inputs if isinstance(value, _HOLDERS)]
     if len(holders) < 2:
         return []
     leaves = [leaf for x in holders for leaf in (flatten(x)[1] if isinstance(x, Module) else [x])]

@@ -70,6 +70,7 @@ class Layout:
     def __init__(self, root: Branch, leaves: Sequence[Leaf]) -> None:
         self.root, self._count = root, len(leaves)
         self.params = [at for at, leaf in enumerate(leaves) if type(leaf) is Param]
+        self.signature: Any = None  # kept here by `ruda.compile`
         self.states = [at for at, leaf in enumerate(leaves) if type(leaf) is RunningState]
 
     @functools.cached_property

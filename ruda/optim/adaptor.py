@@ -24,6 +24,7 @@ from .groups import ParamGroup, Treatment, assign
 from .records import OptimizerRecord
 from .replicas import Replicas, replicas_of
 from .report import NonFiniteError, StepReport
+from .routine import Routine
 from .scaling import LossScaler
 from .schedules import LrScheduler, rate_of
 from .settings import check_value
@@ -74,6 +75,9 @@ class OptimizerAdaptor(Optimizer):
         self._members: dict[str, int] = {}  # the group of each path, for the record
         self.with_grad_clipping(grad_clipping)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_routine": None}  # it points at this optimizer's own buffers
+
     @property
     def optim(self) -> SimpleOptimizer:
         """The rule."""
@@ -101,6 +105,7 @@ class OptimizerAdaptor(Optimizer):
         clips = any(x.clipping and x.clipping.kind != "value" for x in self._treatments)
         self._needs_norms = bool(clips or self._guard or self._reports_norm)
         self._clipping = gradient_clipping
+        self._routine: Routine | None = None
         self._assigned: tuple[Layout | None, list[Treatment]] = None, []
         return self
 
@@ -113,16 +118,23 @@ class OptimizerAdaptor(Optimizer):
     @must_use
     @tracing.effect(_predict_step)
     def step(self, lr: float | LrScheduler, module: M, grads: GradientsParams) -> M:
-        return self._step(lr, module, grads)
+        result: M = self._step(lr, module, grads)
+        return result
 
     @must_use
     @tracing.effect(_predict_step)
     def step_multi(self, lr: float | LrScheduler, module: M, grads: MultiGradientsParams) -> M:
-        return self._step(lr, module, grads)
+        result: M = self._step(lr, module, grads)
+        return result
 
-    def _step(self, lr: Any, module: M, grads: Any) -> M:
+    def _step(self, lr: Any, module: Module, grads: Any) -> Any:
         rate, (layout, leaves), source = rate_of(lr), flatten(module), GradAdaptor(grads)
-        summed, replicas = source._summed(module), replicas_of(layout, leaves)
+        summed, routine, self._routine = source._summed(module), self._routine, None
+        if routine and routine.leaves is leaves and (repeated := routine.run(rate, summed)):
+            source._consume()
+            self._routine = routine
+            return self._finish(lr, StepReport(False, rate, None), layout, repeated, None)
+        replicas = replicas_of(layout, leaves)
         if replicas or self._is_sharded:
             summed = self._across_ranks(replicas, summed, source, rate)
         batches, new_slots = self._gather(module, summed)
@@ -148,19 +160,33 @@ class OptimizerAdaptor(Optimizer):
             for row, value in zip(batch.rows, values):
                 param = leaves[row[0]]
                 updated[row[0]] = assemble(param._id, _like(param._value, value), param._mapper)
+        if not is_skipped:
+            self._store.adopt(new_slots)
+        if not (self._needs_norms or replicas or self._is_sharded):
+            self._routine = Routine.after(batches, updated)
+        return self._finish(lr, StepReport(is_skipped, rate, norm), layout, updated, replicas)
+
+    def _finish(
+        self,
+        lr: Any,
+        report: StepReport,
+        layout: Layout,
+        updated: list[Any],
+        replicas: Replicas | None,
+    ) -> Any:
+        """The module with the updated parameters. All else that a step moves on is done here."""
+        is_skipped, self._last_step = report.skipped, report
         for at in layout.states:
-            state = leaves[at]  # a skipped step also forgets what its batch did to the statistics
+            state = updated[at]  # a skipped step also forgets what its batch did to the statistics
             updated[at] = RunningState._of(state._id, state._base if is_skipped else state._value)
             state._pending = None
         if replicas:
             replicas.share_states(updated)
-        result: M = layout.build(updated)
-        self._last_step = StepReport(is_skipped, rate, norm)
+        result = layout.build(updated)
         if self._scaler:
             self._scaler._observe(not is_skipped)
         if not is_skipped:
-            self._store.adopt(new_slots)
-            if isinstance(lr, LrScheduler):
+            if type(lr) is not float and isinstance(lr, LrScheduler):
                 lr.step()
             if self._average:
                 self._average.update(result)
@@ -269,7 +295,7 @@ class OptimizerAdaptor(Optimizer):
             copy.copy(options[name]).load_record(tree)
         for name, tree in saved.items():
             options[name].load_record(tree)
-        vars(self).update(vars(trial), _last_step=None)
+        vars(self).update(vars(trial), _last_step=None, _routine=None)
         return self
 
 

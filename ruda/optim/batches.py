@@ -27,6 +27,7 @@ class Batch:
         # For each parameter: its place among the leaves, its slot, its value, its gradient, and
         # whether the gradient's memory may take the new value.
         self.rows: list[tuple[int, Slot, Tensor, Tensor, bool]] = []
+        self.kernel: Any = None  # the sweep and the names of its scalars, once `prepare` fused it
         self.scales: Tensor | None = None  # from clipping by norm, float64, one for each row
 
     def norms(self) -> Tensor:
@@ -45,10 +46,11 @@ class Batch:
         lr *= self.treatment.lr_factor
         if self.treatment.is_elementwise:
             key = (self.backend, self.dtype, self.grad_dtype, unscale != 1)
-            if key not in self.treatment.kernels:
-                self.treatment.kernels[key] = self._compile(unscale != 1)
-            if self.treatment.kernels[key] is not None:
-                return self._prepare_fused(self.treatment.kernels[key], lr, unscale)
+            if (kernel := self.treatment.kernels.get(key, False)) is False:
+                kernel = self.treatment.kernels[key] = self._compile(unscale != 1)
+            if kernel is not None:
+                self.kernel = kernel
+                return self._prepare_fused(kernel, lr, unscale)
         return self._prepare_each(lr, unscale)
 
     def _inputs(

@@ -33,7 +33,7 @@ class GradientsParams:
 
     @staticmethod
     def _of(by_id: dict[ParamId, Tensor] | Exception) -> GradientsParams:
-        grads = GradientsParams()
+        grads = object.__new__(GradientsParams)
         grads._by_id = by_id
         return grads
 
@@ -234,7 +234,7 @@ class GradAdaptor:
     """One interface to `GradientsParams` and `MultiGradientsParams`."""
 
     def __init__(self, grads: GradientsParams | MultiGradientsParams) -> None:
-        if not isinstance(grads, GradientsParams | MultiGradientsParams):
+        if not isinstance(grads, (GradientsParams, MultiGradientsParams)):
             raise TypeError(
                 f"expected GradientsParams, got {type(grads).__name__}; "
                 "use GradientsParams.from_grads(loss.backward(), model)"

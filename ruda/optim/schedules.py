@@ -84,9 +84,10 @@ class LrScheduler(ABC):
 
 def rate_of(lr: Any) -> float:
     """The rate that `lr` stands for now."""
+    if type(lr) is float and 0 <= lr < math.inf:
+        return lr
     rate = lr.rate if isinstance(lr, LrScheduler) else lr.item() if isinstance(lr, Tensor) else lr
-    if type(rate) is not float or not 0 <= rate < math.inf:
-        check_value("step", "lr, its first argument,", rate, NOT_NEGATIVE)
+    check_value("step", "lr, its first argument,", rate, NOT_NEGATIVE)
     return float(rate)
 
 

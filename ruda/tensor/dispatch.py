@@ -26,7 +26,7 @@ _NOT_BOOL |= {ops.LEFT_SHIFT, ops.RIGHT_SHIFT}
 
 def place(name: str, backend: Backend) -> Backend:
     """The backend on which a new tensor is made."""
-    if not isinstance(backend, Backend):
+    if Backend not in type(backend).__mro__:  # quicker than isinstance of an abstract class
         raise TypeError(f"{name}: expected a backend such as NumpyBackend(), got {backend!r}")
     return backend if current.capture is None else current.capture.translate(backend)
 

@@ -55,6 +55,9 @@ class Tensor:
 
     def __new__(cls, data: Any, backend: Backend, dtype: DTypeLike = None) -> Tensor:
         backend = dispatch.place("Tensor", backend)
+        if type(data) is np.ndarray and dtype is None and data.dtype.kind in "fi":  # a batch
+            own = dtypes.resolve(data.dtype)
+            return backend.from_numpy(data, backend.float_dtype if own.kind == "f" else own)
         if isinstance(data, Placeholder):
             return Tensor.full((), data, backend, dtype)  # type: ignore[arg-type]
         source = data if isinstance(data, Tensor) else _as_array(data)

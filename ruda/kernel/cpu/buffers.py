@@ -12,7 +12,7 @@ from ...tensor.dtypes import DType
 from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
 
-SMALLEST, LARGEST = 2**15, 2**30  # bytes; outside these the system allocator does well enough
+SMALLEST, LARGEST = 2**16, 2**30  # bytes; outside these the system allocator does well enough
 HEADROOM = 1.25  # the pool holds at most this many times the most that was ever in use
 
 _free: dict[int, list[memoryview]] = {}  # by size
