@@ -87,9 +87,10 @@ def work(contender: str, workload: str, folder: str) -> None:
         losses.append(train(x, y.ravel()))
         times.append(time.perf_counter() - start)
     if rank == 0:
-        print(json.dumps([statistics.median(times[WARM_UP:]), losses[:WARM_UP]]))
+        print(json.dumps([statistics.median(times[WARM_UP:]), losses[:WARM_UP]]), flush=True)
     if is_peer:
-        sys.modules["torch"].distributed.destroy_process_group()
+        sys.modules["torch"].distributed.barrier()
+        os._exit(0)  # gloo sometimes aborts while Python shuts down
 
 
 def turn(contender: str, workload: str, folder: str, ranks: int, number: int) -> Any:
