@@ -48,7 +48,7 @@ def ruda_step(rule: str, values: list[Any], grad: Any, device: str) -> Step:
     clipping = optim.GradientClipping.global_norm(1.0) if "clip" in rule else None
     optimizer = getattr(optim, rule.split(",")[0])(**RULES[rule][0]).init(grad_clipping=clipping)
     model, source = Bag(), Tensor(grad, backend)
-    wait = sys.modules["cupy"].cuda.Device().synchronize if device == "cuda" else lambda: None
+    wait = backend.inner.synchronize
 
     def timed() -> float:
         nonlocal model
