@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .. import trees
+
 _PAD = "give the loader a collate function that pads them"
 
 
@@ -53,16 +55,17 @@ def _fields(sample: Any) -> set[Any] | None:
 
 
 def _like(model: Any, values: Any) -> Any:
-    return type(model)(*values) if hasattr(model, "_fields") else tuple(values)
+    return trees.sequence_of(type(model) if hasattr(model, "_fields") else tuple, values)
 
 
 def map_columns(function: Callable[[Any], Any], batch: Any) -> Any:
     """The tuples and dicts of `batch`, with `function` applied to everything else in them."""
-    if isinstance(batch, Mapping):
-        return {key: map_columns(function, column) for key, column in batch.items()}
-    if isinstance(batch, tuple):
-        return _like(batch, [map_columns(function, column) for column in batch])
-    return function(batch)
+
+    def on_leaf(leaf: Any) -> Any:
+        return map_columns(function, dict(leaf)) if isinstance(leaf, Mapping) else function(leaf)
+
+    # A list or a dataclass here is a data set or one column of a batch.
+    return trees.map_leaves(on_leaf, batch, lambda node: not isinstance(node, tuple | dict))
 
 
 def map_arrays(function: Callable[[Any], Any], batch: Any) -> Any:

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..module.records import tree_of
-from ..optim.records import field_of
-from ..optim.settings import COUNT, WHOLE, check_value
 from ..record import RecorderError
+from ..record.plain import field_of, tree_of
+from ..settings import COUNT, WHOLE, check_value
 from ..tensor.protocol import Array
 from ..tensor.random import Stream, stream, using
 from .prefetch import prefetched

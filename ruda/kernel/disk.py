@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import platformdirs
+
 
 def folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("RUDA_CACHE_DIR") or Path(caches, "ruda"), "kernels")
+    return Path(os.environ.get("RUDA_CACHE_DIR") or platformdirs.user_cache_dir("ruda"), "kernels")
 
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..record import RecorderError
+from ..record.plain import tree_of
 from ..tensor import Tensor, dtypes
 from ..tensor.protocol import Array
 from .param import Param, ParamId, RunningState
@@ -50,17 +51,6 @@ class LoadReport:
 def abridged(names: Sequence[str], most: int = 8) -> str:
     shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:most])
     return shown + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def tree_of(record: Any, kind: str) -> Mapping[str, Any]:
-    """A record or its plain tree, as a tree of the given kind."""
-    tree = record.to_tree() if hasattr(record, "to_tree") else record
-    found = tree.get("kind") if isinstance(tree, Mapping) else None
-    if not isinstance(found, str) or found != kind:
-        what = f"one of kind {found!r}" if isinstance(found, str) else type(record).__name__
-        raise RecorderError(f"expected a record of kind {kind!r}, got {what}")
-    result: Mapping[str, Any] = tree
-    return result
 
 
 def parse_id(text: Any) -> ParamId:

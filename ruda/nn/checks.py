@@ -1,11 +1,11 @@
 """The checks that layers share. Every message starts with the layer's name."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from ..module import Param
+from ..settings import at_least, between, check_value
 from ..tensor import Tensor, dispatch
 from ..tensor.shapes import Shape
 
@@ -13,11 +13,7 @@ Sizes: TypeAlias = int | Sequence[int]
 
 
 def count(name: str, setting: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{name}: {setting} must be an integer, got {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name}: {setting} must be at least {least}, got {value}")
-    return int(value)
+    return int(check_value(name, setting, value, at_least(least), TypeError))
 
 
 def per_axis(name: str, setting: str, value: Sizes, rank: int, least: int = 1) -> Shape:
@@ -29,17 +25,12 @@ def per_axis(name: str, setting: str, value: Sizes, rank: int, least: int = 1) -
 
 
 def number(name: str, setting: str, value: Any, low: float = 0, high: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name}: {setting} must be a number, got {value!r}")
-    if not (low <= float(value) <= high and math.isfinite(value)):
-        raise ValueError(f"{name}: {setting} must be finite and in [{low}, {high}], got {value}")
-    return float(value)
+    value = int(value) if isinstance(value, bool) else value  # `dropout=False` means none
+    return float(check_value(name, setting, value, between(low, high), TypeError))
 
 
 def choice(name: str, setting: str, value: Any, *options: str) -> str:
-    if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{name}: {setting} must be one of {options}, got {value!r}")
-    return value
+    return str(check_value(name, setting, value, options))
 
 
 def divides(name: str, setting: str, part: int, other: str, whole: int) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Awaitable
 from typing import Any, Self
 
 from ..module import Module, ParamId
+from ..settings import NOT_NEGATIVE, check_value
 from ..tensor import Backend, Tensor, dtypes, tracing
 from .gradients import GradAdaptor, GradientsParams, misfit, strangers, unknown_gradients
 from .gradients_record import GradientsParamsRecord, in_background
-from .settings import NOT_NEGATIVE, check_value
 
 
 def _consume_traced(self: Any, module: Module, grads: Any, weight: Any = 1.0) -> None:

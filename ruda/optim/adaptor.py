@@ -14,6 +14,7 @@ from ..module.param import assemble, on_base
 from ..module.records import abridged
 from ..module.walker import Layout, flatten
 from ..record import RecorderError
+from ..settings import check_value
 from ..tensor import Tensor, tracing
 from .average import ExponentialMovingAverage
 from .base import M, Optimizer, SimpleOptimizer
@@ -27,7 +28,6 @@ from .report import NonFiniteError, StepReport
 from .routine import Routine
 from .scaling import LossScaler
 from .schedules import LrScheduler, rate_of
-from .settings import check_value
 from .sharding import ShardedStore, sharded_store
 from .slots import Slot
 from .store import Store

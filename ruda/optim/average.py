@@ -9,13 +9,12 @@ import numpy as np
 
 from ..module import Module, Param
 from ..module.param import on_base
-from ..module.records import tree_of
 from ..module.walker import flatten
 from ..record import RecorderError
+from ..record.plain import field_of, tree_of
+from ..settings import FRACTION, check
 from ..tensor import Tensor, dtypes, tracing
 from .base import M
-from .records import field_of
-from .settings import FRACTION, check
 
 
 def _tensors(module: Module) -> dict[str, Tensor]:

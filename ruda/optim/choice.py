@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from ..module import ParamId
 from ..record import RecorderError
+from ..settings import check
 from ..tensor import Backend, Tensor
 from .base import SimpleOptimizer
 from .records import AdaptorRecord, OptimizerChoiceState, OptimizerRecord
-from .settings import check
 
 Records: TypeAlias = Mapping[ParamId, AdaptorRecord]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..settings import POSITIVE, check
 from ..tensor import Tensor, dtypes
-from .settings import POSITIVE, check
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..module import ParamId
-from ..module.records import parse_id, tree_of
+from ..module.records import parse_id
 from ..record import RecorderError
+from ..record.plain import field_of, tree_of
 from ..tensor import Tensor
 from ..tensor.protocol import Array
-from .records import field_of
 
 Result = TypeVar("Result")
 

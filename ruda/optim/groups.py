@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 from ..module import Param, ParamId
 from ..module.records import abridged
 from ..module.walker import Layout, matches
+from ..settings import NOT_NEGATIVE, check
 from .base import ElementwiseRule, SimpleOptimizer
 from .choice import OptimizerChoice
 from .clipping import GradientClipping
-from .settings import NOT_NEGATIVE, check
 
 Selector: TypeAlias = str | ParamId | Param | Callable[[str, Param], bool]
 

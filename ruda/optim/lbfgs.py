@@ -15,18 +15,17 @@ import numpy as np
 from ..module import Module
 from ..module.must_use import must_use
 from ..module.param import on_base
-from ..module.records import tree_of
 from ..module.walker import flatten
 from ..record import RecorderError
+from ..record.plain import field_of, tree_of
+from ..settings import COUNT, NOT_NEGATIVE, check
 from ..tensor import Tensor, concat, dtypes, tracing
 from . import states
 from .base import M
 from .gradients import GradientsParams
 from .line_search import Trial, strong_wolfe
-from .records import field_of
 from .report import NonFiniteError
 from .schedules import LrScheduler, rate_of
-from .settings import COUNT, NOT_NEGATIVE, check
 
 
 def _trainable(module: Module) -> dict[str, list[int]]:

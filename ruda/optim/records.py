@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..module import ParamId
-from ..module.records import parse_id, tree_of
+from ..module.records import parse_id
 from ..record import RecorderError
+from ..record.plain import field_of, tree_of
 from ..tensor import Backend, Tensor
 from ..tensor.shapes import Shape
 from . import states
@@ -48,14 +49,6 @@ def tagged(state: Any, sides: tuple[str, ...]) -> Any:
     for side in reversed(sides):
         state = OptimizerChoiceState(side, state)
     return state
-
-
-def field_of(tree: Any, name: str, *kinds: type | None) -> Any:
-    """`tree[name]`, checked to be of one of the types. None among them allows it to be absent."""
-    value = tree.get(name) if isinstance(tree, Mapping) else None
-    if not any(value is None if kind is None else isinstance(value, kind) for kind in kinds):
-        raise RecorderError(f"the record's {name!r} is missing or is a {type(value).__name__}")
-    return value
 
 
 @dataclass(frozen=True, eq=False)

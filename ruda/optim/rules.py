@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..settings import DECAY, FLAG, FRACTION, NOT_NEGATIVE, check
 from ..tensor import Tensor, maximum, where
 from .base import Buffers, ElementwiseRule
-from .settings import DECAY, FLAG, FRACTION, NOT_NEGATIVE, check
 
 
 def average(old: Tensor, new: Tensor, decay: float) -> Tensor:

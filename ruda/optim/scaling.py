@@ -2,11 +2,10 @@
 
 from typing import Any, Self
 
-from ..module.records import tree_of
 from ..record import RecorderError
+from ..record.plain import field_of, tree_of
+from ..settings import COUNT, POSITIVE, check, check_value
 from ..tensor import Tensor, dtypes, tracing
-from .records import field_of
-from .settings import COUNT, POSITIVE, check, check_value
 
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**64  # so that the scale never reaches 0 or overflows
 

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from ..module.records import tree_of
 from ..record import RecorderError
+from ..record.plain import field_of, tree_of
+from ..settings import COUNT, DECAY, FLAG, NOT_NEGATIVE, POSITIVE, WHOLE, Range, check, check_value
 from ..tensor import Tensor, tracing
-from .records import field_of
-from .settings import COUNT, DECAY, FLAG, NOT_NEGATIVE, POSITIVE, WHOLE, Range, check, check_value
 
 
 class LrScheduler(ABC):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..settings import COUNT, DECAY, FLAG, FRACTION, NOT_NEGATIVE, POSITIVE, Range, check
 from ..tensor import Tensor, where
 from .base import SimpleOptimizer
 from .rules import average
-from .settings import COUNT, DECAY, FLAG, FRACTION, NOT_NEGATIVE, POSITIVE, Range, check
 
 
 @dataclass(frozen=True, kw_only=True)

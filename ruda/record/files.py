@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader, BufferedWriter, FileIO
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import filelock
 
 from ruda.record.errors import RecorderError
-
-if sys.platform != "win32":
-    import fcntl
 
 FilePath = str | os.PathLike[str]
 
@@ -63,9 +62,10 @@ class EagerWriter(BufferedWriter):
 def publish(temporary: Path, target: Path) -> None:
     """Make a staged file durable, and then visible as `target`."""
     with open(temporary, "r+b") as file:
-        # A library may have made the file private; the lock file has the user's default mode.
+        # A library may have made the file private; its folder has the user's default mode.
         with suppress(OSError):
-            shutil.copymode(target if target.exists() else temporary.with_name("lock"), temporary)
+            default = temporary.parent.stat().st_mode & 0o666
+            temporary.chmod(stat.S_IMODE(target.stat().st_mode) if target.exists() else default)
         os.fsync(file.fileno())
     os.replace(temporary, target)
     _sync_folder(target.parent)
@@ -85,46 +85,28 @@ def staging(folder: Path) -> Iterator[str]:
     """
     _make_folder(folder)
     _remove_abandoned(folder)
-    lock = None
-    while lock is None:
+    while True:
         token = os.urandom(6).hex()
         stage = staging_folder(folder, token)
         stage.mkdir()
-        lock = _claim(stage)
+        lock = filelock.FileLock(stage / "lock")
+        with suppress(OSError, NotImplementedError):  # a file system without locks still saves
+            lock.acquire()
+        if (stage / "lock").exists() or (stage.exists() and not lock.is_locked):
+            break  # otherwise another save took it for abandoned before it was locked
+        lock.release()
     try:
         yield token
     finally:
-        lock.close()
+        lock.release()
         shutil.rmtree(stage, ignore_errors=True)
-
-
-def _claim(stage: Path) -> IO[bytes] | None:
-    """Lock a new staging folder; None if another save first took it for abandoned."""
-    try:
-        lock = open(stage / "lock", "ab")  # noqa: SIM115
-    except FileNotFoundError:
-        return None
-    _lock(lock, wait=True)
-    if (stage / "lock").exists():
-        return lock
-    lock.close()
-    return None
 
 
 def _remove_abandoned(folder: Path) -> None:
     for name in filter(_STAGING.fullmatch, os.listdir(folder)):
-        with suppress(OSError), open(folder / name / "lock", "ab") as lock:
-            if _lock(lock, wait=False):
-                shutil.rmtree(folder / name)
-
-
-def _lock(file: IO[bytes], *, wait: bool) -> bool:
-    """False if the lock is taken, or if the file system has no locks."""
-    if sys.platform != "win32":
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            return True
-    return False
+        # A lock that is taken raises Timeout, which is an OSError.
+        with suppress(OSError, NotImplementedError), filelock.FileLock(folder / name / "lock", 0):
+            shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _make_folder(folder: Path) -> None:

@@ -3,11 +3,11 @@
 from typing import Literal
 
 from ruda.record.errors import RecorderError
-from ruda.record.frames import MAGIC
 
 Format = Literal["ruda", "Burn", "safetensors"]
 
 HEAD_SIZE = 64
+MAGIC = b"\xabruda.record"
 GZIP_MAGIC = b"\x1f\x8b"
 
 

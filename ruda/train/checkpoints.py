@@ -12,10 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from ..optim.settings import COUNT, check_value
 from ..record import RecorderError
 from ..record.errors import attempting
 from ..record.files import FilePath
+from ..settings import COUNT, check_value
 from .ranks import Ranks
 from .record import TrainingRecord
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from ..data import DataLoader
 from ..module import Module, ModuleMapper
 from ..optim import GradientsAccumulator, GradientsParams, LrScheduler, Optimizer, PlateauLr
-from ..optim.settings import COUNT, NOT_NEGATIVE, check_value
 from ..record import RecorderError
 from ..record.files import FilePath
+from ..settings import COUNT, NOT_NEGATIVE, check_value
 from ..tensor import random_state, set_random_state
 from . import logs
 from .checkpoints import Checkpoints

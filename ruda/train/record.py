@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ..module import Module, ModuleRecord
 from ..module.must_use import must_use
-from ..module.records import tree_of
 from ..optim import LBFGS, GradientsAccumulator
-from ..optim.records import field_of
 from ..record import MsgpackRecorder, RecorderError
 from ..record.errors import attempting
 from ..record.files import FilePath
+from ..record.plain import field_of, tree_of
 from ..tensor import random_state, set_random_state
 from ..tensor.random import Stream
 from .parts import check_parameters, check_same, kind_of, load_part, merged_window, plain_record

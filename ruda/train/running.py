@@ -8,8 +8,8 @@ import numpy as np
 
 from ..module import Module, RunningState
 from ..module.walker import flatten
-from ..optim.records import field_of
 from ..record import RecorderError
+from ..record.plain import field_of
 from ..tensor import Tensor
 
 

@@ -11,8 +11,9 @@ import msgpack
 import numpy as np
 import pytest
 
-from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError, SafetensorsRecorder, frames
+from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError, SafetensorsRecorder
 from ruda.record.listing import lines
+from ruda.record.native import frames
 from tests.record.helpers import (
     burn_file,
     burn_tensor,

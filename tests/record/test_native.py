@@ -15,7 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
-from ruda.record import MsgpackRecorder, RecorderError, frames, migrations
+from ruda.record import MsgpackRecorder, RecorderError, migrations
+from ruda.record.native import frames
 from tests.record.helpers import assert_same, module_tree, values_of
 from tests.record.samples import DTYPES, awkward_arrays
 

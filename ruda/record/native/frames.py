@@ -6,22 +6,14 @@ or that come from another save, fail too.
 """
 
 import io
-import struct
 import zlib
 from collections.abc import Callable, Iterator
 
 from ruda.record.errors import RESTORE, RecorderError
+from ruda.record.formats import MAGIC
+from ruda.record.packing import BIN32, MAX_CHUNK, WORD, bin_header
 
-MAGIC = b"\xabruda.record"
-MAX_CHUNK = 2**32 - 1
-
-_BIN32, _UINT32 = 0xC6, 0xCE
-_WORD = struct.Struct(">BI")
-
-
-def bin_header(length: int) -> bytes:
-    """What goes before `length` bytes to make them a msgpack value."""
-    return _WORD.pack(_BIN32, length)
+_UINT32 = 0xCE
 
 
 class FrameWriter:
@@ -30,7 +22,7 @@ class FrameWriter:
     def __init__(self, file: io.BufferedIOBase, version: int) -> None:
         self._file = file
         self._checksum = 0
-        self._write_checked(MAGIC + _WORD.pack(_UINT32, version))
+        self._write_checked(MAGIC + WORD.pack(_UINT32, version))
 
     def write(self, payload: bytes | memoryview) -> None:
         """Append a chunk of at most `MAX_CHUNK` bytes."""
@@ -40,7 +32,7 @@ class FrameWriter:
     def _write_checked(self, payload: bytes | memoryview) -> None:
         self._checksum = zlib.crc32(payload, self._checksum)
         self._file.write(payload)
-        self._file.write(_WORD.pack(_UINT32, self._checksum))
+        self._file.write(WORD.pack(_UINT32, self._checksum))
 
 
 class FrameReader:
@@ -53,9 +45,9 @@ class FrameReader:
         file.seek(0)
         if not MAGIC.startswith(file.read(len(MAGIC))):
             raise RecorderError(f"it is not a ruda record, or its start is damaged; {RESTORE}")
-        word = self._read(_WORD.size)
+        word = self._read(WORD.size)
         self._check_for(MAGIC + word)()
-        self.version: int = _WORD.unpack(word)[1]
+        self.version: int = WORD.unpack(word)[1]
 
     def require(self, size: int) -> None:
         """Refuse a declared size that the rest of the file cannot hold, before it is allocated."""
@@ -91,17 +83,17 @@ class FrameReader:
         return self._file.read(size).ljust(size, b"\0")
 
     def _length(self, limit: int) -> int:
-        marker, length = _WORD.unpack(self._read(_WORD.size))
-        if marker != _BIN32 or not 0 < length <= limit:
+        marker, length = WORD.unpack(self._read(WORD.size))
+        if marker != BIN32 or not 0 < length <= limit:
             raise _damaged("a wrong chunk header", self._file.tell())
         return int(length)
 
     def _check_for(self, payload: bytes | memoryview) -> Callable[[], None]:
-        stored, seed, end = self._read(_WORD.size), self._checksum, self._file.tell()
-        self._checksum = _WORD.unpack(stored)[1]
+        stored, seed, end = self._read(WORD.size), self._checksum, self._file.tell()
+        self._checksum = WORD.unpack(stored)[1]
 
         def check() -> None:
-            if stored != _WORD.pack(_UINT32, zlib.crc32(payload, seed)):
+            if stored != WORD.pack(_UINT32, zlib.crc32(payload, seed)):
                 raise _damaged("a wrong checksum", end)
 
         return check

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ruda.record import burn_values
 from ruda.record.arrays import Array, byte_view
+from ruda.record.burn import values
 from ruda.record.errors import RecorderError, attempting, brief, expect
 from ruda.record.modules import module_parts, module_tree
-from ruda.record.trees import MAX_DEPTH
+from ruda.record.plain import MAX_DEPTH
 
 MAX_FIELDS = 2**18
 MAX_PATH = 1024
@@ -28,8 +28,8 @@ def write_module(tree: dict[str, Any]) -> Any:
         raise RecorderError("the tree has PyTorch's layout; load it into a module and save that")
     leaves: dict[str, Any] = {
         path: {
-            "id": param.get("id") or burn_values.print_id(os.urandom(8)),
-            "param": burn_values.write_tensor(param["value"]),
+            "id": param.get("id") or values.print_id(os.urandom(8)),
+            "param": values.write_tensor(param["value"]),
         }
         for path, param in params.items()
     }
@@ -80,8 +80,8 @@ def read_module(item: Any, metadata: dict[str, Any]) -> dict[str, Any]:
             constants[path] = leaf
             continue
         with attempting(f"read {brief(path)}"):
-            param_id = burn_values.read_id(leaf["id"]) if "id" in leaf else None
-            value = burn_values.read_tensor(leaf.get("param", leaf), metadata)
+            param_id = values.read_id(leaf["id"]) if "id" in leaf else None
+            value = values.read_tensor(leaf.get("param", leaf), metadata)
         first = first_paths.setdefault(param_id, path) if param_id else path
         # Burn can leave two values under one id. Both are kept, for the module to judge.
         if first != path and _same_bits(params[first]["value"], value):
@@ -97,7 +97,7 @@ def _leaves(node: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         raise RecorderError(f"it is nested more than the limit of {MAX_DEPTH} deep")
     if len(path) > MAX_PATH:
         raise RecorderError(f"the path {brief(path)} is over the limit of {MAX_PATH} characters")
-    if _is_constant(node) or _is_param(node) or burn_values.is_tensor(node):
+    if _is_constant(node) or _is_param(node) or values.is_tensor(node):
         yield path, node
     elif type(node) is dict:
         for name, child in node.items():

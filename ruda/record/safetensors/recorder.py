@@ -8,11 +8,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ruda.record import formats, modules, safetensors_library, shards
+from ruda.record import formats, modules
 from ruda.record.arrays import Array, StoredArray
 from ruda.record.errors import RecorderError, attempting, brief, expect
 from ruda.record.files import FilePath, open_regular, replacing
-from ruda.record.trees import Precision, check_choice, check_precision, prepare
+from ruda.record.plain import PRECISIONS, Precision, prepare
+from ruda.record.safetensors import library, shards
+from ruda.settings import COUNT, check
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 
@@ -40,12 +42,9 @@ class SafetensorsRecorder:
     max_shard_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        check_precision(self.precision)
-        if self.layout is not None:
-            check_choice("layout", self.layout, modules.LAYOUTS)
-        size = self.max_shard_bytes
-        if size is not None and (type(size) is not int or size < 1):
-            raise ValueError(f"max_shard_bytes must be a positive int, not {size!r}")
+        check(self, precision=PRECISIONS, layout=(None, *modules.LAYOUTS))
+        if self.max_shard_bytes is not None:
+            check(self, max_shard_bytes=COUNT)
         if not isinstance(self.rename, Mapping):
             raise TypeError(f"rename must map patterns to replacements, not {self.rename!r}")
         try:
@@ -64,24 +63,24 @@ class SafetensorsRecorder:
                 raise RecorderError('shards need an index; use "model.safetensors.index.json"')
             else:
                 with replacing(path) as temporary:
-                    safetensors_library.write(tensors, metadata, temporary)
+                    library.write(tensors, metadata, temporary)
 
     def load(self, path: FilePath) -> Any:
         """The module tree in a safetensors file, or in the shards of an index."""
         with attempting(f"load {os.fspath(path)!r}"), open_regular(path) as file:
             if formats.is_index(file.peek()[: formats.HEAD_SIZE]):
                 return self._to_tree(*shards.read_sharded(Path(path).parent, file.read()))
-            return self._to_tree(*safetensors_library.decode(file.read()))
+            return self._to_tree(*library.decode(file.read()))
 
     def dumps(self, record: object) -> bytes:
         """The bytes of a single file."""
         with attempting("encode the record"):
-            return safetensors_library.encode(*self._flatten(record))
+            return library.encode(*self._flatten(record))
 
     def loads(self, data: bytes) -> Any:
         """The module tree in the bytes of a single file."""
         with attempting("decode the record"):
-            return self._to_tree(*safetensors_library.decode(bytes(data)))
+            return self._to_tree(*library.decode(bytes(data)))
 
     def _flatten(self, record: object) -> tuple[dict[str, StoredArray], dict[str, str]]:
         tree = prepare(record, self.precision, self.layout or "ruda")
@@ -104,7 +103,7 @@ class SafetensorsRecorder:
         ties: dict[str, str] = {}
         if "ruda" in metadata:
             what = "ruda's metadata"
-            ours = safetensors_library.parse_json(expect(metadata["ruda"], str, what), what)
+            ours = library.parse_json(expect(metadata["ruda"], str, what), what)
             layout = modules.check_layout(ours.get("layout"))
             self._check_layout(layout)
             ids = expect(ours.get("ids"), dict, f"the ids in {what}")

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ruda.record import safetensors_library
 from ruda.record.arrays import Array, StoredArray
 from ruda.record.errors import RESTORE, RecorderError, attempting, brief, expect
 from ruda.record.files import open_regular, publish, staging, staging_folder
+from ruda.record.safetensors import library
 
 INDEX_SUFFIX = ".index.json"
 
@@ -23,7 +23,7 @@ def read_sharded(folder: Path, index: bytes) -> tuple[dict[str, Array], dict[str
     metadata: dict[str, Any] = {}
     for shard in dict.fromkeys(weight_map.values()):
         with attempting(f"read the shard {brief(shard)}"), open_regular(folder / shard) as file:
-            part, part_metadata = safetensors_library.decode(file.read())
+            part, part_metadata = library.decode(file.read())
             for name in part:
                 if weight_map.get(name) != shard:
                     raise RecorderError(f"the index does not put {brief(name)} there; {RESTORE}")
@@ -36,7 +36,7 @@ def read_sharded(folder: Path, index: bytes) -> tuple[dict[str, Array], dict[str
 
 def _read_index(data: bytes) -> tuple[dict[str, str], dict[str, Any]]:
     """The shard that holds each tensor, and the metadata."""
-    index = safetensors_library.parse_json(data, "the index")
+    index = library.parse_json(data, "the index")
     weight_map = expect(index.get("weight_map"), dict, "the weight_map of the index")
     for shard in weight_map.values():
         name = expect(shard, str, "the name of a shard")
@@ -64,7 +64,7 @@ def write_sharded(
             stage = staging_folder(index.parent, token)
             shards = {f"{name}-{token}.safetensors": group for name, group in zip(names, groups)}
             for shard, group in shards.items():
-                safetensors_library.write(group, shard_metadata, stage / shard)
+                library.write(group, shard_metadata, stage / shard)
             content = {
                 "metadata": {**metadata, "total_size": total_size},
                 "weight_map": {name: shard for shard, group in shards.items() for name in group},

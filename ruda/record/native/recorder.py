@@ -9,13 +9,14 @@ import msgpack
 import numpy as np
 
 from ruda.record import formats, migrations
-from ruda.record.array_loader import ArrayLoader
 from ruda.record.arrays import StoredArray
 from ruda.record.errors import RecorderError, attempting, brief
 from ruda.record.files import EagerWriter, FilePath, open_regular, replacing
-from ruda.record.frames import MAX_CHUNK, FrameReader, FrameWriter
-from ruda.record.trees import MAX_DEPTH, SCALARS, Precision, check_precision, prepare
-from ruda.record.unpack import unpack
+from ruda.record.native.array_loader import ArrayLoader
+from ruda.record.native.frames import FrameReader, FrameWriter
+from ruda.record.packing import MAX_CHUNK, unpack
+from ruda.record.plain import MAX_DEPTH, PRECISIONS, SCALARS, Precision, prepare
+from ruda.settings import Range, check
 
 # msgpack extension codes. The first three describe data that follows in chunks.
 _ARRAY, _NUMPY_SCALAR, _BYTES, _BIG_INTEGER, _TUPLE = 1, 2, 3, 4, 5
@@ -37,11 +38,8 @@ class MsgpackRecorder:
     chunk_size: int = 2**20
 
     def __post_init__(self) -> None:
-        check_precision(self.precision)
-        if type(self.chunk_size) is not int or not 8 <= self.chunk_size <= MAX_CHUNK:
-            raise ValueError(
-                f"chunk_size must be an int from 8 to {MAX_CHUNK}, not {self.chunk_size!r}"
-            )
+        sizes = Range(f"from 8 to {MAX_CHUNK}", lambda x: 8 <= x <= MAX_CHUNK, is_integer=True)
+        check(self, precision=PRECISIONS, chunk_size=sizes)
 
     def save(self, record: object, path: FilePath) -> None:
         """Write a tree, or an object with `to_tree()`. On failure, `path` is as it was."""

@@ -1,6 +1,7 @@
 """What a plain tree may hold, and how a record becomes one."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -20,15 +21,7 @@ _CONVERSIONS: dict[str, dict[str, str]] = {
 }
 
 
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    """Refuse a setting that is not one of its choices."""
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def check_precision(precision: object) -> None:
-    """Refuse an unknown precision setting."""
-    check_choice("precision", precision, tuple(_CONVERSIONS))
+PRECISIONS = tuple(_CONVERSIONS)
 
 
 def prepare(record: object, precision: Precision, layout: str | None = None) -> Any:
@@ -85,3 +78,22 @@ def prepare(record: object, precision: Precision, layout: str | None = None) -> 
         )
 
     return walk(record, "record", 0, False)
+
+
+def tree_of(record: Any, kind: str) -> Mapping[str, Any]:
+    """A record or its plain tree, as a tree of the given kind."""
+    tree = record.to_tree() if hasattr(record, "to_tree") else record
+    found = tree.get("kind") if isinstance(tree, Mapping) else None
+    if not isinstance(found, str) or found != kind:
+        what = f"one of kind {found!r}" if isinstance(found, str) else type(record).__name__
+        raise RecorderError(f"expected a record of kind {kind!r}, got {what}")
+    result: Mapping[str, Any] = tree
+    return result
+
+
+def field_of(tree: Any, name: str, *kinds: type | None) -> Any:
+    """`tree[name]`, checked to be of one of the types. None among them allows it to be absent."""
+    value = tree.get(name) if isinstance(tree, Mapping) else None
+    if not any(value is None if kind is None else isinstance(value, kind) for kind in kinds):
+        raise RecorderError(f"the record's {name!r} is missing or is a {type(value).__name__}")
+    return value

@@ -10,8 +10,8 @@ import numpy as np
 from ruda.record import arrays
 from ruda.record.arrays import Array, StoredArray
 from ruda.record.errors import RecorderError, brief, expect
-from ruda.record.frames import MAX_CHUNK
 from ruda.record.modules import ID_PATTERN
+from ruda.record.packing import MAX_CHUNK
 
 _BOOL_STORAGE = [
     ("Bool", "uint8"),

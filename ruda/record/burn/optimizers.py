@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ruda.record import burn_values
 from ruda.record.arrays import StoredArray
+from ruda.record.burn import values
 from ruda.record.errors import RecorderError, attempting, brief, expect
 from ruda.record.modules import check_id
 
@@ -55,7 +55,7 @@ def read_optimizer(item: dict[str, Any], metadata: dict[str, Any]) -> dict[str, 
             ((rank, groups),) = ranked.items()
             if version != "V1" or rank not in _RANKS:
                 raise RecorderError(f"Burn 0.13 to 0.21 have no {brief(version)}, {brief(rank)}")
-            param_id = burn_values.read_id(text)
+            param_id = values.read_id(text)
             if param_id in states:
                 raise RecorderError("another state has the same id")
             state = _read_state(groups, metadata)
@@ -77,7 +77,7 @@ def _read_state(groups: Any, metadata: dict[str, Any]) -> dict[str, Any]:
                 state[name] = _check_time(value)
             # Burn works `avg` out afresh in every step.
             elif value is not None and name != "avg":
-                state[name] = burn_values.read_tensor(value, metadata)
+                state[name] = values.read_tensor(value, metadata)
     _groups_for(state, None)
     return state
 
@@ -113,7 +113,7 @@ def _write_entry(entry: dict[str, Any]) -> dict[str, Any]:
     if "square_avg" in state:
         state["avg"] = _centered_average(state["square_avg"], state.get("grad_avg"))
     fields = {
-        name: value if name == "time" else burn_values.write_tensor(value)
+        name: value if name == "time" else values.write_tensor(value)
         for name, value in state.items()
     }
     groups = {

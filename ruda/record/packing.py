@@ -1,15 +1,24 @@
-"""Decoding one msgpack value from bytes that may be damaged or hostile."""
+"""The parts of msgpack that ruda's and Burn's formats share."""
 
 import io
+import struct
 from typing import Any
 
 import msgpack
 
 from ruda.record.errors import RESTORE, RecorderError
 
+MAX_CHUNK = 2**32 - 1
+BIN32, WORD = 0xC6, struct.Struct(">BI")
+
+
+def bin_header(length: int) -> bytes:
+    """What goes before `length` bytes to make them a msgpack value."""
+    return WORD.pack(BIN32, length)
+
 
 def unpack(data: bytes, *, max_containers: int | None = None) -> Any:
-    """The value that fills `data`, with memory in proportion to its length."""
+    """The value that fills `data`, which may be hostile, with memory in proportion to it."""
     containers = 0
 
     def count(container: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from ruda.record import arrays
 from ruda.record.arrays import Array
 from ruda.record.errors import RecorderError, brief
-from ruda.record.frames import FrameReader
+from ruda.record.native.frames import FrameReader
 
 _WORTH_A_THREAD = 2**20
 

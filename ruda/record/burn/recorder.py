@@ -11,14 +11,14 @@ import msgpack
 
 from ruda.record import formats
 from ruda.record.arrays import StoredArray
-from ruda.record.burn_modules import read_module, write_module
-from ruda.record.burn_optimizers import is_optimizer, read_optimizer, write_optimizer
+from ruda.record.burn.modules import read_module, write_module
+from ruda.record.burn.optimizers import is_optimizer, read_optimizer, write_optimizer
 from ruda.record.errors import RESTORE, RecorderError, attempting
 from ruda.record.files import FilePath, open_regular, replacing
-from ruda.record.frames import bin_header
 from ruda.record.modules import kind_of
-from ruda.record.trees import Precision, check_precision, prepare
-from ruda.record.unpack import unpack
+from ruda.record.packing import bin_header, unpack
+from ruda.record.plain import PRECISIONS, Precision, prepare
+from ruda.settings import check
 
 _ELEMENT_TYPES = {
     "full": ("f32", "i32"),
@@ -42,7 +42,7 @@ class BurnRecorder:
     precision: Precision = "full"
 
     def __post_init__(self) -> None:
-        check_precision(self.precision)
+        check(self, precision=PRECISIONS)
 
     def save(self, record: object, path: FilePath) -> None:
         """Write a module or an optimizer, gzipped if `path` ends in ".gz"."""

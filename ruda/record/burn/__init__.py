@@ -1,0 +1,3 @@
+"""Burn's named msgpack format."""
+
+from .recorder import BurnRecorder as BurnRecorder

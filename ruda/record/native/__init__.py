@@ -1,0 +1,3 @@
+"""ruda's own format."""
+
+from .recorder import MsgpackRecorder as MsgpackRecorder

@@ -1,0 +1,3 @@
+"""The safetensors format, single or sharded."""
+
+from .recorder import SafetensorsRecorder as SafetensorsRecorder

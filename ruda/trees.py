@@ -1,0 +1,63 @@
+"""The one walk over containers: lists, tuples, named tuples, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+
+class Opaque:
+    """A base for classes whose objects are leaves even if they are dataclasses."""
+
+    __slots__ = ()
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """A container's items by position, key or attribute, or None for a leaf."""
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return value
+    if not hasattr(type(value), "__dataclass_fields__") or isinstance(value, Opaque):
+        return None
+    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    # `__post_init__` may have added attributes that are not fields.
+    return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+
+
+def rebuild(like: Any, items: Iterable[Any]) -> Any:
+    """A container like `like`, with `items` in the places of its children."""
+    if isinstance(like, (list, tuple)):
+        return sequence_of(type(like), items)
+    if isinstance(like, dict):
+        return dict(zip(like, items))
+    result = copy.copy(like)
+    for name, item in zip(children(like) or (), items):
+        object.__setattr__(result, name, item)
+    return result
+
+
+def sequence_of(kind: type, items: Iterable[Any]) -> Any:
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """New containers with `function` applied to each leaf. `is_leaf` stops the walk early."""
+    items = None if is_leaf and is_leaf(tree) else children(tree)
+    if items is None:
+        return function(tree)
+    return rebuild(tree, [map_leaves(function, item, is_leaf) for item in items.values()])
+
+
+def nodes(tree: Any) -> Iterator[Any]:
+    """The tree and everything in it, containers included."""
+    yield tree
+    for child in (children(tree) or {}).values():
+        yield from nodes(child)
+
+
+def copied(tree: Any) -> Any:
+    """New containers around the same leaves."""
+    return map_leaves(lambda leaf: leaf, tree)
