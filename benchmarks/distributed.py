@@ -137,7 +137,7 @@ def measure(workload: str, ranks: int, rounds: int) -> dict[str, str]:
 def cost_model(workload: str) -> dict[str, str]:
     """Arithmetic, not a measurement. The buckets are those that a step would use."""
     import ruda
-    from ruda.optim.buckets import buckets_of
+    from ruda.distributed.buckets import buckets_of
 
     from .workloads.ruda_models import build
 

@@ -15,6 +15,7 @@ PINNED = Path(__file__).with_suffix(".txt")
 _NOT_API = {"__init__", "__new__", "__post_init__", "__subclasshook__", "__init_subclass__"}
 _NOT_API |= {"__getattr__", "__replace__", "__annotate_func__", "__class_getitem__", "__repr__"}
 _NOT_API |= {"__setattr__", "__delattr__", "__eq__", "__hash__", "__reduce__", "__getstate__"}
+_NOT_API |= {"__setstate__"}
 # Only ruda makes these, so their constructors are private.
 _ONLY_RETURNED = (".Gradients", ".Compiled", ".ModuleRecord", ".StepReport", ".Profile", ".Op")
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..tensor import Tensor, dispatch, dtypes, shapes
+from ..tensor.decorator import Decorator
 from .decorator import Autodiff
-from .tape import Node
+from .tape import TapeNode
 
 
 def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[..., Tensor]:
@@ -26,6 +27,9 @@ def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[...
         if any(isinstance(value, Tensor) and value._node for value in options.values()):
             raise TypeError(f"{name}: pass tensors that need a gradient by position")
         backend, inputs = dispatch.unify(name, args)
+        if isinstance(backend, Decorator) and backend.tapes and not backend.is_autodiff:
+            inner = [value._value if isinstance(value, Tensor) else value for value in inputs]
+            return backend._wrap(wrapper(*inner, **options))  # the tape is further in
         tensors = [value for value in inputs if isinstance(value, Tensor)]
         values = [value.inner() if isinstance(value, Tensor) else value for value in inputs]
         returned = function(*values, **options)
@@ -39,13 +43,13 @@ def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[...
                 f"{name}: the result is on {result.backend}, not on {backend.inner}; "
                 "pass every tensor that it uses as an argument"
             )
-        if backend.inner.is_autodiff:  # the inner tape must use this backward too
+        if backend.inner.tapes:  # the inner tape must use this backward too
             result = wrapper(*values, **options)
         parents, expected = [x._node for x in tensors], [x.shape for x in tensors]
         if not any(parents) or not dtypes.is_float(result.dtype):
             return backend._wrap(result)
         checked = functools.partial(_checked, name, pullback, expected)
-        return backend._wrap(result, Node(result.shape, result.dtype, parents, checked))
+        return backend._wrap(result, TapeNode(result.shape, result.dtype, parents, checked))
 
     return wrapper
 

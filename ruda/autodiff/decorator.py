@@ -1,44 +1,24 @@
 """`Autodiff`: the backend decorator that writes the tape."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable
 from typing import Any
 
 from ..tensor import Backend, Op, Tensor, dispatch
+from ..tensor.decorator import Decorator
 from ..tensor.dtypes import DType, is_float
-from ..tensor.protocol import Array
 from ..tensor.tensor import make
 from .rules import RULES
-from .tape import Gradients, MixedNode, Node, backward, reaches_inner_tape
+from .tape import Gradients, MixedTapeNode, TapeNode, backward, reaches_inner_tape
 
 
-class Autodiff(Backend):
+class Autodiff(Decorator):
     """Adds gradients to any backend. `Autodiff(Autodiff(backend))` gives second derivatives."""
 
     is_autodiff = True
 
     def __init__(self, inner: Backend) -> None:
-        if not isinstance(inner, Backend):
-            raise TypeError(f"Autodiff: expected a backend such as NumpyBackend(), got {inner!r}")
-        self._inner, self._base = inner, inner.base
-        self.float_dtype, self.depth = inner.float_dtype, inner.depth + 1
+        super().__init__(inner)
+        self.tapes += 1
         inner._autodiff = inner._autodiff or self
-
-    @property
-    def inner(self) -> Backend:
-        return self._inner
-
-    @property
-    def base(self) -> Backend:
-        return self._base
-
-    @property
-    def key(self) -> Hashable:
-        return self._inner
-
-    def __repr__(self) -> str:
-        return f"Autodiff({self._inner})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Autodiff, (self._inner,)
@@ -55,69 +35,50 @@ class Autodiff(Backend):
                 parents.append(None)
         rule = RULES.get(op)
         # A fused backward uses saved values that an inner tape does not follow.
-        if tracked and op.decompose and (rule is None or self._inner.is_autodiff):
-            if dispatch.needs_widening(op, inputs):
-                return dispatch.widened(self.apply, op, inputs, attrs)
-            return op.decompose(*inputs, **attrs)
+        if tracked and op.decompose and (rule is None or self.tapes > 1):
+            return dispatch.decomposed(self, op, inputs, attrs)
         outputs = self._inner.apply(op, *values, **attrs)
         first = outputs[0] if type(outputs) is tuple else outputs
         node = None
         if tracked and first.dtype.kind in "fV":
-            pullbacks, kind = RULES[op](outputs, *values, **attrs), Node
+            pullbacks, kind = RULES[op](outputs, *values, **attrs), TapeNode
             if None in parents:
                 pullbacks = [parent and pullback for parent, pullback in zip(parents, pullbacks)]
-                if self.depth > 1 and any(map(_is_only_tracked_inside, inputs)):
-                    kind = MixedNode
+                if self.tapes > 1 and any(map(_is_only_tracked_inside, inputs)):
+                    kind = MixedTapeNode
             node = kind(first.shape, first.dtype, parents, pullbacks)
         result = make(self, first, first.shape, first.dtype, node)
         return (result, *map(self._wrap, outputs[1:])) if first is not outputs else result
 
-    def _wrap(self, inner: Tensor, node: Node | None = None) -> Tensor:
+    def _wrap(self, inner: Tensor, node: TapeNode | None = None) -> Tensor:
         return make(self, inner, inner.shape, inner.dtype, node)
 
-    def from_numpy(self, array: Array, dtype: DType) -> Tensor:
-        return self._wrap(self._inner.from_numpy(array, dtype))
-
-    def to_numpy(self, tensor: Tensor) -> Array:
-        return self._inner.to_numpy(tensor._value)
-
-    def _export(self, tensor: Tensor) -> Any:
-        return self._inner._export(tensor._value)
-
-    def _lift(self, tensor: Tensor) -> Tensor | None:
-        if tensor.backend == self:
-            return tensor
-        inner = self._inner._lift(tensor)
-        return None if inner is None else self._wrap(inner)
+    def _with_inner(self, inner: Backend) -> Backend:
+        return inner.with_autodiff()
 
     def _receive(self, tensor: Tensor, dtype: DType) -> Tensor:
-        if tensor.backend.depth < self.depth:
-            return self._wrap(tensor._move(self._inner, dtype))
+        if tensor.backend.tapes < self.tapes:
+            return super()._receive(tensor, dtype)
         node, source, own_dtype = None, tensor.backend.inner, tensor.dtype
         if tensor._node is not None and is_float(dtype):
-            node = Node(tensor.shape, dtype, [tensor._node], [lambda g: g._move(source, own_dtype)])
+            node = TapeNode(
+                tensor.shape, dtype, [tensor._node], [lambda g: g._move(source, own_dtype)]
+            )
         return self._wrap(tensor.inner()._move(self._inner, dtype), node)
 
     def _require_grad(self, tensor: Tensor) -> Tensor:
         if not is_float(tensor.dtype):
             raise TypeError(f"require_grad: only floats have gradients, got {tensor.dtype}")
-        inner = tensor._value.require_grad() if self._inner.is_autodiff else tensor._value
+        inner = tensor._value.require_grad() if self.tapes > 1 else tensor._value
         if tensor._node is None:
-            return self._wrap(inner, Node(tensor.shape, tensor.dtype))
+            return self._wrap(inner, TapeNode(tensor.shape, tensor.dtype))
         tensor._node.is_reported = True
         return tensor
 
     def _leaf(self, values: Tensor) -> Tensor:
-        """A tensor of the base backend as a new leaf of every tape."""
-        inner: Any = self._inner
         shape, dtype = values.shape, values.dtype
-        return make(
-            self,
-            inner._leaf(values) if inner.is_autodiff else values,
-            shape,
-            dtype,
-            Node(shape, dtype),
-        )
+        inner = values if self.depth == 1 else self._inner._leaf(values)
+        return make(self, inner, shape, dtype, TapeNode(shape, dtype))
 
     def _backward(self, tensor: Tensor, keep_tape: bool) -> Gradients:
         if tensor._node is None:
@@ -125,16 +86,13 @@ class Autodiff(Backend):
                 "backward: the tensor depends on nothing that requires a gradient; "
                 "is the module frozen, or is a require_grad() missing?"
             )
-        is_partial = self.depth > 1 and reaches_inner_tape(tensor._node)
+        is_partial = self.tapes > 1 and reaches_inner_tape(tensor._node)
         return Gradients(backward(tensor._node, tensor._value.ones_like(), keep_tape), is_partial)
 
 
 def _is_only_tracked_inside(value: Any) -> bool:
     if type(value) is not Tensor or value._node is not None:
         return False
-    while value.backend.is_autodiff and value._node is None:
+    while value.backend.tapes and value._node is None:
         value = value._value
     return value._node is not None
-
-
-Backend._decorate = Autodiff

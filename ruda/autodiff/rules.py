@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..tensor import Tensor, composites, convolution, ops, random, where
+from ..tensor import Tensor, ops, random, where
+from ..tensor.composites import activations, convolution, norms, reductions, softmax
 from ..tensor.dispatch import apply
 from ..tensor.linalg import contract
 from ..tensor.ops import Op
@@ -59,7 +60,7 @@ def _normalize(
     outputs: Any, x: Tensor, gamma: Any, beta: Any, axes: Shape, epsilon: float, center: bool
 ) -> Any:
     saved = (outputs[1] if center else None, outputs[2])
-    for_x, for_gamma = composites.NORMALIZE_BACKWARD, composites.NORMALIZE_GAMMA_BACKWARD
+    for_x, for_gamma = norms.NORMALIZE_BACKWARD, norms.NORMALIZE_GAMMA_BACKWARD
     return (
         lambda g: apply(for_x, g, x, gamma, *saved, axes=axes, epsilon=epsilon),
         lambda g: apply(for_gamma, g, x, *saved, shape=gamma.shape, epsilon=epsilon),
@@ -93,7 +94,7 @@ RULES: dict[Op, Callable[..., Any]] = {
     ops.LOG1P: lambda y, x: (lambda g: g / (x + 1.0),),
     ops.SIN: lambda y, x: (lambda g: g * x.cos(),),
     ops.COS: lambda y, x: (lambda g: -g * x.sin(),),
-    ops.TANH: lambda y, x: _by(composites.TANH_BACKWARD, y),
+    ops.TANH: lambda y, x: _by(activations.TANH_BACKWARD, y),
     ops.ERF: lambda y, x: (lambda g: g * (-x * x).exp() * (2 / math.sqrt(math.pi)),),
     **dict.fromkeys([ops.SIGN, ops.FLOOR, ops.CEIL, ops.RINT], lambda y, x: (_zero,)),
     ops.ADD: lambda y, a, b: (_same, _same),
@@ -128,20 +129,20 @@ RULES: dict[Op, Callable[..., Any]] = {
     ops.TAKE: lambda y, x, rows: _by(ops.ADD_ROWS, rows, shape=x.shape),
     ops.ADD_ROWS: lambda y, x, rows, shape: _by(ops.TAKE, rows),
     # A composite without a rule is differentiated through its decomposition.
-    composites.RELU: lambda y, x: _by(composites.RELU_BACKWARD, y),
-    composites.SIGMOID: lambda y, x: _by(composites.SIGMOID_BACKWARD, y),
-    composites.SOFTPLUS: lambda y, x: (lambda g: g * apply(composites.SIGMOID, x),),
-    composites.GELU: lambda y, x, **form: _by(composites.GELU_BACKWARD, x, **form),
-    composites.SOFTMAX: lambda y, x, axis: _by(composites.SOFTMAX_BACKWARD, y, axis=axis),
-    composites.LOG_SOFTMAX: lambda y, x, axis: _by(composites.LOG_SOFTMAX_BACKWARD, y, axis=axis),
-    composites.CROSS_ENTROPY: lambda ys, *xs: _by(composites.CROSS_ENTROPY_BACKWARD, *xs, *ys[1:]),
-    composites.ATTENTION_WEIGHTS: lambda y, scores, mask, scale, causal: (
-        *_by(composites.SOFTMAX_BACKWARD, y, axis=-1, scale=scale),
-        *_by(composites.SOFTMAX_BACKWARD, y, axis=-1),
+    activations.RELU: lambda y, x: _by(activations.RELU_BACKWARD, y),
+    activations.SIGMOID: lambda y, x: _by(activations.SIGMOID_BACKWARD, y),
+    activations.SOFTPLUS: lambda y, x: (lambda g: g * apply(activations.SIGMOID, x),),
+    activations.GELU: lambda y, x, **form: _by(activations.GELU_BACKWARD, x, **form),
+    softmax.SOFTMAX: lambda y, x, axis: _by(softmax.SOFTMAX_BACKWARD, y, axis=axis),
+    softmax.LOG_SOFTMAX: lambda y, x, axis: _by(softmax.LOG_SOFTMAX_BACKWARD, y, axis=axis),
+    softmax.CROSS_ENTROPY: lambda ys, *xs: _by(softmax.CROSS_ENTROPY_BACKWARD, *xs, *ys[1:]),
+    softmax.ATTENTION_WEIGHTS: lambda y, scores, mask, scale, causal: (
+        *_by(softmax.SOFTMAX_BACKWARD, y, axis=-1, scale=scale),
+        *_by(softmax.SOFTMAX_BACKWARD, y, axis=-1),
     ),
-    composites.NORMALIZE: _normalize,
-    composites.MAX_POOL: lambda ys, x, **window: _by(
-        composites.MAX_POOL_BACKWARD, ys[1], shape=x.shape, **window
+    norms.NORMALIZE: _normalize,
+    reductions.MAX_POOL: lambda ys, x, **window: _by(
+        reductions.MAX_POOL_BACKWARD, ys[1], shape=x.shape, **window
     ),
     convolution.CONVOLUTION: _convolution,
     random.DROPOUT: lambda ys, x, *key, p: _by(random.DROPOUT_BACKWARD, ys[1], p=p),

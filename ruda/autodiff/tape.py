@@ -18,7 +18,7 @@ from ..tensor.shapes import Region, Shape
 _clock = itertools.count(0, -1)  # counts down, so that a heap yields the newest node first
 
 
-class Node:
+class TapeNode:
     """One tracked tensor: the nodes it was computed from, and how to reach their gradients.
 
     `pullbacks` is one function of the gradient for each parent, or a single function that
@@ -28,27 +28,31 @@ class Node:
     __slots__ = ("dtype", "is_reported", "order", "parents", "pullbacks", "shape")
 
     def __init__(
-        self, shape: Shape, dtype: DType, parents: Sequence[Node | None] = (), pullbacks: Any = ()
+        self,
+        shape: Shape,
+        dtype: DType,
+        parents: Sequence[TapeNode | None] = (),
+        pullbacks: Any = (),
     ) -> None:
         self.shape, self.dtype, self.order = shape, dtype, next(_clock)
-        self.parents: Sequence[Node | None] | None = parents
+        self.parents: Sequence[TapeNode | None] | None = parents
         self.pullbacks = pullbacks
         self.is_reported = not parents
 
 
-class MixedNode(Node):
+class MixedTapeNode(TapeNode):
     """An op with an input that is a constant on this tape, but is tracked on an inner one."""
 
     __slots__ = ()
 
 
-def reaches_inner_tape(root: Node) -> bool:
+def reaches_inner_tape(root: TapeNode) -> bool:
     seen, queue = {root}, [root]
     for node in queue:
         unseen = {parent for parent in node.parents or () if parent is not None} - seen
         seen |= unseen
         queue += unseen
-    return any(type(node) is MixedNode for node in seen)
+    return any(type(node) is MixedTapeNode for node in seen)
 
 
 class Patch(NamedTuple):
@@ -61,9 +65,9 @@ class Patch(NamedTuple):
 class Gradients:
     """What `backward` returns: the gradient of each tensor that asked with `require_grad`."""
 
-    def __init__(self, by_node: dict[Node, Tensor], is_partial: bool = False) -> None:
+    def __init__(self, by_node: dict[TapeNode, Tensor], is_partial: bool = False) -> None:
         self._is_partial = is_partial  # whether terms that an inner tape tracks were held constant
-        self._by_node: dict[Node, Tensor] | None = by_node
+        self._by_node: dict[TapeNode, Tensor] | None = by_node
 
     def get(self, tensor: Tensor) -> Tensor | None:
         """The gradient of `tensor`, or None."""
@@ -75,11 +79,11 @@ class Gradients:
 
     def _find(self, tensor: Tensor) -> Any:
         # Under nested Autodiff these gradients may belong to an inner level of the tensor.
-        while tensor._node not in self._live() and tensor.backend.is_autodiff:
+        while tensor._node not in self._live() and tensor.backend.tapes:
             tensor = tensor._value
         return tensor._node
 
-    def _live(self) -> dict[Node, Tensor]:
+    def _live(self) -> dict[TapeNode, Tensor]:
         if self._by_node is None:
             raise RuntimeError(
                 "these gradients were consumed by GradientsParams.from_grads; "
@@ -94,11 +98,11 @@ class Gradients:
         return len(self._live())
 
 
-def backward(root: Node, seed: Tensor, keep_tape: bool) -> dict[Node, Tensor]:
+def backward(root: TapeNode, seed: Tensor, keep_tape: bool) -> dict[TapeNode, Tensor]:
     """The gradients of the reported nodes, given the gradient `seed` of `root`."""
-    reported: dict[Node, Tensor] = {}
-    sums: dict[Node, Tensor | None] = {root: seed}
-    patches: dict[Node, list[Patch]] = {}
+    reported: dict[TapeNode, Tensor] = {}
+    sums: dict[TapeNode, Tensor | None] = {root: seed}
+    patches: dict[TapeNode, list[Patch]] = {}
     waiting = [(root.order, root)]
     while waiting:
         node = heapq.heappop(waiting)[1]

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
 from ..kernel.cuda import gpu, handwritten
 from ..kernel.cuda.gpu import DeviceArray
-from ..kernel.cuda.lowering import CudaGraph
-from ..kernel.cuda.runner import Runner, SweepRunner
+from ..kernel.cuda.kernels import CudaGraph
+from ..kernel.cuda.runner import MultiTensorRunner, Runner
 from ..kernel.graph import Graph
+from ..kernel.multi_tensor import Traced
 from ..kernel.plan import Signature
-from ..kernel.sweep import trace_sweep
 from ..tensor import Op, Tensor, dtypes, ops
+from ..tensor.decorator import on_base
 from ..tensor.dtypes import INT64, DType, DTypeLike
-from ..tensor.protocol import Array, Sweep
+from ..tensor.protocol import Array, MultiTensorKernel
+from ..tensor.references import ONE_HOLDER
 from ..tensor.shapes import Shape
 from .device import Device, Run
 
@@ -45,7 +47,7 @@ class CupyBackend(Device):
         return self.device, self.float_dtype, self.tf32, self._gpu
 
     def __repr__(self) -> str:
-        return super().__repr__()[:-1] + ", tf32=True" * self.tf32 + ")"
+        return super().__repr__()[:-1] + (", tf32=True)" if self.tf32 else ")")
 
     def __reduce__(self) -> tuple[Any, ...]:
         constructor, arguments = super().__reduce__()
@@ -106,8 +108,7 @@ class CupyBackend(Device):
         return array
 
     def _receive(self, tensor: Tensor, dtype: DType) -> Tensor:
-        while tensor.backend.is_autodiff:
-            tensor = tensor.inner()
+        tensor = on_base(tensor)
         source = tensor.backend
         if not isinstance(source, CupyBackend):
             return super()._receive(tensor, dtype)
@@ -140,14 +141,8 @@ class CupyBackend(Device):
             device.synchronize()  # the other library may write to its array on any stream
         return copy
 
-    def _sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
-        runner = SweepRunner(self._gpu, *trace_sweep(function, dtypes, scalars), len(dtypes))
-
-        def run(tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None) -> Any:
-            arrays = [tensor._value for tensor in tensors]
-            return self._run_sweep(runner, arrays, numbers, getattr(scales, "_value", None))
-
-        return run
+    def _multi_tensor_kernel(self, traced: Traced) -> MultiTensorKernel:
+        return MultiTensorRunner(self, self._gpu, traced)
 
     def _contiguous(self, tensor: Tensor) -> Tensor:
         return tensor if tensor._value.is_contiguous else self._copy(tensor)
@@ -164,10 +159,10 @@ class CupyBackend(Device):
             return self._wrap(self._gpu.empty(shape, dtype))
 
     def _is_private(self, tensor: Tensor) -> bool:
-        # Each count includes the argument of getrefcount. Views and exports refer to the memory.
+        # Views and exports refer to the memory.
         return (
-            sys.getrefcount(tensor._value) == 2
-            and sys.getrefcount(tensor._value.memory) == 2
+            getrefcount(tensor._value) == ONE_HOLDER
+            and getrefcount(tensor._value.memory) == ONE_HOLDER
             and tensor._value.is_contiguous
             and not tensor._value.is_part
         )

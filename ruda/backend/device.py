@@ -1,30 +1,35 @@
-"""What the NumPy and CuPy backends share: each op goes to the array library or to a cached plan."""
+"""What the NumPy and CuPy backends share: running ops and functions as cached plans."""
 
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from ..kernel import strides
-from ..kernel.graph import is_fusable
-from ..kernel.plan import Signature
-from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, tracing
+from ..kernel.plan import Plan, Signature
+from ..tensor import Backend, Op, Tensor, dispatch, dtypes, tracing
 from ..tensor.dtypes import DTypeLike
+from ..tensor.observer import thread
 from ..tensor.tensor import make
 
-Run = Callable[[list[Any], Sequence[float]], list[Any]]
+
+class Run(Protocol):
+    """A plan that is ready to run on a device's arrays."""
+
+    plan: Plan
+
+    def __call__(self, inputs: list[Any], floats: Sequence[float]) -> list[Any]: ...
+
+    def observed(self, backend: Backend, inputs: list[Any], floats: Sequence[float]) -> list[Any]:
+        """The same, with its kernels shown to the thread's observers."""
 
 
 class Device(Backend):
-    """A backend whose tensors hold arrays of a library with NumPy's interface."""
+    """A backend whose tensors hold strided arrays, and which has a kernel compiler."""
 
-    _primitives: dict[Op, Callable[..., Any]]
-    # For each op that gains from a plan, the number of elements from which it does.
-    _planned_from: dict[Op, int]
+    _has_kernels = True
 
     def __init__(self, device: int = 0, float_dtype: DTypeLike = "float32") -> None:
         name = type(self).__name__
@@ -49,10 +54,6 @@ class Device(Backend):
     def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
         """Plan `function` for arguments like those of `signature`."""
 
-    @abstractmethod
-    def _compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
-        """Run a primitive in the array library."""
-
     @functools.cached_property
     def _op_plan(self) -> Callable[..., Run]:
         return _planner(self)
@@ -60,28 +61,7 @@ class Device(Backend):
     def synchronize(self) -> None:
         """Wait until all work that was started on this device is done."""
 
-    def _run_sweep(self, runner: Callable[..., Any], *arguments: Any) -> Tensor | None:
-        sums = runner(*arguments)
-        return None if sums is None else self._wrap(sums)
-
     def _wrap(self, array: Any) -> Tensor:
-        return make(self, array, array.shape, array.dtype)
-
-    def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
-        arrays, largest, may_be_half = [], 0, False
-        for value in inputs:
-            if type(value) is Tensor:
-                value = value._value
-                largest = value.size if value.size > largest else largest
-                may_be_half = may_be_half or value.itemsize == 2
-            arrays.append(value)
-        if largest >= self._planned_from.get(op, math.inf) and _has_kernel(op, inputs, attrs):
-            return self._apply_planned(op, inputs, attrs)
-        if may_be_half and dispatch.needs_widening(op, inputs):
-            return dispatch.widened(self.apply, op, inputs, attrs)
-        if op.decompose and op not in self._primitives:
-            return tracing.untraced(op.decompose, inputs, attrs)
-        array = self._compute(op, *arrays, **attrs)
         return make(self, array, array.shape, array.dtype)
 
     def _apply_planned(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
@@ -112,11 +92,14 @@ class Fused:
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         signature, arrays, floats = _split(arguments)
-        results = self.plan_for(signature)(arrays, floats)
+        run = self.plan_for(signature)
+        results = (
+            run.observed(self.device, arrays, floats) if thread.observers else run(arrays, floats)
+        )
         return [make(self.device, array, array.shape, array.dtype) for array in results]
 
     def __str__(self) -> str:
-        return str(vars(self._plans[0][1])["plan"]) if self._plans else "not planned yet"
+        return str(self._plans[0][1].plan) if self._plans else "not planned yet"
 
 
 def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[float]]:
@@ -135,15 +118,6 @@ def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[f
     return tuple(signature), arrays, floats
 
 
-_reshaped_strides = functools.lru_cache(maxsize=1024)(strides.reshaped)
-
-
-def _has_kernel(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> bool:
-    if op is ops.RESHAPE:  # only where it has to copy
-        return _reshaped_strides(inputs[0].shape, inputs[0]._value.strides, attrs["shape"]) is None
-    return op.kind != "elementwise" or is_fusable(op, inputs)
-
-
 @functools.cache
 def _planner(device: Device) -> Callable[..., Run]:
     """The plans of single ops, shared by all equal backends."""
@@ -154,6 +128,6 @@ def _planner(device: Device) -> Callable[..., Run]:
             result = dispatch.apply(op, *inputs, **dict(attrs))
             return result if type(result) is tuple else (result,)
 
-        return device._compile(function, signature)
+        return tracing.untraced(device._compile, (function, signature), {})  # type: ignore[no-any-return]
 
     return plan

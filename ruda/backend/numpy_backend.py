@@ -1,33 +1,50 @@
 """The CPU backend."""
 
-import sys
+import functools
+import math
 from collections.abc import Callable, Sequence
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
+from ..kernel import strides
 from ..kernel.cpu import buffers
-from ..kernel.cpu.runner import CpuGraph, Runner, SweepRunner
+from ..kernel.cpu.kernels import CpuGraph
+from ..kernel.cpu.runner import MultiTensorRunner, Runner
+from ..kernel.graph import is_fusable
+from ..kernel.multi_tensor import Traced
 from ..kernel.plan import Plan, Signature
-from ..kernel.sweep import trace_sweep
-from ..tensor import Op, Tensor, composites, ops, random
+from ..tensor import Op, Tensor, dispatch, ops, random, tracing
 from ..tensor.dtypes import DType
-from ..tensor.protocol import Array, Sweep
+from ..tensor.protocol import Array, MultiTensorKernel
+from ..tensor.references import ONE_HOLDER
 from ..tensor.tensor import make
 from .device import Device, Run
 from .primitives import IN_NUMPY
 
 
 def _thresholds() -> dict[Op, int]:
+    """For each op that gains from a plan, the number of elements from which it does."""
     # One plain pass is about as fast in NumPy until it is worth a second core.
     single = [op for op in ops.PRIMITIVES.values() if op.kind == "elementwise"]
     single += [ops.RESHAPE, ops.ASSEMBLE, ops.TAKE]
     slow = [ops.SUM, ops.MAX, ops.MIN, ops.CONTRACT, ops.FOLD, ops.ADD_ROWS, ops.TANH]
-    several = [op for op in composites.COMPOSITES.values() if op is not composites.CUMPROD]
+    several = [op for op in ops.COMPOSITES.values() if op not in IN_NUMPY]
     # NumPy has no such op, or would take a hundred passes over memory.
     always = [ops.ERF, random.SAMPLE, random.DROPOUT]
     sizes = ((single, 2**15), (slow, 2**10), (several, 2**8), (always, 0))
     return {op: size for group, size in sizes for op in group}
+
+
+_PLANNED_FROM = _thresholds()
+_reshaped_strides = functools.lru_cache(maxsize=1024)(strides.reshaped)
+
+
+def _gains_from_plan(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> bool:
+    if op is ops.RESHAPE:  # only where it has to copy
+        return _reshaped_strides(inputs[0].shape, inputs[0]._value.strides, attrs["shape"]) is None
+    return op.kind != "elementwise" or is_fusable(op, inputs)
 
 
 @np.errstate(all="ignore")  # inf and NaN are values, as on a GPU
@@ -35,19 +52,34 @@ def _quietly(function: Callable[..., Any], arrays: Any, attrs: Any) -> Any:
     return function(*arrays, **attrs)
 
 
+def _in_numpy(op: Op, *arrays: Any, **attrs: Any) -> Any:
+    if op.kind == "view":
+        return IN_NUMPY[op](*arrays, **attrs)
+    return np.asarray(_quietly(IN_NUMPY[op], arrays, attrs))
+
+
 class NumpyBackend(Device):
     """The CPU. Devices are logical, so that code for several of them runs without a GPU."""
 
-    _primitives = IN_NUMPY
-    _planned_from = _thresholds()
-
-    def _compute(self, op: Op, *arrays: Any, **attrs: Any) -> Any:
-        if op.kind == "view":
-            return self._primitives[op](*arrays, **attrs)
-        return np.asarray(_quietly(self._primitives[op], arrays, attrs))
+    def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
+        arrays, largest, may_be_half = [], 0, False
+        for value in inputs:
+            if type(value) is Tensor:
+                value = value._value
+                largest = value.size if value.size > largest else largest
+                may_be_half = may_be_half or value.itemsize == 2
+            arrays.append(value)
+        if largest >= _PLANNED_FROM.get(op, math.inf) and _gains_from_plan(op, inputs, attrs):
+            return self._apply_planned(op, inputs, attrs)
+        if op not in IN_NUMPY and op in CpuGraph.kernels:
+            return self._apply_planned(op, inputs, attrs)
+        if op not in IN_NUMPY or (may_be_half and dispatch.needs_widening(op, inputs)):
+            return tracing.untraced(dispatch.decomposed, (self, op, inputs, attrs), {})
+        array = _in_numpy(op, *arrays, **attrs)
+        return make(self, array, array.shape, array.dtype)
 
     def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
-        return Runner(Plan(CpuGraph(self.float_dtype), function, signature), self._compute)
+        return Runner(Plan(CpuGraph(self.float_dtype), function, signature), _in_numpy)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         copy = buffers.allocator(array.shape, dtype)()
@@ -61,15 +93,8 @@ class NumpyBackend(Device):
     def _export(self, tensor: Tensor) -> Any:
         return tensor.numpy()
 
-    def _sweep(self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int) -> Sweep:
-        runner = SweepRunner(*trace_sweep(function, dtypes, scalars), len(dtypes))
-
-        def run(tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None) -> Any:
-            arrays = [tensor._value for tensor in tensors]
-            factors = None if scales is None else scales._value.copy()
-            return self._run_sweep(runner, arrays, numbers, factors)
-
-        return run
+    def _multi_tensor_kernel(self, traced: Traced) -> MultiTensorKernel:
+        return MultiTensorRunner(self, traced)
 
     def _contiguous(self, tensor: Tensor) -> Tensor:
         if tensor._value.flags.c_contiguous:
@@ -80,14 +105,12 @@ class NumpyBackend(Device):
         return self._wrap(buffers.empty(shape, dtype))
 
     def _is_private(self, tensor: Tensor) -> bool:
-        # Each count includes the argument of getrefcount. Views refer to the array's base.
-        if sys.getrefcount(tensor._value) != 2 or not tensor._value.flags.carray:
+        # Views refer to the array's base.
+        if getrefcount(tensor._value) != ONE_HOLDER or not tensor._value.flags.carray:
             return False
-        if tensor._value.base is None:
-            return True
-        return (
+        return tensor._value.base is None or (
             type(tensor._value.base) is np.ndarray
-            and sys.getrefcount(tensor._value.base) == 2
+            and getrefcount(tensor._value.base) == ONE_HOLDER
             and tensor._value.base.nbytes == tensor._value.nbytes
             and type(tensor._value.base.base) in (type(None), memoryview)
         )

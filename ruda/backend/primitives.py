@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..tensor import Op, composites, ops, shapes
+from ..tensor import Op, ops, shapes
+from ..tensor.composites import reductions
 from ..tensor.shapes import Region, Shape
 
 
@@ -96,7 +97,7 @@ IN_NUMPY: dict[Op, Callable[..., Any]] = {
     ops.ARGMAX: lambda x, axis: x.argmax(axis=axis, keepdims=True).astype("int64", copy=False),
     ops.ARGSORT: lambda x, axis: np.argsort(x, axis, kind="stable").astype("int64", copy=False),
     ops.CUMSUM: lambda x, axis: x.cumsum(axis=axis),
-    composites.CUMPROD: lambda x, axis: x.cumprod(axis),
+    reductions.CUMPROD: lambda x, axis: x.cumprod(axis),
     ops.CONTRACT: contract,
     ops.FULL: lambda value, shape, dtype: np.full(shape, value, dtype),
     ops.ARANGE: lambda size: np.arange(size, dtype="int64"),

@@ -1,24 +1,32 @@
-"""One trace of a function: arguments become stand-ins, and results become lines of a script."""
+"""One trace of a function: arguments become proxies, and results become steps of a script."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from operator import getitem
 from typing import Any
 
 import numpy as np
 
-from ..autodiff.tape import Node
-from ..kernel.graph import Graph
+from .. import trees
+from ..autodiff.tape import TapeNode
 from ..module import Module, Param, RunningState
-from ..module.param import assemble, on_base
+from ..module.param import make_param
 from ..module.walker import flatten
 from ..optim import GradientsParams
+from ..optim.grads import CONSUMED
 from ..tensor import Backend, Tensor, dtypes
+from ..tensor.decorator import on_base
+from ..tensor.stateful import Stateful, changed_in_trace
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
-from .script import Name
+from .guards import Guard
+from .script import Variable, pack
+from .signature import module_form, snapshot
 from .trace import Scalar, Symbols, Trace
-from .trees import leaves_of, map_leaves, put_together, take_apart
+
+_INPUTS = (float, np.floating, np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
 
 
 class Capture:
@@ -27,27 +35,33 @@ class Capture:
     def __init__(self, array_backend: Backend | None) -> None:
         self.symbols, self._array_backend = Symbols(), array_backend
         self.script = self.symbols.script
-        self.parameters: list[Name] = []
         self._traces: dict[Backend, Trace] = {}
-        # Stand-ins for which a replay has the real object at hand, by their `id`.
-        self._known: dict[int, tuple[Any, Name]] = {}
-        self._states: list[tuple[RunningState, Name]] = []
-        self._gradients: list[tuple[GradientsParams, Name]] = []
-        self._twins: dict[int, Any] = {}
+        # Proxies for which a replay has the real object at hand, by their `id`.
+        self._known: dict[int, tuple[Any, Variable]] = {}
+        self._states: list[tuple[RunningState, Variable]] = []
+        self._gradients: list[tuple[GradientsParams, Variable]] = []
+        self._proxies: dict[int, Any] = {}  # by the `id` of what they stand for
+        self._reads: dict[tuple[int, str], tuple[Stateful, Any]] = {}
+        self._follows_effect = False
 
-    def close(self) -> None:
+    def close(self) -> list[Guard]:
+        """End the trace, and return guards for the attributes that it read."""
         self.symbols.close()
-        self._known, self._states, self._gradients, self._twins = {}, [], [], {}
+        self._known, self._states, self._gradients, self._proxies = {}, [], [], {}
+        return [
+            Guard(f"{type(owner).__name__}.{name}", functools.partial(getattr, owner, name))
+            for (_, name), (owner, _) in self._reads.items()
+        ]
 
     # What the rest of ruda asks of a trace
 
     def translate(self, backend: Backend) -> Backend:
-        if backend.is_autodiff:
-            inner = self.translate(backend.inner)
-            return backend if inner is backend.inner else inner.with_autodiff()
-        if isinstance(backend, Trace | Graph):
-            return backend
-        return self._traces.setdefault(backend, Trace(backend, self.symbols))
+        return backend._on_device(self._trace_of)
+
+    def _trace_of(self, device: Backend) -> Backend:
+        if device._is_symbolic:
+            return device
+        return self._traces.setdefault(device, Trace(device, self.symbols))
 
     def adopt(self, tensor: Tensor) -> Tensor:
         backend = self.translate(tensor.backend)
@@ -67,174 +81,190 @@ class Capture:
     def placeholder(self) -> Scalar:
         return Scalar(self.symbols, self.script.variable())
 
+    def read(self, owner: Stateful, name: str) -> None:
+        value = snapshot(vars(owner)[name])
+        self._reads.setdefault((id(owner), name), (owner, value))
+        if self._follows_effect:  # which has not run yet, and may change it
+            self.script.effect(_check_attribute, owner, name, value)
+
     def call(self, function: Callable[..., Any], predict: Callable[..., Any], *given: Any) -> Any:
         args, kwargs = given
-        if any(isinstance(value, Module) for value in leaves_of((args, kwargs))):
-            self.write_states()
-        words = [
-            self.script.assign(x) if "(" in x else x
-            for x in self._closed([*args, *kwargs.values()])
-        ]
-        words[len(args) :] = [f"{key}={word}" for key, word in zip(kwargs, words[len(args) :])]
+        if any(isinstance(value, Module) for value in trees.nodes((args, kwargs))):
+            self._write_states()
+        real_args = [self.real(value) for value in args]
+        real_kwargs = {name: self.real(value) for name, value in kwargs.items()}
         prediction = predict(*args, **kwargs)
-        name = self.script.assign(f"{self.script.constant(function)}({', '.join(words)})", False)
+        if prediction is NotImplemented:
+            return function(*args, **kwargs)
+        result = self.script.effect(function, *real_args, **real_kwargs)
+        self._proxies, self._follows_effect = {}, True
         if isinstance(prediction, Module):  # a step has taken the pending statistics
             for state, real in self._states:
-                state._base = self._tensor(state._base, f"{real}._value")
-        self._twins = {}
-        return self._result(prediction, name)
+                state._base = self._tensor(state._base, self.script.call(getattr, real, "_value"))
+        return self._result(prediction, result)
 
-    def _result(self, prediction: Any, name: Name) -> Any:
+    def _result(self, prediction: Any, real: Variable) -> Any:
         if isinstance(prediction, tuple):
-            parts = enumerate(prediction)
-            return tuple(self._result(x, self.script.assign(f"{name}[{at}]")) for at, x in parts)
+            parts = [self.script.call(getitem, real, at) for at in range(len(prediction))]
+            return tuple(map(self._result, prediction, parts))
         if isinstance(prediction, Scalar):
-            return Scalar(self.symbols, name)
+            return Scalar(self.symbols, real)
         if isinstance(prediction, GradientsParams):
-            return self._know(prediction, name)
-        return prediction if prediction is None else self._twin(prediction, name)
+            return self._know(prediction, real)
+        if isinstance(prediction, Module):
+            tensors = [x if type(x) is Tensor else x._value for x in flatten(prediction)[1]]
+            form, backends = module_form(prediction), [_real(x.backend) for x in tensors]
+            leaves = self.script.call(_leaves_as_predicted, real, form, backends)
+            return self._module(prediction, real, leaves)
+        return prediction if prediction is None else self._proxy(prediction, real)
 
-    # From real values to stand-ins
+    # From real values to proxies
 
     def argument(self, value: Any) -> Any:
-        """A stand-in for an argument. The order is that of `signature.describe`."""
-        kinds = (
-            float,
-            np.floating,
-            np.ndarray,
-            Module,
-            Tensor,
-            Param,
-            RunningState,
-            GradientsParams,
-        )
+        """A proxy for an argument. The order is that of `signature.describe`."""
 
-        def stand_in(leaf: Any) -> Any:
-            if not isinstance(leaf, kinds):
+        def proxy(leaf: Any) -> Any:
+            if not isinstance(leaf, _INPUTS):
                 return leaf
-            self.parameters.append(name := self.script.variable())
-            return self._twin(leaf, name)
+            self.script.parameters.append(real := self.script.variable())
+            return self._proxy(leaf, real)
 
-        return map_leaves(stand_in, value)
+        return trees.map_leaves(proxy, value)
 
-    def _twin(self, value: Any, name: Name) -> Any:
-        script = self.script
+    def _proxy(self, value: Any, real: Variable) -> Any:
+        call = self.script.call
         if isinstance(value, float | np.floating):
-            return Scalar(self.symbols, name)
+            return Scalar(self.symbols, real)
         if isinstance(value, np.ndarray):
-            return self._array(value, name)
+            return self._array(value, real)
         if isinstance(value, Tensor):
-            return self._tensor(value, name)
+            return self._tensor(value, real)
         if isinstance(value, GradientsParams):
-            items = value._tensors.items()
-            real = {
-                id: self._tensor(x, f"{name}._tensors[{script.constant(id)}]") for id, x in items
-            }
-            self._gradients.append((twin_grads := GradientsParams._of(real), name))
-            return twin_grads
+            by_id, items = call(getattr, real, "_tensors"), value._tensors.items()
+            proxies = {id: self._tensor(x, call(getitem, by_id, id)) for id, x in items}
+            self._gradients.append((grads := GradientsParams._of(proxies), real))
+            return grads
         if isinstance(value, Module):
-            layout, leaves = flatten(value)
-            real_leaves = script.assign(f"{script.constant(flatten)}({name})[1]")
-            twins = [
-                self._twin(x, script.assign(f"{real_leaves}[{at}]")) for at, x in enumerate(leaves)
-            ]
-            return self._know(layout.build(twins), name) if twins else value
-        if id(value) not in self._twins:
-            tensor = self._tensor(value._value, f"{name}._value")
+            return self._module(value, real, call(getitem, call(flatten, real), 1))
+        if id(value) not in self._proxies:
+            tensor = self._tensor(value._value, call(getattr, real, "_value"))
             if isinstance(value, Param):
-                twin: Any = assemble(value._id, tensor, value._mapper)
+                proxy: Any = make_param(value._id, tensor, value._mapper)
             else:
-                self._states.append((twin := RunningState._of(value._id, tensor), name))
-            self._twins[id(value)] = self._know(twin, name)
-        return self._twins[id(value)]
+                self._states.append((proxy := RunningState._of(value._id, tensor), real))
+            self._proxies[id(value)] = self._know(proxy, real)
+        return self._proxies[id(value)]
 
-    def _know(self, stand_in: Any, name: Name) -> Any:
-        self._known[id(stand_in)] = stand_in, name
-        return stand_in
+    def _module(self, module: Module, real: Variable, real_leaves: Variable) -> Any:
+        (layout, leaves), call = flatten(module), self.script.call
+        proxies = [self._proxy(x, call(getitem, real_leaves, at)) for at, x in enumerate(leaves)]
+        return self._know(layout.build(proxies), real) if proxies else module
 
-    def _tensor(self, like: Tensor, expression: str) -> Tensor:
-        backend: Any = self.translate(like.backend)
-        name = self.script.assign(expression + "._value" * backend.depth)
-        tensor: Tensor = backend.base.tensor(name, like.shape, like.dtype)
+    def _know(self, proxy: Any, real: Variable) -> Any:
+        self._known[id(proxy)] = proxy, real
+        return proxy
+
+    def _tensor(self, like: Tensor, real: Variable) -> Tensor:
+        backend = self.translate(like.backend)
+        for _ in range(backend.depth):
+            real = self.script.call(getattr, real, "_value")
+        trace: Any = backend.base
+        tensor: Tensor = trace.tensor(real, like.shape, like.dtype)
         return tensor._move(backend, like.dtype) if like._node is None else backend._leaf(tensor)
 
-    def _array(self, array: Any, name: Name) -> Tensor:
+    def _array(self, array: Any, real: Variable) -> Tensor:
         if self._array_backend is None:
             raise TypeError("compile: no backend is in sight for a NumPy argument; pass a Tensor")
         device, dtype = self._array_backend.base, dtypes.resolve(array.dtype)
         trace: Any = self.translate(device)
-        call = f"{self.script.constant(device.from_numpy)}({name}, {self.script.constant(dtype)})"
-        tensor: Tensor = trace.tensor(self.script.assign(call), array.shape, dtype)
+        copied = self.script.call(device.from_numpy, real, dtype)
+        tensor: Tensor = trace.tensor(copied, array.shape, dtype)
         return tensor
 
-    # From stand-ins to expressions for the real values
+    # From proxies to real values
 
-    def write_states(self) -> None:
+    def finish(self, result: Any) -> None:
+        """End the script. Gradients that were passed in are left as the function left them."""
+        for (_, name), (owner, value) in list(self._reads.items()):
+            if snapshot(vars(owner).get(name)) != value:
+                raise changed_in_trace(owner, name)
+        self._write_states()
+        for grads, real in self._gradients:
+            is_consumed = isinstance(grads._by_id, Exception)
+            by_id = CONSUMED if is_consumed else self.real(grads._by_id)
+            self.script.effect(setattr, real, "_by_id", by_id)
+        self.script.finish(self.real(result))
+
+    def _write_states(self) -> None:
         """Hand the updates of running state to the real modules."""
         for state, real in self._states:
             if state._pending is not None:
-                (value,) = self._closed([state._pending])
-                self.script.assign(f"setattr({real}, '_pending', {value})", is_pure=False)
+                self.script.effect(setattr, real, "_pending", self.real(state._pending))
                 state._base, state._pending = state._pending, None
 
-    def write_gradients(self) -> None:
-        """Leave gradients that were passed in as the function left them, which may be consumed."""
-        for grads, real in self._gradients:
-            if isinstance(grads._by_id, Exception):
-                self.script.assign(f"{real}._consume()", is_pure=False)
-            else:
-                (value,) = self._closed([grads])
-                self.script.assign(f"setattr({real}, '_by_id', {value}._by_id)", is_pure=False)
-
-    def _closed(self, values: list[Any]) -> list[str]:
-        expressions = [self.expression(value) for value in values]
-        self.script.close_if_used(" ".join(expressions))
-        return expressions
-
-    def expression(self, value: Any) -> str:
-        def call(function: Any, *args: str) -> str:
-            return f"{constant(function)}({', '.join(args)})"
-
-        def listed(values: Any) -> str:
-            return "".join(f"{self.expression(item)}, " for item in values)
-
-        constant = self.script.constant
+    def real(self, value: Any) -> Any:
+        """The variable or constant that is, in a replay, what `value` is in the trace."""
+        call = self.script.call
         if id(value) in self._known:
             return self._known[id(value)][1]
         if isinstance(value, Scalar):
-            return value.name
+            return value.variable
         if isinstance(value, Tensor) and isinstance(value.backend.base, Trace):
-            name: str = on_base(value)._value.name
-            if not value.backend.is_autodiff:
-                return name
+            variable = on_base(value)._value.variable
+            if not value.backend.depth:
+                return variable
             is_tracked = value._node is not None and value._node.parents is not None
-            return call(_wrapped, constant(_real(value.backend)), name, repr(is_tracked))
+            return call(_wrapped, _real(value.backend), variable, is_tracked)
         if isinstance(value, Param):
-            tensor = self.expression(value.value.detach())
-            return call(
-                Param.from_mapped_value, constant(value._id), tensor, constant(value._mapper)
-            )
+            tensor = self.real(value.value.detach())
+            return call(Param.from_mapped_value, value._id, tensor, value._mapper)
         if isinstance(value, RunningState):
             self.check_owned(value._base, "RunningState")
-            return call(_running_state, constant(value._id), listed([value._base, value._pending]))
+            return call(
+                _running_state, value._id, self.real(value._base), self.real(value._pending)
+            )
         if isinstance(value, Module) and (leaves := flatten(value)[1]):
-            return call(flatten(value)[0].build, f"[{listed(leaves)}]")
+            return call(flatten(value)[0].build, self.real(tuple(leaves)))
         if isinstance(value, GradientsParams):
             for grad in value._tensors.values():
                 self.check_owned(grad, "gradient")
-            pairs = (f"{constant(id)}: {self.expression(x)}" for id, x in value._tensors.items())
-            return call(GradientsParams._of, f"{{{', '.join(pairs)}}}")
+            return call(GradientsParams._of, self.real(value._tensors))
+        if (items := trees.children(value)) is None:
+            return _real(value) if isinstance(value, Backend) else value
+        packed = call(pack, *map(self.real, items.values()))
         if type(value) is tuple:
-            return f"({listed(value)})"
-        if parts := take_apart(value):
-            return call(put_together, constant(parts[0]), f"[{listed(parts[1])}]")
-        return constant(_real(value) if isinstance(value, Backend) else value)
+            return packed
+        return call(trees.rebuild, trees.rebuild(value, [None] * len(items)), packed)
 
 
 def _real(backend: Backend) -> Backend:
-    if isinstance(backend, Trace):
-        return backend.device
-    return _real(backend.inner).with_autodiff() if backend.is_autodiff else backend
+    return backend._on_device(lambda x: x.device if isinstance(x, Trace) else x)
+
+
+# What the steps of a replay call
+
+
+def _check_attribute(owner: Stateful, name: str, expected: Any) -> None:
+    if snapshot(getattr(owner, name)) != expected:
+        raise CaptureError(
+            f"the compiled function reads {type(owner).__name__}.{name} after a call that changed "
+            "it. Read it before that call, or outside the compiled function"
+        )
+
+
+def _leaves_as_predicted(module: Any, form: Any, backends: list[Backend]) -> list[Any]:
+    """The leaves of a step's module, for the ops that were traced on the predicted one."""
+    if not isinstance(module, Module) or module_form(module) != form:
+        raise CaptureError(
+            "step returned a module that is built otherwise than the one that it was given, and "
+            "the compiled function goes on to use it. Return the module, and use it in another call"
+        )
+    return [
+        x
+        if type(x) is Tensor or x._value.backend == on
+        else x.map(lambda v, on=on: v.to_device(on))
+        for x, on in zip(flatten(module)[1], backends)
+    ]
 
 
 def _running_state(id: Any, base: Tensor, pending: Tensor | None) -> RunningState:
@@ -252,5 +282,7 @@ def _no_tape(grad: Tensor) -> Any:
 
 def _wrapped(backend: Backend, values: Tensor, is_tracked: bool) -> Tensor:
     inner = _wrapped(backend.inner, values, is_tracked) if backend.depth > 1 else values
-    node = Node(values.shape, values.dtype, [None], _no_tape) if is_tracked else None
+    node = inner._node
+    if is_tracked and backend.is_autodiff:
+        node = TapeNode(values.shape, values.dtype, [None], _no_tape)
     return make(backend, inner, values.shape, values.dtype, node)

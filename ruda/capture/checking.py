@@ -6,7 +6,7 @@ import numpy as np
 
 from ..tensor import Tensor, dtypes
 from ..tensor.tracing import CaptureError
-from .script import Script, Segment
+from .script import Call, Script, Segment
 from .signature import snapshot
 
 # Fused kernels add in another order. Errors are relative to the norm of the eager result.
@@ -16,7 +16,7 @@ _TOLERANCES = {2: 3e-2, 4: 1e-3, 8: 1e-9}
 def checked(segment: Segment, plan: Any, anchor: Tensor) -> Any:
     def run(*arguments: Any) -> Any:
         results = plan(*arguments)
-        ops = {step.result: step.op for step in segment.steps}
+        ops = {result: call.op for call in segment.ops for result in call.results}
         for name, got, wanted in zip(segment.outputs, results, segment(anchor, *arguments)):
             if not _agree(got, wanted):
                 raise CaptureError(
@@ -42,9 +42,11 @@ def check_same_trace(first: Script, second: Script) -> None:
     """Raise if a second trace differs from the first, which a replay would have repeated."""
 
     def contents(script: Script) -> Any:
-        values = [x for x in script.constants.values() if isinstance(x, Tensor | float)]
+        calls = [step for step in script.steps if isinstance(step, Call)]
+        values = [x for call in calls for x in (*call.args, *call.kwargs.values())]
+        values = [x for x in (*values, script.result) if isinstance(x, Tensor | float)]
         constants = [x.numpy().tobytes() if isinstance(x, Tensor) else snapshot(x) for x in values]
-        return repr([segment.steps for segment in script.segments.values()]), constants
+        return repr([segment.ops for segment in script.segments]), constants
 
     if contents(first) != contents(second):
         raise CaptureError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import gc
 import inspect
@@ -11,18 +12,18 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from ..autodiff import anomaly
+from .. import trees
 from ..module import Module, Param, RunningState
 from ..module.walker import flatten
 from ..tensor import Backend, Tensor, tracing
+from ..tensor.observer import thread
 from ..tensor.tracing import CaptureError
 from . import checking
 from .capture import Capture
+from .guards import Guards
 from .script import Script
 from .signature import describe, difference, sharing
-from .surroundings import Surroundings
 from .trace import ESCAPED
-from .trees import leaves_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -34,18 +35,17 @@ class RetraceWarning(UserWarning):
 
 
 class _Replay:
-    def __init__(
-        self, key: Any, surroundings: Surroundings, script: Script, source: str, check: bool
-    ) -> None:
-        self.key, self.surroundings, self.script, self.source = key, surroundings, script, source
-        self.fused = {name: x.device._fuse(x) for name, x in script.segments.items()}
-        plans: dict[str, Any] = {}
-        for name, segment in script.segments.items():
+    def __init__(self, key: Any, guards: Guards, script: Script, check: bool) -> None:
+        self.key, self.guards, self.script = key, guards, script
+        self.source, names = script.source()
+        self.fused = [segment.device._fuse(segment) for segment in script.segments]
+        for number, (segment, fused) in enumerate(zip(script.segments, self.fused)):
             # A segment may take no tensor at all, so this one shows it where it runs.
             anchor = Tensor.zeros((), segment.device)
-            plans[name] = functools.partial(self.fused[name], anchor)
-            plans[name] = checking.checked(segment, plans[name], anchor) if check else plans[name]
-        self.run = script.function(source, plans)
+            plan = functools.partial(fused, anchor)
+            names[f"plan_{number}"] = checking.checked(segment, plan, anchor) if check else plan
+        exec(builtins.compile(self.source, "<ruda.compile>", "exec"), names)
+        self.run = names["replay"]
 
 
 class Compiled(Generic[Arguments, Result]):
@@ -63,14 +63,15 @@ class Compiled(Generic[Arguments, Result]):
         self._replays: list[_Replay] = []  # the latest first
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not self._enabled or tracing.current.capture is not None or anomaly.watch.is_on:
+        is_watched = thread.observers and any(x.needs_eager for x in thread.observers)
+        if not self._enabled or is_watched or tracing.current.capture is not None:
             return self._function(*args, **kwargs)
         inputs: list[Any] = []
         key = [describe(value, inputs) for value in (*args, *kwargs.values())]
         key += (tuple(kwargs), sharing(inputs))
         replays = self._replays
         for replay in replays:
-            if replay.key == key and not replay.surroundings.changed():
+            if replay.key == key and not replay.guards.changed():
                 if self._check:
                     checking.check_same_trace(replay.script, self._trace(key, args, kwargs).script)
                 break
@@ -90,41 +91,38 @@ class Compiled(Generic[Arguments, Result]):
         """The latest replay as text: its Python, and the kernels of each plan."""
         if not self._replays:
             return "not traced yet" if self._enabled else "compilation is switched off"
-        plans = [f"{name}: {plan}" for name, plan in self._replays[0].fused.items()]
+        plans = [f"plan_{number}: {plan}" for number, plan in enumerate(self._replays[0].fused)]
         lines = self._replays[0].source.splitlines()
         return "\n".join([*(x if len(x) <= 100 else x[:97] + "..." for x in lines), "", *plans])
 
     def _trace(self, key: Any, args: Any, kwargs: Any) -> _Replay:
-        arguments = list(leaves_of((args, kwargs)))
-        surroundings = Surroundings(self._function, arguments)
-        capture = Capture(_first_backend([*arguments, *surroundings.values()]))
-        tracing.current.capture = capture
+        arguments = list(trees.nodes((args, kwargs)))
+        guards = Guards(self._function, arguments)
+        capture = Capture(_first_backend([*arguments, *guards.values()]))
         try:
-            result = self._traced_result(capture, args, kwargs)
+            tracing.current.capture = capture
+            self._run_on_proxies(capture, args, kwargs)
         finally:
             tracing.current.capture = None
-            capture.close()
+            reads = capture.close()
         if capture.symbols.alive:
             gc.collect()
             if capture.symbols.alive:
                 raise CaptureError(ESCAPED)
-        surroundings.settle()
-        source = capture.script.source(capture.parameters, result)
-        return _Replay(key, surroundings, capture.script, source, self._check)
+        guards.settle(reads)
+        return _Replay(key, guards, capture.script, self._check)
 
-    def _traced_result(self, capture: Capture, args: Any, kwargs: Any) -> str:
+    def _run_on_proxies(self, capture: Capture, args: Any, kwargs: Any) -> None:
+        """A function of its own, so that no proxy is left in a local variable afterwards."""
         args, kwargs = capture.argument((args, kwargs))
-        result = self._function(*args, **kwargs)
-        capture.write_states()
-        capture.write_gradients()
-        return capture.expression(result)
+        capture.finish(self._function(*args, **kwargs))
 
     def _count_trace(self, key: Any, args: Any, kwargs: Any) -> None:
         if self.traces < QUIET_TRACES or self.traces % QUIET_TRACES:
             return
         latest, cause = self._replays[0], "the arguments changed"
         if latest.key == key:
-            cause = f"the outer variable {latest.surroundings.changed()} changed"
+            cause = f"the outer variable {latest.guards.changed()} changed"
         for name, old, new in zip([*_names(self._function, len(args)), *kwargs], latest.key, key):
             if old != new:
                 cause = f"in the argument {name}, {difference(old, new)}"

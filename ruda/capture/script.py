@@ -1,132 +1,179 @@
-"""The straight-line Python that a replay runs: it calls plans and effects, and little else."""
+"""What a replay runs, as typed steps: calls of Python functions, and segments of tensor ops."""
 
 from __future__ import annotations
 
 import itertools
-import re
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..tensor import Backend, Op, Tensor
-
-_VARIABLE = re.compile(r"\bv\d+\b")
-_LOOKUP = re.compile(
-    r"v\d+(\[\d+\]|(\._value)+)"
-)  # of a part of an argument, which lives on anyway
+from ..tensor.observer import observe_op
 
 
-class Name(str):
-    """A variable of the script, as opposed to a plain value."""
+class Variable(NamedTuple):
+    """A value that exists only in a replay. Any other argument of a step is a constant."""
+
+    number: int
+
+    def __repr__(self) -> str:
+        return f"v{self.number}"
 
 
-class Step(NamedTuple):
-    result: Name
+def variables_in(values: Iterable[Any]) -> list[Variable]:
+    return [value for value in values if type(value) is Variable]
+
+
+def pack(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+class Call(NamedTuple):
+    """`result = function(*args, **kwargs)`. A pure call is dropped if nothing uses its result."""
+
+    result: Variable
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    is_pure: bool
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return variables_in([*self.args, *self.kwargs.values()])
+
+
+class OpCall(NamedTuple):
+    results: Sequence[Variable]
     op: Op
     inputs: Sequence[Any]
     attrs: dict[str, Any]
 
 
-@dataclass
+@dataclass(eq=False)
 class Segment:
     """Consecutive tensor ops on one device, which become one plan."""
 
     device: Backend
-    steps: list[Step] = field(default_factory=list)
-    inputs: list[Name] = field(default_factory=list)
-    outputs: list[Name] = field(default_factory=list)
+    ops: list[OpCall] = field(default_factory=list)
+    defined: set[Variable] = field(default_factory=set)
+    inputs: list[Variable] = field(default_factory=list)
+    outputs: list[Variable] = field(default_factory=list)
 
-    def keep_only(self, needed: set[str]) -> None:
-        self.outputs = [step.result for step in self.steps if step.result in needed]
+    def keep_only(self, needed: set[Variable]) -> None:
+        self.outputs = sorted(self.defined & needed)
         wanted, kept = set(self.outputs), []
-        for step in reversed(self.steps):
-            if step.result in wanted:
-                wanted.update(value for value in step.inputs if type(value) is Name)
-                kept.append(step)
-        self.steps = kept[::-1]
-        self.inputs = sorted(wanted - {step.result for step in kept}, key=lambda x: int(x[1:]))
+        for call in reversed(self.ops):
+            if not wanted.isdisjoint(call.results):
+                wanted.update(variables_in(call.inputs))
+                kept.append(call)
+        self.ops, self.inputs = kept[::-1], sorted(wanted - self.defined)
 
     def __call__(self, anchor: Tensor, *arguments: Any) -> list[Tensor]:
         """Apply the ops one by one, on the backend of `anchor`."""
         values = dict(zip(self.inputs, arguments))
-        for result, op, inputs, attrs in self.steps:
-            operands = [values[value] if type(value) is Name else value for value in inputs]
-            values[result] = anchor.backend.apply(op, *operands, **attrs)
-        return [values[name] for name in self.outputs]
-
-
-class _Line(NamedTuple):
-    target: str
-    expression: str
-    is_pure: bool
+        for results, op, inputs, attrs in self.ops:
+            operands = [values[value] if type(value) is Variable else value for value in inputs]
+            computed = observe_op(anchor.backend, op, operands, attrs)
+            values.update(zip(results, computed if type(computed) is tuple else (computed,)))
+        return [values[variable] for variable in self.outputs]
 
 
 class Script:
     def __init__(self) -> None:
-        self._entries: list[_Line | Segment] = []
+        self.parameters: list[Variable] = []
+        self.steps: list[Call | Segment] = []
+        self.result: Any = None
         self._open: Segment | None = None
         self._numbers = itertools.count()
-        self.constants: dict[str, Any] = {}
-        self.segments: dict[str, Segment] = {}
 
-    def variable(self) -> Name:
-        return Name(f"v{next(self._numbers)}")
+    def variable(self) -> Variable:
+        return Variable(next(self._numbers))
 
-    def constant(self, value: Any) -> str:
-        if value is None or type(value) in (bool, int):
-            return repr(value)
-        hint = re.sub(r"\W", "", getattr(value, "__name__", type(value).__name__))
-        name = f"{hint}_{len(self.constants)}"
-        self.constants[name] = value
-        return name
+    def call(self, function: Callable[..., Any], *args: Any) -> Variable:
+        return self._add(Call(self.variable(), function, args, {}, is_pure=True))
 
-    def assign(self, expression: str, is_pure: bool = True) -> Name:
-        """A line that runs before the open segment, so it must not use that one's results."""
-        self._entries.append(_Line(name := self.variable(), expression, is_pure))
-        return name
+    def effect(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Variable:
+        return self._add(Call(self.variable(), function, args, kwargs, is_pure=False))
 
-    def record(self, device: Backend, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Name:
+    def _add(self, call: Call) -> Variable:
+        """A call goes before the open segment, unless it needs one of that segment's results."""
+        if self._open is not None and not self._open.defined.isdisjoint(call.inputs):
+            self._close_segment()
+        self.steps.append(call)
+        return call.result
+
+    def apply(self, device: Backend, call: OpCall) -> None:
         if self._open is not None and self._open.device != device:
-            self.close_segment()
+            self._close_segment()
         self._open = self._open or Segment(device)
-        self._open.steps.append(Step(name := self.variable(), op, inputs, attrs))
-        return name
+        self._open.ops.append(call)
+        self._open.defined.update(call.results)
 
-    def close_segment(self) -> None:
+    def _close_segment(self) -> None:
         if self._open is not None:
-            self._entries.append(self._open)
+            self.steps.append(self._open)
         self._open = None
 
-    def close_if_used(self, expression: str) -> None:
-        used = set(_VARIABLE.findall(expression))
-        if self._open is not None and any(step.result in used for step in self._open.steps):
-            self.close_segment()
+    def finish(self, result: Any) -> None:
+        """End with `result`, and drop the work that neither it nor an effect needs."""
+        self._close_segment()
+        needed, kept = set(variables_in([result])), []
+        for step in reversed(self.steps):
+            if isinstance(step, Segment):
+                step.keep_only(needed)
+            if (
+                step.outputs
+                if isinstance(step, Segment)
+                else not step.is_pure or step.result in needed
+            ):
+                needed.update(step.inputs)
+                kept.append(step)
+        self.steps, self.result = kept[::-1], result
 
-    def source(self, parameters: Sequence[str], result: str) -> str:
-        """The function `replay`. It drops each value after its last use, so that `step` finds
-        itself the only holder of the gradients and may write over them."""
-        self.close_segment()
-        needed, lines = set(_VARIABLE.findall(result)), [f"return {result}"]
-        for entry in reversed(self._entries):
-            if isinstance(entry, Segment):
-                entry.keep_only(needed)
-                if not entry.outputs:
-                    continue
-                self.segments[name := f"plan_{len(self.segments)}"] = entry
-                call = f"{name}({', '.join(entry.inputs)})"
-                entry = _Line(f"[{', '.join(entry.outputs)}]", call, False)
-            elif entry.is_pure and entry.target not in needed:
-                continue
-            used = dict.fromkeys(_VARIABLE.findall(entry.expression))
-            last_uses = [name for name in used if name not in needed]
-            if last_uses and not (entry.is_pure and _LOOKUP.fullmatch(entry.expression)):
-                lines.append(f"del {', '.join(last_uses)}")
-            lines.append(f"{entry.target} = {entry.expression}")
-            needed.update(used)
-        return "\n    ".join([f"def replay({', '.join(parameters)}):", *reversed(lines)])
+    @property
+    def segments(self) -> list[Segment]:
+        return [step for step in self.steps if isinstance(step, Segment)]
 
-    def function(self, source: str, plans: dict[str, Any]) -> Callable[..., Any]:
-        namespace = self.constants | plans
-        exec(compile(source, "<ruda.compile>", "exec"), namespace)
-        replay: Callable[..., Any] = namespace["replay"]
-        return replay
+    def source(self) -> tuple[str, dict[str, Any]]:
+        """The function `replay` in Python, and the constants that it names.
+
+        It calls segment n as `plan_n`. It drops each value after its last use, so that `step` finds
+        itself the only holder of the gradients and may write over them.
+        """
+        constants: dict[str, Any] = {}
+
+        def word(value: Any) -> str:
+            if value is None or type(value) in (Variable, bool, int):
+                return repr(value)
+            hint = str(getattr(value, "__name__", type(value).__name__))
+            name = f"{hint if hint.isidentifier() else 'constant'}__{len(constants)}"
+            constants[name] = value
+            return name
+
+        def expression(call: Call) -> str:
+            if call.function is getattr:
+                return f"{word(call.args[0])}.{call.args[1]}"
+            words = [*map(word, call.args), *(f"{k}={word(x)}" for k, x in call.kwargs.items())]
+            if call.function is operator.getitem:
+                return f"{words[0]}[{words[1]}]"
+            if call.function is pack:
+                return f"({''.join(f'{item}, ' for item in words)})"
+            return f"{word(call.function)}({', '.join(words)})"
+
+        def listed(variables: Iterable[Variable]) -> str:
+            return ", ".join(map(repr, variables))
+
+        last_use = {variable: step for step in self.steps for variable in step.inputs}
+        kept, lines, plans = variables_in([self.result]), [], itertools.count()
+        for step in self.steps:
+            if isinstance(step, Segment):
+                lines.append(
+                    f"[{listed(step.outputs)}] = plan_{next(plans)}({listed(step.inputs)})"
+                )
+            else:
+                lines.append(f"{step.result} = {expression(step)}")
+            if dead := {x for x in step.inputs if last_use[x] is step and x not in kept}:
+                lines[-1] += f"; del {listed(sorted(dead))}"
+        lines = [f"def replay({listed(self.parameters)}):", *lines, f"return {word(self.result)}"]
+        return "\n    ".join(lines), constants

@@ -8,37 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from .. import trees
 from ..module import Module, Param, RunningState
 from ..module.fields import Frozen
-from ..module.walker import Branch, flatten
-from ..optim import GradientsParams, OptimizerAdaptor
+from ..module.walker import Branch, Layout, flatten
+from ..optim import GradientsParams
 from ..tensor import Backend, Tensor
-from .trees import STATEFUL, take_apart
+from ..tensor.stateful import Stateful
 
-PLAIN = (
-    type(None),
-    bool,
-    int,
-    float,
-    str,
-    bytes,
-    range,
-    slice,
-    enum.Enum,
-    np.generic,
-    np.dtype,
-    Backend,
-)
-_OPAQUE = (
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    Tensor,
-    Module,
-    Param,
-    RunningState,
-    *STATEFUL,
-)
+_NUMBERS = (bool, int, float, np.generic, enum.Enum)
+_PLAIN = (*_NUMBERS, type(None), str, bytes, range, slice, np.dtype, Backend)
+_CODE = (type, types.ModuleType, types.FunctionType)
+_OPAQUE = (*_CODE, Tensor, Module, Param, RunningState, Stateful)
 # `Frozen` stands for `Module`, whose metaclass makes `isinstance` slow.
 _FLOATS, _HOLDERS = (float, np.floating), (Frozen, Param, RunningState)
 _MOST_BYTES, _MOST_ITEMS, _DEEPEST = 2**16, 256, 4
@@ -61,14 +42,14 @@ class Same:
 
 def is_fixed(value: Any) -> bool:
     """Whether the value can never change."""
-    return isinstance(value, PLAIN + _OPAQUE) or (
+    return isinstance(value, _PLAIN + _OPAQUE) or (
         type(value) is tuple and all(map(is_fixed, value))
     )
 
 
 def snapshot(value: Any, depth: int = 0) -> Any:
     """Something that compares equal for as long as `value` would give the same trace."""
-    if isinstance(value, PLAIN):
+    if isinstance(value, _PLAIN):
         return type(value), repr(value) if isinstance(value, float | np.floating) else value
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
         return value  # made anew on each access, but equal
@@ -80,10 +61,11 @@ def snapshot(value: Any, depth: int = 0) -> Any:
             if value.nbytes <= _MOST_BYTES
             else Same(value)
         )
-    form, children = take_apart(value) or (Same(value), [getattr(value, "__dict__", None)])
-    if len(children) > _MOST_ITEMS:
-        return Same(value), len(children)
-    return form, [snapshot(child, depth + 1) for child in children]
+    if isinstance(value, list | tuple | dict) and len(value) > _MOST_ITEMS:
+        return Same(value), len(value)
+    if (items := trees.children(value)) is None:
+        return Same(value), snapshot(getattr(value, "__dict__", None), depth + 1)
+    return type(value), tuple(items), [snapshot(child, depth + 1) for child in items.values()]
 
 
 def _structure(branch: Branch | int) -> Any:
@@ -95,9 +77,20 @@ def _structure(branch: Branch | int) -> Any:
 
 def _leaf_key(leaf: Any) -> Any:
     if type(leaf) is Tensor:
-        return leaf.shape, leaf.dtype, leaf.backend, leaf._node is not None
+        return leaf.backend, leaf.shape, leaf.dtype, leaf._node is not None
     value = leaf._value
-    return value.shape, value.dtype, value.backend, leaf._id, type(leaf) is Param and leaf._mapper
+    return value.backend, value.shape, value.dtype, leaf._id, type(leaf) is Param and leaf._mapper
+
+
+def _structure_of(layout: Layout) -> Any:
+    layout.signature = layout.signature or _structure(layout.root)
+    return layout.signature
+
+
+def module_form(module: Module) -> Any:
+    """A module's key, without its backends."""
+    layout, leaves = flatten(module)
+    return _structure_of(layout), [key[1:] for key in map(_leaf_key, leaves)]
 
 
 def describe(value: Any, inputs: list[Any]) -> Any:
@@ -106,16 +99,15 @@ def describe(value: Any, inputs: list[Any]) -> Any:
     if kind is Tensor:
         inputs.append(value)
         return kind, value.shape, value.dtype, value.backend, value._node is not None
-    if kind is OptimizerAdaptor:
-        return value
+    if isinstance(value, Stateful):
+        return id(value), value
     if isinstance(value, _FLOATS):
         inputs.append(float(value))
         return float
     if isinstance(value, Frozen):
         inputs.append(value)
         layout, leaves = flatten(value)
-        layout.signature = layout.signature or _structure(layout.root)
-        return Module, layout.signature, list(map(_leaf_key, leaves))
+        return Module, _structure_of(layout), list(map(_leaf_key, leaves))
     if isinstance(value, np.ndarray):
         inputs.append(value)
         return np.ndarray, value.shape, value.dtype
@@ -125,10 +117,8 @@ def describe(value: Any, inputs: list[Any]) -> Any:
     if kind is GradientsParams:
         inputs.append(value)
         return kind, [(id, _leaf_key(grad)) for id, grad in value._tensors.items()]
-    if isinstance(value, STATEFUL):
-        return value
-    if parts := take_apart(value):
-        return parts[0], [describe(child, inputs) for child in parts[1]]
+    if (items := trees.children(value)) is not None:
+        return (kind, tuple(items)), [describe(child, inputs) for child in items.values()]
     return snapshot(value)
 
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections.abc import Callable, Hashable
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from ..tensor import Backend, Op, Tensor, dispatch
+from ..kernel import strides
+from ..kernel.graph import Graph
+from ..tensor import Backend, Op, Tensor, tracing
+from ..tensor.dispatch import map_results
 from ..tensor.dtypes import DType
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError, Placeholder
-from .script import Name, Script
+from .script import OpCall, Script, Variable
 
 ESCAPED = (
     "a traced value was kept outside the compiled function, say in a list or an attribute. "
@@ -38,22 +44,26 @@ class Symbols:
 
 
 class Symbol:
-    __slots__ = ("__weakref__", "name", "symbols")
+    __slots__ = ("__weakref__", "symbols", "variable")
 
-    def __init__(self, symbols: Symbols, name: Name) -> None:
-        self.symbols, self.name = symbols, name
+    def __init__(self, symbols: Symbols, variable: Variable) -> None:
+        self.symbols, self.variable = symbols, variable
         symbols.alive[id(self)] = self
 
 
-def _arithmetic(template: str) -> Callable[..., Any]:
+def _arithmetic(function: Callable[..., float], is_swapped: bool = False) -> Callable[..., Any]:
     def method(self: Scalar, *others: Any) -> Any:
         if not all(isinstance(other, Scalar | int | float) for other in others):
             return NotImplemented
-        script = self.symbols.script
-        names = [x.name if isinstance(x, Scalar) else script.constant(float(x)) for x in others]
-        return Scalar(self.symbols, script.assign(template.format(self.name, *names)))
+        operands = [x.variable if isinstance(x, Scalar) else float(x) for x in (self, *others)]
+        operands = operands[::-1] if is_swapped else operands
+        return Scalar(self.symbols, self.symbols.script.call(function, *operands))
 
     return method
+
+
+def _power(base: float, exponent: float) -> float:
+    return float(base**exponent)
 
 
 def _unreadable(self: Any, other: Any = None) -> Any:
@@ -69,12 +79,12 @@ class Scalar(Symbol, Placeholder):
     """A Python float. Arithmetic on it is done again, in Python, by each replay."""
 
     __slots__ = ()
-    __add__, __radd__ = _arithmetic("{0} + {1}"), _arithmetic("{1} + {0}")
-    __sub__, __rsub__ = _arithmetic("{0} - {1}"), _arithmetic("{1} - {0}")
-    __mul__, __rmul__ = _arithmetic("{0} * {1}"), _arithmetic("{1} * {0}")
-    __truediv__, __rtruediv__ = _arithmetic("{0} / {1}"), _arithmetic("{1} / {0}")
-    __pow__, __rpow__ = _arithmetic("float({0} ** {1})"), _arithmetic("float({1} ** {0})")
-    __neg__, __abs__ = _arithmetic("-{0}"), _arithmetic("abs({0})")
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, True)
+    __pow__, __rpow__ = _arithmetic(_power), _arithmetic(_power, True)
+    __neg__, __abs__ = _arithmetic(operator.neg), _arithmetic(abs)
     __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = _unreadable
 
     def __repr__(self) -> str:
@@ -82,8 +92,10 @@ class Scalar(Symbol, Placeholder):
 
 
 class Trace(Backend):
-    """The decorator that notes ops instead of running them. It sits under `Autodiff`, so the
-    backward pass is noted as ordinary ops too."""
+    """Stands for a device, and notes ops instead of running them. Composites stay whole, for the
+    device to take or decompose. It sits under `Autodiff`, so the backward pass is noted too."""
+
+    _is_symbolic = True
 
     def __init__(self, device: Backend, symbols: Symbols) -> None:
         self.device, self.symbols, self.float_dtype = device, symbols, device.float_dtype
@@ -95,27 +107,33 @@ class Trace(Backend):
     def __repr__(self) -> str:
         return f"Trace({self.device})"
 
-    def tensor(self, name: Name, shape: Shape, dtype: DType) -> Tensor:
-        return make(self, Symbol(self.symbols, name), shape, dtype)
+    def tensor(self, variable: Variable, shape: Shape, dtype: DType) -> Tensor:
+        return make(self, Symbol(self.symbols, variable), shape, dtype)
 
     def constant(self, tensor: Tensor) -> Tensor:
-        script = self.symbols.script
-        return self.tensor(script.assign(script.constant(tensor)), tensor.shape, tensor.dtype)
+        return self.tensor(self.symbols.script.call(constant, tensor), tensor.shape, tensor.dtype)
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
-        if dispatch.needs_widening(op, inputs):
-            return dispatch.widened(self.apply, op, inputs, attrs)
+        script, operands = self.symbols.script, [self._operand(value) for value in inputs]
         if op.infer is None:
-            assert op.decompose is not None
-            return op.decompose(*inputs, **attrs)
-        values = [self._operand(value) for value in inputs]
-        name = self.symbols.script.record(self.device, op, values, attrs)
-        return self.tensor(name, *op.infer(*inputs, **attrs))
+            forms = [(x.shape, x.dtype) if type(x) is Tensor else _sample(x) for x in inputs]
+            like = _composite_results(op, self.float_dtype, tuple(forms), *attrs.items())
+        else:
+            like = make(self, None, *op.infer(*inputs, **attrs))
+        variables: list[Variable] = []
+
+        def result(like: Tensor) -> Tensor:
+            variables.append(script.variable())
+            return self.tensor(variables[-1], like.shape, like.dtype)
+
+        results = map_results(result, like)
+        script.apply(self.device, OpCall(variables, op, operands, attrs))
+        return results
 
     def _operand(self, value: Any) -> Any:
         if type(value) is Tensor:
             value = (value if isinstance(value.backend, Trace) else self.constant(value))._value
-        return value.name if isinstance(value, Symbol) else value
+        return value.variable if isinstance(value, Symbol) else value
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         return self.constant(self.device.from_numpy(array, dtype))
@@ -136,8 +154,25 @@ class Trace(Backend):
             return self.constant(self.device._receive(tensor, dtype))
         if tensor.backend == self:
             return tensor.astype(dtype)
-        script = self.symbols.script
-        script.close_segment()
-        move, to = script.constant(self.device._receive), script.constant(dtype)
-        call = f"{move}({tensor._value.name}, {to})"
-        return self.tensor(script.assign(call), tensor.shape, dtype)
+        moved = self.symbols.script.call(self.device._receive, tensor._value.variable, dtype)
+        return self.tensor(moved, tensor.shape, dtype)
+
+
+def constant(tensor: Tensor) -> Tensor:
+    """The step that makes a tensor an input of a plan."""
+    return tensor
+
+
+def _sample(value: Any) -> Any:
+    return 1.0 if isinstance(value, Scalar) else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _composite_results(op: Op, float_dtype: DType, forms: Any, *attrs: tuple[str, Any]) -> Any:
+    """The shape and dtype of each result that the decomposition gives."""
+    graph = Graph(float_dtype)
+    inputs = [
+        graph.input(x[0], x[1], strides.dense(x[0])) if type(x) is tuple else x for x in forms
+    ]
+    results = tracing.untraced(graph.apply, (op, *inputs), dict(attrs))
+    return map_results(lambda x: SimpleNamespace(shape=x.shape, dtype=x.dtype), results)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..kernel.cpu.program import share_cores
 from ..optim import CollectiveError
 from ..tensor import Backend
 
@@ -49,9 +50,6 @@ def wait(request: Any) -> None:
 class Group:
     """A private copy of a communicator, on which every call starts with a header."""
 
-    # Without a __dict__, `ruda.compile` does not take a change here for a reason to trace again.
-    __slots__ = ("communicator", "last_backend", "local_rank", "nccl", "rank", "size", "source")
-
     def __init__(self, communicator: Any) -> None:
         self.last_backend: Backend | None = None
         self.nccl: tuple[int, Any] | None = None  # a GPU's number and its communicator
@@ -60,7 +58,7 @@ class Group:
         machine = self.communicator.Split_type(library().COMM_TYPE_SHARED)
         self.local_rank = int(machine.rank)
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        Backend._share_cores(sum(bool(cores & other) for other in machine.allgather(cores)))
+        share_cores(sum(bool(cores & other) for other in machine.allgather(cores)))
         machine.Free()
 
     def announce(self, call: str, number: int = 0) -> tuple[Any, Any]:
@@ -74,12 +72,12 @@ class Group:
         request, headers = self.announce(call, number)
         wait(request)
         calls, numbers = headers.T.tolist()
-        if problem := _stray(call, calls):
+        if problem := _mismatch(call, calls):
             raise CollectiveError(problem)
         return list(numbers)
 
 
-def _stray(call: str, calls: list[int]) -> str | None:
+def _mismatch(call: str, calls: list[int]) -> str | None:
     for rank, other in enumerate(calls):
         if CALLS[other] != call:
             doing = "has exited" if CALLS[other] == "exit" else f"is in {CALLS[other]}"
@@ -125,13 +123,13 @@ def _end_job_on_failure(world: Any) -> None:
                 abort()
 
     def on_exit() -> None:
-        farewells = [group.announce("exit") for group in _groups] if is_rank() else []
-        while farewells:
+        exit_requests = [group.announce("exit") for group in _groups] if is_rank() else []
+        while exit_requests:
             time.sleep(0.001)
-            for at, (request, headers) in reversed(list(enumerate(farewells))):
+            for at, (request, headers) in reversed(list(enumerate(exit_requests))):
                 if request.Test():
-                    del farewells[at]
-                    if problem := _stray("exit", headers[:, 0].tolist()):
+                    del exit_requests[at]
+                    if problem := _mismatch("exit", headers[:, 0].tolist()):
                         print(f"ruda: rank {world.rank} is at its {problem}", file=sys.stderr)
                         abort()
 

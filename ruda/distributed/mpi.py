@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ..module.param import on_base
 from ..optim import Collective, ReduceOperation
-from ..optim.collective import Value, check_same, checked_operation
+from ..optim.collective import Value
 from ..tensor import Backend, Tensor, dispatch, dtypes, tracing
+from ..tensor.decorator import on_base
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
+from ..tensor.stateful import Stateful
+from .agreement import check_same, checked_operation
 from .job import group_of, library, wait
 
 
@@ -28,7 +30,7 @@ def _stacked(self: Any, tensor: Tensor) -> Tensor:
     return Tensor.zeros((self.size, *tensor.shape), tensor.backend, tensor.dtype)
 
 
-class MpiCollective(Collective):
+class MpiCollective(Stateful, Collective):
     """The processes that `mpiexec` started, or those of an mpi4py `communicator`.
 
     Without `mpiexec` it has one rank. GPU tensors are staged through the host. From here on, a
@@ -39,14 +41,17 @@ class MpiCollective(Collective):
         self._group = group_of(library().COMM_WORLD if communicator is None else communicator)
 
     @property
+    @tracing.traceable
     def rank(self) -> int:
         return self._group.rank
 
     @property
+    @tracing.traceable
     def size(self) -> int:
         return self._group.size
 
     @property
+    @tracing.traceable
     def local_rank(self) -> int:
         """This process's number among those on its machine: the GPU that it should take."""
         return self._group.local_rank
@@ -60,7 +65,6 @@ class MpiCollective(Collective):
         self._group.meet("barrier")
 
     def all_gather_object(self, value: Value) -> list[Value]:
-        tracing.refuse("all_gather_object")
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         sizes = self._group.meet("all_gather_object", len(data))
         received, ends = memoryview(bytearray(sum(sizes))), list(itertools.accumulate(sizes))
@@ -169,7 +173,7 @@ def _on_host(tensor: Tensor) -> Array:
 def _landing(like: Tensor, shape: Shape) -> tuple[Array, Callable[[], Tensor]]:
     """Flat memory for MPI to fill, and the function that then makes a tensor of it."""
     backend, dtype = like.backend, like.dtype
-    if type(like._value) is np.ndarray and type(backend)._empty is not Backend._empty:
+    if type(like._value) is np.ndarray and backend._has_kernels:
         tensor = backend._empty(shape, dtype)
         return tensor._value.reshape(-1), lambda: tensor
     array = np.empty(shape, dtype)

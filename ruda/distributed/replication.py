@@ -4,31 +4,32 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..module import Module, Param
+from ..module import Module, ModuleMapper, Param, ParamId
 from ..module.must_use import must_use
-from ..module.param import on_base
-from ..module.walker import flatten
+from ..module.visitors import named_leaves, transform
+from ..optim import Collective
 from ..optim.base import M
-from ..optim.collective import Collective, check_same, exchange
 from ..tensor import Tensor, random_state, set_random_state, tracing
+from ..tensor.decorator import on_base
+from .agreement import check_same, exchange
 
 
 @must_use
+@tracing.refusing
 def replicate(model: M, collective: Collective) -> M:
     """`model` with rank 0's weights, ids, running state and constants, on this rank's backend.
 
     Its parameters are marked, so that `step` averages their gradients across the ranks. Rank 0
     keeps its random stream, and each other rank gets a lane of its own in it.
     """
-    tracing.refuse("replicate")
     if not isinstance(model, Module) or not hasattr(collective, "all_gather_object"):
         raise TypeError(
             "replicate: expected a Module and a collective such as MpiCollective(), got "
             f"{type(model).__name__} and {type(collective).__name__}"
         )
-    layout, leaves = flatten(model)
-    forms = {" = ".join(paths): _form(leaf) for paths, leaf in zip(layout.places, leaves)}
-    ids = [getattr(leaf, "id", None) for leaf in leaves]
+    leaves = named_leaves(model)
+    forms = {" = ".join(paths): _form(leaf) for paths, leaf in leaves}
+    ids = [leaf.id for _, leaf in leaves if type(leaf) is not Tensor]
     all_forms, all_ids, streams = zip(
         *exchange(collective, "replicate", (forms, ids, random_state()))
     )
@@ -37,21 +38,28 @@ def replicate(model: M, collective: Collective) -> M:
         check_same("replicate", path, [x.get(path, "absent") for x in all_forms], remedy)
     check_same("replicate", "the order of the fields", [list(x) for x in all_forms], remedy)
 
-    def of_rank_0(tensor: Tensor) -> Tensor:
-        if collective.size == 1:
-            return tensor
-        return collective.broadcast(on_base(tensor))._move(tensor.backend, tensor.dtype)
-
-    def replica(leaf: Any, id: Any) -> Any:
-        if type(leaf) is Tensor:
-            return of_rank_0(leaf)
-        leaf = leaf.map(of_rank_0)._with_id(id)
-        return leaf.set_distributed(collective) if type(leaf) is Param else leaf
-
-    result: M = layout.build([replica(leaf, id) for leaf, id in zip(leaves, all_ids[0])])
+    result: M = transform(model, _Replicate(collective, dict(zip(ids, all_ids[0]))))
     if collective.rank:
         _take_lane(streams[0], collective.rank)
     return result
+
+
+class _Replicate(ModuleMapper):
+    def __init__(self, collective: Collective, first_ids: dict[ParamId, ParamId]) -> None:
+        self.collective, self.first_ids = collective, first_ids
+
+    def map_constant(self, tensor: Tensor) -> Tensor:
+        if self.collective.size == 1:
+            return tensor
+        return self.collective.broadcast(on_base(tensor))._move(tensor.backend, tensor.dtype)
+
+    def map_state(self, leaf: Any) -> Any:
+        return leaf.map(self.map_constant)._with_id(self.first_ids[leaf.id])
+
+    def map_float(self, param: Param) -> Any:
+        return self.map_state(param).set_distributed(self.collective)
+
+    map_int = map_bool = map_float
 
 
 def _form(leaf: Any) -> str:

@@ -41,7 +41,7 @@ class _Group:
     members: list[Node]  # the last one first
     stored: set[Node] = field(default_factory=set)
 
-    def admit(self, node: Node, is_stored: bool) -> bool:
+    def try_add(self, node: Node, is_stored: bool) -> bool:
         root = self.members[0]
         in_runs = root.kind == "reduce" and root.reduces is None
         if len(self.members) >= LARGEST_KERNEL or node.owner is not None:
@@ -78,7 +78,7 @@ def fuse(graph: Graph, outputs: Sequence[Node]) -> list[Launch | Node]:
         elif node.kind in ("map", "reduce", "call"):
             group = min((group for group, _ in users), key=lambda group: group.position)
             joins = node.kind != "call" and (group, False) not in users
-            if not (joins and group.admit(node, is_stored=len(users) > 1)):
+            if not (joins and group.try_add(node, is_stored=len(users) > 1)):
                 shape = node.inputs[0].shape if node.kind == "reduce" else node.shape
                 shape, axes = node.reduces or (shape, None)
                 groups.append(_Group(position, shape, axes, [node], {node}))

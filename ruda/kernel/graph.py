@@ -1,19 +1,21 @@
 """A backend that computes nothing: it turns ops into a graph of values with memory layouts.
 
-Composites are decomposed, views become strides, and repeated work is shared.
+An op goes to the target's table of kernels first. Composites without one are decomposed, views
+become strides, and repeated work is shared.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, shapes
+from ..tensor.dispatch import map_results
 from ..tensor.dtypes import FLOAT64, INT64, DType
 from ..tensor.protocol import Array
 from ..tensor.shapes import Region, Shape
@@ -44,6 +46,7 @@ class Node:
     attrs: dict[str, Any] = field(default_factory=dict)
     owner: Node | None = None  # whose memory it lies in, if not its own
     offset: int = 0
+    more_results: tuple[Node, ...] = ()  # the buffers that a call fills besides its own
     # The (shape, axes) of the reduction that it is a result of.
     reduces: tuple[Shape, Shape] | None = None
 
@@ -72,15 +75,40 @@ def is_fusable(op: Op, inputs: Sequence[Any]) -> bool:
     return op not in (ops.FLOOR_DIVIDE, ops.REMAINDER)
 
 
-class Graph(Backend):
-    """Collects nodes in order. A target overrides `call` for the ops it has kernels for."""
+# Takes the graph and an op's inputs and attributes, with a node for each tensor. Returns the
+# result's node, a tuple of them, or None to decline.
+Lowering = Callable[..., Any]
 
+
+class KernelTable(dict[Op, Lowering]):
+    """A target's own kernels, by op. Use `@table.of(op)` to add one."""
+
+    def __init__(self) -> None:
+        self.takes_half: set[Op] = set()
+
+    def of(self, op: Op, takes_half: bool = False) -> Callable[[Lowering], Lowering]:
+        """A kernel never gets an empty tensor. Unless it `takes_half`, it gets those in float32."""
+
+        def add(lowering: Lowering) -> Lowering:
+            self[op] = lowering
+            if takes_half:
+                self.takes_half.add(op)
+            return lowering
+
+        return add
+
+
+class Graph(Backend):
+    """Collects nodes in order. A target subclasses it, with a table of `kernels` of its own."""
+
+    kernels = KernelTable()
     few_rows = 4  # a reduction of fewer leaves cores idle
+    _is_symbolic = True
 
     def __init__(self, float_dtype: DType) -> None:
         self.float_dtype = float_dtype
         self.nodes: list[Node] = []
-        self._known: dict[Hashable, Node] = {}
+        self._known: dict[Hashable, Any] = {}
         self.floats = self.add(Node("input", (0,), FLOAT64, (1,)))  # all float arguments
 
     @property
@@ -112,34 +140,39 @@ class Graph(Backend):
         return RuntimeFloat(self.view(self.floats, (), (), self.floats.size - 1))
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
-        if dispatch.needs_widening(op, inputs):
-            return dispatch.widened(self.apply, op, inputs, attrs)
-        if op.infer is None:
-            assert op.decompose is not None
-            return op.decompose(*inputs, **attrs)
         values = [value._value if type(value) is Tensor else value for value in inputs]
         key = (op, *[repr(x) if type(x) is float else x for x in values], *attrs.items())
         if key not in self._known:
-            shape, dtype = op.infer(*inputs, **attrs)
-            if 0 in shape:
-                node = self.buffer(shape, dtype)
-            elif op.kind == "elementwise":
-                node = self._elementwise(op, inputs, values, shape, dtype)
-            else:
-                node = self._lower(op, values, attrs, shape, dtype)
-            self._known[key] = node
-        return self.tensor(self._known[key])
+            self._known[key] = (
+                self._from_table(op, inputs, values, attrs)
+                or map_results(_node_of, dispatch.decomposed(self, op, inputs, attrs))
+                or self._lower(op, inputs, values, attrs)
+            )
+        return map_results(self.tensor, self._known[key])
 
-    def _elementwise(
-        self, op: Op, inputs: Sequence[Any], values: list[Any], shape: Shape, dtype: DType
-    ) -> Node:
-        common = [value.dtype for value in values if type(value) is Node][-1]
-        nodes = [self._operand(value, common) for value in values]
-        if is_fusable(op, inputs):
-            return self.map(op, nodes, shape, dtype)
-        return self.call(op, nodes, {}, shape, dtype)
+    def _from_table(self, op: Op, inputs: Sequence[Any], values: list[Any], attrs: Any) -> Any:
+        if op not in self.kernels or any(type(x) is Node and not x.size for x in values):
+            return None
+        if op not in self.kernels.takes_half and dispatch.needs_widening(op, inputs):
+            return None
+        return self.kernels[op](self, *values, **attrs)
 
-    def _lower(self, op: Op, xs: list[Any], attrs: Any, shape: Shape, dtype: DType) -> Node:
+    def fuses(self, op: Op, inputs: Sequence[Any]) -> bool:
+        """Whether the target's emitter knows this element-wise op."""
+        return is_fusable(op, inputs)
+
+    def _lower(self, op: Op, inputs: Sequence[Any], xs: list[Any], attrs: Any) -> Node:
+        """A primitive, in the way that all targets share."""
+        assert op.infer is not None
+        shape, dtype = op.infer(*inputs, **attrs)
+        if 0 in shape:
+            return self.buffer(shape, dtype)
+        if op.kind == "elementwise":
+            common = [x.dtype for x in xs if type(x) is Node][-1]
+            nodes = [self._operand(x, common) for x in xs]
+            if self.fuses(op, inputs):
+                return self.map(op, nodes, shape, dtype)
+            return self.fallback(op, nodes, {}, shape, dtype)
         if op is ops.ARANGE:
             return self.add(Node("index", shape, INT64, layout.dense(shape)))
         if op is ops.FULL:
@@ -156,7 +189,7 @@ class Graph(Backend):
             return self.reduce(op, xs[0], attrs["axes"])
         if op is ops.FOLD:
             return self._fold(xs[0], **attrs)
-        return self.call(op, [x for x in xs if x is not None], attrs, shape, dtype)
+        return self.fallback(op, [x for x in xs if x is not None], attrs, shape, dtype)
 
     def _operand(self, value: Any, dtype: DType) -> Node:
         if type(value) is Node:
@@ -166,14 +199,27 @@ class Graph(Backend):
         key = ("number", repr(value), dtype)
         if key not in self._known:
             self._known[key] = self.add(Node("number", (), dtype, (), attrs={"value": value}))
-        return self._known[key]
+        number: Node = self._known[key]
+        return number
 
     # Building blocks, also for targets
 
     def call(self, op: Op, inputs: Sequence[Node], attrs: Any, shape: Shape, dtype: DType) -> Node:
-        """An op that is not fused. By default the backend's array library runs it."""
+        """An op that the target runs whole. `attrs` tell its runner how."""
         stored = tuple(self.stored(node) for node in inputs)
         return self.add(Node("call", shape, dtype, layout.dense(shape), op, stored, attrs))
+
+    def add_result(self, call: Node, shape: Shape, dtype: DType) -> Node:
+        """One more result of `call`, in C order."""
+        call.more_results += (self.buffer(shape, dtype),)
+        return self._written(call.more_results[-1], [call])
+
+    def fallback(
+        self, op: Op, inputs: Sequence[Node], attrs: Any, shape: Shape, dtype: DType
+    ) -> Node:
+        """A call of NumPy. It can view only memory without gaps, which an argument may have."""
+        inputs = [self.copy(x) if x.owner and x.base.kind == "input" else x for x in inputs]
+        return self.call(op, inputs, attrs, shape, dtype)
 
     def buffer(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Node:
         return self.add(Node("buffer", shape, dtype, layout.dense(shape, order)))
@@ -299,3 +345,7 @@ class Graph(Backend):
             part = self.view(x, outer, x.strides[: len(shape)], offset)
             write = self._write(target, ops.ADD, target, part)
         return self._written(buffer, [write])
+
+
+def _node_of(tensor: Tensor | None) -> Node | None:
+    return None if tensor is None else tensor._value

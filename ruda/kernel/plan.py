@@ -98,4 +98,4 @@ def _whole(graph: Graph, node: Node) -> Node:
 
 
 def _touched(step: Launch | Node) -> list[Node]:
-    return step.operands if isinstance(step, Launch) else [*step.inputs, step]
+    return step.operands if isinstance(step, Launch) else [*step.inputs, step, *step.more_results]

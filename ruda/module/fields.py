@@ -4,13 +4,14 @@ import gc
 import types
 from typing import Any, NoReturn
 
+from .. import trees
 from ..tensor import Backend, Tensor
 from .param import Param, RunningState
 
 _MOST_OBJECTS_SEARCHED = 10_000
 
 
-class Frozen:
+class Frozen(trees.Opaque):
     """The base of `Module`, as the walker sees it."""
 
     __slots__ = ("__dict__", "__weakref__", "_flat", "_is_frozen")
@@ -36,19 +37,16 @@ class FrozenDict(dict[Any, Any]):
         return FrozenDict, (dict(self),)
 
 
-def retuple(kind: type, items: Any) -> Any:
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
-
-
 def frozen(value: Any, where: str) -> Any:
     """`value` with its containers made read-only. Raises if it hides state from the walker."""
     if isinstance(value, Frozen | Param | RunningState | Tensor):
         return value
-    if isinstance(value, list | tuple):
-        items = [frozen(item, f"{where}[{at}]") for at, item in enumerate(value)]
-        return FrozenList(items) if isinstance(value, list) else retuple(type(value), items)
-    if isinstance(value, dict):
-        return FrozenDict({key: frozen(item, f"{where}[{key!r}]") for key, item in value.items()})
+    if isinstance(value, list | tuple | dict):
+        children = (trees.children(value) or {}).items()
+        built = trees.rebuild(value, [frozen(item, f"{where}[{key!r}]") for key, item in children])
+        if isinstance(value, tuple):
+            return built
+        return FrozenList(built) if isinstance(value, list) else FrozenDict(built)
     if hidden := _hidden_state(value):
         if callable(value):
             raise TypeError(

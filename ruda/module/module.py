@@ -17,7 +17,7 @@ from .param import Param, ParamId, RunningState
 from .records import ForeignLayout, LoadReport, ModuleRecord
 from .summary import summary
 from .visitors import ModuleMapper, ModuleVisitor
-from .walker import flatten, matches
+from .walker import flatten, matches, tied, with_own_states
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -35,10 +35,10 @@ _PYTORCH_HABITS = {
 
 class _Freezing(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        module = super().__call__(*args, **kwargs)._freeze()
+        module = tied(super().__call__(*args, **kwargs)._freeze())
         layout, leaves = flatten(module)
         # As in Burn, a model that is built where it cannot learn is built for inference.
-        if layout.params and not any(leaves[at]._value.backend.is_autodiff for at in layout.params):
+        if layout.params and not any(leaves[at]._value.backend.tapes for at in layout.params):
             return module.with_training(False)
         return module
 
@@ -97,15 +97,14 @@ class Module(Frozen, metaclass=_Freezing):
 
     @must_use
     def replace(self, **fields: Any) -> Self:
-        """The module with other values in the given fields."""
+        """The module with other values in the given fields, and running state of its own."""
         if unknown := fields.keys() - vars(self).keys() - {"training"}:
             raise TypeError(
                 f"replace: {type(self).__name__} has no field {min(unknown)!r}; "
                 f"it has {', '.join(vars(self))}"
             )
-        result = _rebuild(type(self), vars(self) | fields)
-        flatten(result)  # raises if one id now has two values
-        return result  # type: ignore[no-any-return]
+        result: Self = with_own_states(_rebuild(type(self), vars(self) | fields))
+        return result
 
     @must_use
     def clone(self) -> Self:
@@ -264,6 +263,9 @@ class Module(Frozen, metaclass=_Freezing):
 
     def __repr__(self) -> str:
         return summary(self)
+
+    def __copy__(self) -> Self:
+        return self.replace()
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self.clone()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..tensor import Backend, Tensor, dispatch
+from ..tensor.decorator import on_base
 from ..tensor.dtypes import is_float
 from ..tensor.tracing import current
 
@@ -53,13 +54,6 @@ class ParamMapper(NamedTuple):
     is_lowered: bool = False  # valid() took it off an Autodiff backend
 
 
-def on_base(tensor: Tensor) -> Tensor:
-    """The tensor under every `Autodiff`."""
-    while tensor.backend.is_autodiff:
-        tensor = tensor._value
-    return tensor
-
-
 class Param:
     """A tensor with an identity. It is trainable if it holds floats, and it never changes."""
 
@@ -74,11 +68,11 @@ class Param:
     @staticmethod
     def from_mapped_value(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
         """The inverse of `consume`. The value is cut from any tape that computed it."""
-        backend: Any = dispatch.expect_tensor("Param", tensor).backend
-        if backend.is_autodiff:
+        backend = dispatch.expect_tensor("Param", tensor).backend
+        if backend.tapes:
             learns = mapper.is_trainable and is_float(tensor.dtype)
             tensor = backend._leaf(on_base(tensor)) if learns else tensor.detach()
-        return assemble(id, tensor, mapper)
+        return make_param(id, tensor, mapper)
 
     @property
     def id(self) -> ParamId:
@@ -104,7 +98,7 @@ class Param:
 
     def consume(self) -> tuple[ParamId, Tensor, ParamMapper]:
         """The id, the value, and the flags and mappers."""
-        return self._id, self.value, self._mapper
+        return self._id, self._value if current.capture is None else self.value, self._mapper
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Param:
         """The parameter with the value `function(value)`, and the same id, flags and mappers."""
@@ -134,15 +128,15 @@ class Param:
         """
         if collective is not None and not hasattr(collective, "all_gather_object"):
             raise TypeError(f"set_distributed: expected a collective or None, got {collective!r}")
-        return assemble(self._id, self._value, self._mapper._replace(collective=collective))
+        return make_param(self._id, self._value, self._mapper._replace(collective=collective))
 
     def load_mapper(self, function: Callable[[Tensor], Tensor]) -> Param:
         """The parameter with a function that turns a recorded tensor into its value."""
-        return assemble(self._id, self._value, self._mapper._replace(load=function))
+        return make_param(self._id, self._value, self._mapper._replace(load=function))
 
     def save_mapper(self, function: Callable[[Tensor], Tensor]) -> Param:
         """The parameter with a function that turns its value into the tensor to record."""
-        return assemble(self._id, self._value, self._mapper._replace(save=function))
+        return make_param(self._id, self._value, self._mapper._replace(save=function))
 
     def _with_id(self, id: ParamId) -> Param:
         return Param.from_mapped_value(id, self.value, self._mapper)
@@ -150,14 +144,14 @@ class Param:
     def _moved(self, backend: Backend, keep_link: bool) -> Param:
         tensor, mapper = self.value.to_device(backend), self._mapper._replace(is_lowered=False)
         if keep_link and tensor._node is not None:
-            return assemble(self._id, tensor.require_grad(), mapper)
+            return make_param(self._id, tensor.require_grad(), mapper)
         return Param.from_mapped_value(self._id, tensor, mapper)
 
     def _lowered(self) -> Param:
         if self._mapper.is_lowered or not self._value.backend.is_autodiff:
             return self
         mapper = self._mapper._replace(is_lowered=True)
-        return assemble(self._id, self.value.inner().detach(), mapper)
+        return make_param(self._id, self.value.inner().detach(), mapper)
 
     def _raised(self) -> Param:
         if self._value.backend.is_autodiff and not self._mapper.is_lowered:
@@ -176,7 +170,7 @@ class Param:
         return self._with_id(ParamId())
 
 
-def assemble(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
+def make_param(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
     param = object.__new__(Param)
     param._id, param._value, param._mapper = id, tensor, mapper
     return param
@@ -221,6 +215,12 @@ class RunningState:
     def map(self, function: Callable[[Tensor], Tensor]) -> RunningState:
         """A state of its own with the value `function(value)`, and the same id."""
         return RunningState._of(self._id, function(self.value))
+
+    def _copy(self) -> RunningState:
+        """A state of its own with the same id and value, and the same update pending."""
+        state = object.__new__(RunningState)
+        state._id, state._base, state._pending = self._id, self._base, self._pending
+        return state
 
     def _with_id(self, id: ParamId) -> RunningState:
         return RunningState._of(id, self.value)

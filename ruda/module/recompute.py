@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ..autodiff.tape import Node, backward
+from .. import trees
+from ..autodiff.tape import TapeNode, backward
 from ..tensor import Tensor, ops
 from ..tensor.dtypes import FLOAT32
 from ..tensor.random import key_log
 from ..tensor.tensor import make
 from ..tensor.tracing import current
-from .fields import Frozen, retuple
+from .fields import Frozen
 from .param import Param, RunningState
 from .walker import flatten
 
@@ -21,29 +22,29 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
     """`function(*args, **kwargs)` without keeping its activations: backward runs it again.
 
     `function` is a module, a module's method, or a function that gets every module and tensor as
-    an argument. Arguments and results may be nested in tuples, lists and dicts. The second run
-    draws the same random numbers and changes no running statistics.
+    an argument. Arguments and results may be nested in tuples, lists, dicts and dataclasses.
+    The second run draws the same random numbers and changes no running statistics.
     """
     if not callable(function):
         raise TypeError(f"checkpoint: expected a module or a function, got {function!r}")
-    return _Segment(function, args, kwargs).run()  # type: ignore[no-any-return]
+    return _Segment(function, args, kwargs).run(args, kwargs)  # type: ignore[no-any-return]
 
 
 class _Segment:
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.function = function
-        self.arguments = _mapped((args, kwargs), lambda x: x)  # a list may change before backward
+        self.arguments = trees.copied((args, kwargs))  # a list may change before backward
         leaves: list[Any] = []
-        for item in _items([getattr(function, "__self__", function), args, kwargs]):
+        for item in trees.nodes([getattr(function, "__self__", function), args, kwargs]):
             leaves += flatten(item)[1] if isinstance(item, Frozen) else [item]
         tensors = [leaf._value if type(leaf) is Param else leaf for leaf in leaves]
         self.sources = dict.fromkeys(x._node for x in tensors if type(x) is Tensor and x._node)
         self.pending = {leaf: leaf._pending for leaf in leaves if type(leaf) is RunningState}
         self.keys: list[Any] = []
 
-    def run(self) -> Any:
+    def run(self, args: Any, kwargs: Any) -> Any:
         with _keys(self.keys, key_log.replayed):
-            result, outputs, used = self._call(lambda x: x)
+            result, outputs, used = self._call(args, kwargs)
         if key_log.noted is not None:  # an enclosing checkpoint replays these too
             key_log.noted += self.keys
         if not used:
@@ -53,7 +54,7 @@ class _Segment:
         # A node has one gradient, so each output notes its own and hands the hub only a token.
         grads: dict[int, Tensor] = {}
         token = Tensor.zeros((), outputs[0].backend.inner, FLOAT32)
-        hub = Node((), FLOAT32, list(self.sources), lambda _: self._pull(grads, token))
+        hub = TapeNode((), FLOAT32, list(self.sources), lambda _: self._pull(grads, token))
 
         def cut(at: int, x: Tensor) -> Tensor:
             def note(grad: Tensor) -> Tensor:
@@ -61,22 +62,21 @@ class _Segment:
                 return token
 
             return make(
-                x.backend, x._value, x.shape, x.dtype, Node(x.shape, x.dtype, [hub], [note])
+                x.backend, x._value, x.shape, x.dtype, TapeNode(x.shape, x.dtype, [hub], [note])
             )
 
         fresh = {id(x): cut(at, x) for at, x in enumerate(outputs)}
-        return _mapped(result, lambda x: fresh.get(id(x), x))
+        return trees.map_leaves(lambda x: fresh.get(id(x), x), result)
 
     def _call(
-        self, prepare: Callable[[Any], Any]
-    ) -> tuple[Any, list[Tensor], dict[Node, list[Node]]]:
+        self, args: Any, kwargs: Any
+    ) -> tuple[Any, list[Tensor], dict[TapeNode, list[TapeNode]]]:
         """The result, the tracked tensors that it adds, and the nodes that use each source."""
-        start = Node((), FLOAT32).order  # later nodes have lower numbers
-        args, kwargs = _mapped(self.arguments, prepare)
+        start = TapeNode((), FLOAT32).order  # later nodes have lower numbers
         result = self.function(*args, **kwargs)
-        tracked = [x for x in _items(result) if type(x) is Tensor and x._node]
+        tracked = [x for x in trees.nodes(result) if type(x) is Tensor and x._node]
         outputs = [x for x in tracked if x._node.order < start]
-        used: dict[Node, list[Node]] = {}
+        used: dict[TapeNode, list[TapeNode]] = {}
         queue = list(dict.fromkeys(x._node for x in outputs))
         seen = set(queue)
         for node in queue:
@@ -100,18 +100,18 @@ class _Segment:
         reported = backward(root, token, keep_tape=False)
         return [reported.get(stand_ins.get(source, root)) for source in self.sources]
 
-    def _second_tape(self, grads: list[Tensor | None]) -> tuple[Node, dict[Node, Node]]:
+    def _second_tape(self, grads: list[Tensor | None]) -> tuple[TapeNode, dict[TapeNode, TapeNode]]:
         """A root that feeds `grads` to a new run, whose tape ends in stand-ins for the sources."""
         with _keys(None, _replay(self.keys)), _rewound(self.pending):
-            _, outputs, used = self._call(_disguised)
+            _, outputs, used = self._call(*trees.map_leaves(_disguised, self.arguments))
         if [x.shape for x in outputs] != self.shapes:
             raise _differs("returned other shapes")
-        stand_ins = {source: Node(source.shape, source.dtype) for source in used}
+        stand_ins = {source: TapeNode(source.shape, source.dtype) for source in used}
         for node in {node for users in used.values() for node in users}:
             node.parents = [x and stand_ins.get(x, x) for x in node.parents or ()]
         for source, leaf in stand_ins.items():
             leaf.order = source.order  # a node is finished only after all newer ones
-        return Node((), FLOAT32, [x._node for x in outputs], lambda _: grads), stand_ins
+        return TapeNode((), FLOAT32, [x._node for x in outputs], lambda _: grads), stand_ins
 
 
 def _disguised(x: Any) -> Any:
@@ -152,17 +152,3 @@ def _rewound(pending: dict[RunningState, Tensor | None]) -> Iterator[None]:
     finally:
         for state, value in latest.items():
             state._pending = value
-
-
-def _mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, list | tuple):
-        return retuple(type(tree), [_mapped(item, function) for item in tree])
-    if isinstance(tree, dict):
-        return {key: _mapped(item, function) for key, item in tree.items()}
-    return function(tree)
-
-
-def _items(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    _mapped(tree, found.append)
-    return found

@@ -194,7 +194,7 @@ def load(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRe
                 raise RecorderError(f"{name} and {other} are tied here, but differ in the record")
         try:
             loaded[at] = saved_id, _fitted(leaves[at], array)
-        except _Misfit as reason:
+        except _LoadError as reason:
             report.misshapen[name] = str(reason)
     report.unexpected.extend(name for name in unclaimed if name not in constants)
 
@@ -209,7 +209,7 @@ def load(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRe
     return layout.build(result), report
 
 
-class _Misfit(Exception):
+class _LoadError(Exception):
     pass
 
 
@@ -218,19 +218,19 @@ def _fitted(leaf: Param | RunningState, array: Array) -> Tensor:
     try:
         dtype = dtypes.resolve(array.dtype)
     except TypeError:
-        raise _Misfit(f"has the unsupported dtype {array.dtype}") from None
+        raise _LoadError(f"has the unsupported dtype {array.dtype}") from None
     if load_mapper:
         array = load_mapper(Tensor(array, slot.backend, dtypes.promote(dtype, slot.dtype))).numpy()
     if array.shape != slot.shape:
         hint = "; is it in PyTorch's layout?" if array.shape[::-1] == slot.shape else ""
-        raise _Misfit(f"has shape {array.shape}, but the module needs {slot.shape}{hint}")
+        raise _LoadError(f"has shape {array.shape}, but the module needs {slot.shape}{hint}")
     if dtypes.is_float(array.dtype) != dtypes.is_float(slot.dtype):
-        raise _Misfit(f"has dtype {array.dtype}, but the module needs {slot.dtype}")
+        raise _LoadError(f"has dtype {array.dtype}, but the module needs {slot.dtype}")
     if not np.can_cast(array.dtype, slot.dtype):
         with np.errstate(all="ignore"):
             narrow = array.astype(slot.dtype)
         is_float = dtypes.is_float(slot.dtype)
         if (np.isinf(narrow) > np.isinf(array) if is_float else narrow != array).any():
-            raise _Misfit(f"has values that do not fit {slot.dtype}")
+            raise _LoadError(f"has values that do not fit {slot.dtype}")
         array = narrow
     return Tensor(array, slot.backend, slot.dtype)

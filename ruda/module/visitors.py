@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..tensor import Tensor
 from ..tensor.dtypes import BOOL, is_float
 from .fields import Frozen
 from .param import Param, ParamId, RunningState
-from .walker import Branch, flatten, join
+from .walker import Branch, flatten, join, tied
 
 if TYPE_CHECKING:
     from .module import Module
+
+M = TypeVar("M", bound="Module")
 
 
 class _Walker:
@@ -76,8 +79,24 @@ def _kind(leaf: Any) -> str:
     return "float" if is_float(dtype) else "bool" if dtype == BOOL else "int"
 
 
+def _follows_structure(walker: _Walker) -> bool:
+    """Whether it needs the way to each leaf. If not, a loop over the leaves is much faster."""
+    return (
+        getattr(walker.enter_module, "__func__", None) is not _Walker.enter_module
+        or getattr(walker.exit_module, "__func__", None) is not _Walker.exit_module
+    )
+
+
 def visit(module: Module, visitor: ModuleVisitor) -> None:
-    (layout, leaves), seen = flatten(module), set()
+    layout, leaves = flatten(module)
+    if not _follows_structure(visitor):
+        for leaf in leaves:
+            if type(leaf) is Param and leaf._value.dtype.kind == "f":
+                visitor.visit_float(leaf)
+            else:
+                getattr(visitor, f"visit_{_kind(leaf)}")(leaf)
+        return
+    seen = set()
 
     def descend(branch: Branch) -> None:
         for key, child in branch.children:
@@ -95,22 +114,41 @@ def visit(module: Module, visitor: ModuleVisitor) -> None:
 
 def transform(module: Module, mapper: ModuleMapper) -> Any:
     layout, leaves = flatten(module)
+    maps_modules = getattr(mapper.map_module, "__func__", None) is not ModuleMapper.map_module
+    if maps_modules or _follows_structure(mapper):
+        return _transform_tree(layout.root, leaves, mapper)
+    mapped = [
+        mapper.map_float(leaf)
+        if type(leaf) is Param and leaf._value.dtype.kind == "f"
+        else _map_leaf(mapper, leaf)
+        for leaf in leaves
+    ]
+    if list(map(type, mapped)) != layout.kinds:
+        for at, (old, new) in enumerate(zip(leaves, mapped)):
+            _expect(new, type(old), f"map_{_kind(old)}", layout.path(at))
+    return layout.build(mapped)
+
+
+def _map_leaf(mapper: ModuleMapper, leaf: Any) -> Any:
+    own = RunningState._of(leaf._id, leaf.value) if type(leaf) is RunningState else leaf
+    return getattr(mapper, f"map_{_kind(leaf)}")(own)
+
+
+def _transform_tree(root: Branch, leaves: Sequence[Any], mapper: ModuleMapper) -> Any:
     done: dict[Branch | int, Any] = {}
 
-    def map_leaf(leaf: Any, path: str) -> Any:
-        method = f"map_{_kind(leaf)}"
-        own = leaf.map(lambda value: value) if type(leaf) is RunningState else leaf
-        return _expect(getattr(mapper, method)(own), type(leaf), method, path)
+    def map_child(child: Branch | int, path: str) -> Any:
+        if isinstance(child, Branch):
+            return map_branch(child, path)
+        leaf = leaves[child]
+        return _expect(_map_leaf(mapper, leaf), type(leaf), f"map_{_kind(leaf)}", path)
 
     def map_branch(branch: Branch, path: str) -> Any:
         items = branch.items.copy()
         for key, child in branch.children:
             if child not in done:
                 mapper.enter_module(str(key), branch.name)
-                if isinstance(child, int):
-                    done[child] = map_leaf(leaves[child], join(path, key))
-                else:
-                    done[child] = map_branch(child, join(path, key))
+                done[child] = map_child(child, join(path, key))
                 mapper.exit_module(str(key), branch.name)
             items[key] = done[child]
         value = branch.make(items)
@@ -118,9 +156,7 @@ def transform(module: Module, mapper: ModuleMapper) -> Any:
             return value
         return _expect(mapper.map_module(path, value), Frozen, "map_module", path)
 
-    result = map_branch(layout.root, "")
-    flatten(result)  # raises if the mapper gave one id two values
-    return result
+    return tied(map_branch(root, ""))
 
 
 def _expect(value: Any, kind: type, method: str, path: str) -> Any:
@@ -133,4 +169,60 @@ def _expect(value: Any, kind: type, method: str, path: str) -> Any:
 
 def list_param_ids(module: Module) -> list[ParamId]:
     """The id of each parameter, in order."""
-    return [param.id for _, param in module.named_params()]
+    return [param.id for param in params_of(module)]
+
+
+def named_leaves(module: Module) -> list[tuple[list[str], Any]]:
+    """Each parameter, running state and constant, with all its paths."""
+    layout, leaves = flatten(module)
+    return list(zip(layout.places, leaves))
+
+
+def named_modules(module: Module) -> Iterator[tuple[str, Module]]:
+    """The module and each one in it, outermost first. A tied one comes once for each place."""
+
+    def descend(branch: Branch, value: Any, path: str) -> Iterator[tuple[str, Module]]:
+        if branch.is_module:
+            yield path, value
+        for key, child in branch.children:
+            if isinstance(child, Branch):
+                item = (vars(value) if branch.is_module else value)[key]
+                yield from descend(child, item, join(path, key))
+
+    return descend(flatten(module)[0].root, module, "")
+
+
+def paths_by_id(module: Module) -> dict[ParamId, list[str]]:
+    """The paths of parameters and states. It is one object for as long as no path or id changes."""
+    return flatten(module)[0].paths_by_id
+
+
+def params_of(module: Module) -> list[Param]:
+    layout, leaves = flatten(module)
+    return [leaves[at] for at in layout.params]
+
+
+def running_states(module: Module) -> list[RunningState]:
+    layout, leaves = flatten(module)
+    return [leaves[at] for at in layout.states]
+
+
+class _ValueMapper(ModuleMapper):
+    def __init__(self, values: Mapping[ParamId, Tensor]) -> None:
+        self.values = values
+
+    def map_float(self, param: Any) -> Any:
+        if (new := self.values.get(param.id)) is None:
+            return param
+        return param.map(lambda old: new._move(old.backend, old.dtype))
+
+    map_int = map_bool = map_float
+
+    def map_state(self, state: RunningState) -> Any:
+        return self.map_float(state)
+
+
+def replace_values(module: M, values: Mapping[ParamId, Tensor]) -> M:
+    """The module with other values for some ids, each on its leaf's backend and in its dtype."""
+    result: M = transform(module, _ValueMapper(values))
+    return result

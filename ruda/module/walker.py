@@ -1,7 +1,7 @@
 """The one walk over a module. It yields the leaves, and a layout that takes others in their place.
 
-Visitors, mappers, records, optimizers and capture all work from these two. A module is frozen, so
-the walk is done once, and a module built from a layout inherits it.
+Visitors, mappers, records and `ruda.compile` work from these two. A module is frozen, so the walk
+is done once, and a module built from a layout inherits it.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from ..tensor import Tensor
-from .fields import Frozen, FrozenDict, FrozenList, retuple
-from .param import Param, RunningState
+from ..trees import sequence_of
+from .fields import Frozen, FrozenDict, FrozenList
+from .param import Param, ParamId, RunningState
 
 Leaf: TypeAlias = Param | RunningState | Tensor
 _set = object.__setattr__
@@ -36,7 +37,7 @@ class Branch:
 
     def make(self, items: Any) -> Any:
         if not self.is_module:
-            return retuple(self.kind, items)
+            return sequence_of(self.kind, items)
         module: Any = object.__new__(self.kind)
         _set(module, "__dict__", items)
         _set(module, "_is_frozen", True)
@@ -65,22 +66,28 @@ def join(path: str, key: Any) -> str:
 
 
 class Layout:
-    """The structure of a module, without its leaves."""
+    """The structure of a module and the ids of its leaves, without their values."""
 
-    def __init__(self, root: Branch, leaves: Sequence[Leaf]) -> None:
-        self.root, self._count = root, len(leaves)
-        self.params = [at for at, leaf in enumerate(leaves) if type(leaf) is Param]
+    def __init__(self, root: Branch, leaves: Sequence[Leaf], has_copies: bool) -> None:
+        self.has_copies = has_copies  # of one running state, in the module that was walked
+        self.root, self.kinds = root, list(map(type, leaves))
+        self.params = [at for at, kind in enumerate(self.kinds) if kind is Param]
+        self.states = [at for at, kind in enumerate(self.kinds) if kind is RunningState]
+        self._ids = {at: leaf._id for at, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
         self.signature: Any = None  # kept here by `ruda.compile`
-        self.states = [at for at, leaf in enumerate(leaves) if type(leaf) is RunningState]
 
     @functools.cached_property
     def places(self) -> list[list[str]]:
         """The paths of each leaf. A tied one has several."""
-        places: list[list[str]] = [[] for _ in range(self._count)]
+        places: list[list[str]] = [[] for _ in self.kinds]
         for path, child in self.root.walk():
             if isinstance(child, int):
                 places[child].append(path)
         return places
+
+    @functools.cached_property
+    def paths_by_id(self) -> dict[ParamId, list[str]]:
+        return {id: self.places[at] for at, id in self._ids.items()}
 
     def path(self, leaf: int) -> str:
         return self.places[leaf][0]
@@ -88,6 +95,9 @@ class Layout:
     def build(self, leaves: Sequence[Any]) -> Any:
         """The module with these leaves, each of the same type as the one it stands for."""
         module = self.root.build(leaves)
+        for at, id in self._ids.items():
+            if leaves[at]._id is not id and leaves[at]._id != id:
+                return tied(module)  # other ids make another layout
         if leaves:
             _set(module, "_flat", (self, leaves))
         return module
@@ -102,15 +112,39 @@ def flatten(module: Any) -> tuple[Layout, Sequence[Any]]:
         walk = _Walk()
         root = walk.branch(module, "")
         assert root is not None
-        flat = Layout(root, walk.leaves), walk.leaves
+        flat = Layout(root, walk.leaves, walk.has_copies), walk.leaves
         if walk.leaves and hasattr(module, "_is_frozen"):
             _set(module, "_flat", flat)
     return flat
 
 
+def tied(module: Any) -> Any:
+    """A new module, in which equal copies of a running state are one. Raises if any differ."""
+    layout, leaves = flatten(module)
+    return layout.build(leaves) if layout.has_copies else module
+
+
+def with_own_states(module: Any) -> Any:
+    """The module with copies of its running states. What holds none stays the same object."""
+    layout, leaves = flatten(module)
+    new: dict[Branch | int, Any] = {at: leaves[at]._copy() for at in layout.states}
+
+    def rebuilt(node: Branch | int, value: Any) -> Any:
+        if isinstance(node, Branch) and node not in new:
+            old, items = vars(value) if node.is_module else value, node.items.copy()
+            for key, child in node.children:
+                items[key] = rebuilt(child, old[key])
+            if any(items[key] is not old[key] for key, _ in node.children):
+                new[node] = node.make(items)
+        return new.get(node, value)
+
+    return rebuilt(layout.root, module) if new else module
+
+
 class _Walk:
     def __init__(self) -> None:
         self.leaves: list[Any] = []
+        self.has_copies = False
         self._first: dict[Any, tuple[int, str]] = {}
         self._branches: dict[int, Branch | None] = {}
 
@@ -120,7 +154,8 @@ class _Walk:
         if at == len(self.leaves):
             self.leaves.append(leaf)
         first = self.leaves[at]
-        if first is not leaf and (type(leaf) is not Param or first._value is not leaf._value):
+        self.has_copies |= first is not leaf and type(leaf) is RunningState
+        if first is not leaf and first._value is not leaf._value:
             raise ValueError(
                 f"{first_path} and {path} have one id but are two values. For separate weights "
                 "use clone() or load with keep_ids=False; to tie them use one Param in both places"

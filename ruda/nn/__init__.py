@@ -1,5 +1,7 @@
 """Layers, activations, losses and initializers."""
 
+import sys
+
 from .activations import (
     Gelu,
     PRelu,
@@ -17,8 +19,8 @@ from .activations import (
     softplus,
     tanh,
 )
+from .attention import KeyValueCache, MultiHeadAttention, attention
 from .convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from .dot_product import attention
 from .dropout import Dropout
 from .feed_forward import PositionWiseFeedForward, SwiGlu
 from .initializer import Initializer
@@ -32,7 +34,6 @@ from .losses import (
     l1_loss,
     mse_loss,
 )
-from .multi_head import KeyValueCache, MultiHeadAttention
 from .norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm
 from .pooling import (
     AdaptiveAvgPool1d,
@@ -49,6 +50,10 @@ from .recurrent import BiGru, BiLstm, BiRnn, Gru, Lstm, LstmState, Rnn
 from .sequential import Flatten, Sequential
 from .transformer import TransformerDecoder, TransformerEncoder
 from .upsample import Upsample
+
+# Pickles of version 0.1.0 name the files in which these were then.
+sys.modules["ruda.nn.multi_head"] = sys.modules["ruda.nn.attention"]
+sys.modules["ruda.nn.dot_product"] = sys.modules["ruda.nn.attention"]
 
 __all__ = [
     "AdaptiveAvgPool1d",

@@ -3,14 +3,16 @@
 import math
 
 from ..module import ForeignLayout, Module
-from ..tensor import Backend, Op, Tensor, composites, shapes, where
+from ..tensor import Backend, Op, Tensor, shapes, where
+from ..tensor.composites import activations
+from ..tensor.composites.softmax import LOG_SOFTMAX, SOFTMAX
 from . import checks
 from .initializer import Initializer
 
 
 def relu(x: Tensor) -> Tensor:
     """max(x, 0). NaN stays NaN."""
-    return checks.floats("relu", x)._apply(composites.RELU)
+    return checks.floats("relu", x)._apply(activations.RELU)
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
@@ -30,12 +32,12 @@ def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     """x · Φ(x), with the normal distribution's Φ. `approximate` is the tanh form of GPT-2."""
     if not isinstance(approximate, bool):
         raise TypeError(f"gelu: approximate must be True or False, got {approximate!r}")
-    return checks.floats("gelu", x)._apply(composites.GELU, approximate=approximate)
+    return checks.floats("gelu", x)._apply(activations.GELU, approximate=approximate)
 
 
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + e⁻ˣ)"""
-    return checks.floats("sigmoid", x)._apply(composites.SIGMOID)
+    return checks.floats("sigmoid", x)._apply(activations.SIGMOID)
 
 
 def log_sigmoid(x: Tensor) -> Tensor:
@@ -55,7 +57,7 @@ def silu(x: Tensor) -> Tensor:
 
 def softplus(x: Tensor) -> Tensor:
     """ln(1 + eˣ), without overflow."""
-    return checks.floats("softplus", x)._apply(composites.SOFTPLUS)
+    return checks.floats("softplus", x)._apply(activations.SOFTPLUS)
 
 
 def mish(x: Tensor) -> Tensor:
@@ -65,12 +67,12 @@ def mish(x: Tensor) -> Tensor:
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """eˣ / Σ eˣ along `axis`."""
-    return _along(composites.SOFTMAX, x, axis)
+    return _along(SOFTMAX, x, axis)
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """x - ln Σ eˣ along `axis`."""
-    return _along(composites.LOG_SOFTMAX, x, axis)
+    return _along(LOG_SOFTMAX, x, axis)
 
 
 def _along(op: Op, x: Tensor, axis: int) -> Tensor:
@@ -107,9 +109,9 @@ class PRelu(Module):
     def forward(self, x: Tensor) -> Tensor:
         x, alpha = checks.operands("PRelu", x, self.alpha)
         if alpha.size > 1 and x.shape[1:2] != alpha.shape:
-            raise checks.misfit("PRelu", x, "batch", alpha.size, ...)
+            raise checks.shape_error("PRelu", x, "batch", alpha.size, ...)
         shape = alpha.shape + (1,) * (x.ndim - 2) if x.ndim else ()
-        return where(x > 0.0, x, x * alpha._reshape(shape))
+        return where(x > 0.0, x, x * alpha.reshape(shape))
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
         return ForeignLayout({"alpha": "weight"} if layout == "pytorch" else {})

@@ -10,6 +10,7 @@ from ..tensor import Tensor, dispatch
 from ..tensor.shapes import Shape
 
 Sizes: TypeAlias = int | Sequence[int]
+tensor = dispatch.expect_tensor
 
 
 def count(name: str, setting: str, value: Any, least: int = 1) -> int:
@@ -62,7 +63,7 @@ def operands(name: str, x: Any, *others: Param | Tensor | None) -> list[Any]:
     return [None if value is None else next(present) for value in values]
 
 
-def misfit(name: str, x: Tensor, *expected: Any, what: str = "input") -> ValueError:
+def shape_error(name: str, x: Tensor, *expected: Any, what: str = "input") -> ValueError:
     """The error for a tensor that does not have the `expected` axes."""
     axes = ", ".join("..." if axis is ... else str(axis) for axis in expected)
     return ValueError(f"{name}: expected {what} of shape ({axes}), got {x.shape}")
@@ -70,19 +71,19 @@ def misfit(name: str, x: Tensor, *expected: Any, what: str = "input") -> ValueEr
 
 def shaped(name: str, x: Any, *expected: int | str, what: str = "input") -> Tensor:
     """`x`, which has the `expected` axes. A string stands for any size."""
-    tensor = dispatch.expect_tensor(name, x)
-    sizes = zip(tensor.shape, expected)
-    if tensor.ndim != len(expected) or any(type(b) is int and a != b for a, b in sizes):
-        raise misfit(name, tensor, *expected, what=what)
-    return tensor
+    given = tensor(name, x)
+    sizes = zip(given.shape, expected)
+    if given.ndim != len(expected) or any(type(b) is int and a != b for a, b in sizes):
+        raise shape_error(name, given, *expected, what=what)
+    return given
 
 
 def last_axis(name: str, x: Any, size: int) -> Tensor:
     """`x`, which has `size` features on its last axis."""
-    tensor = dispatch.expect_tensor(name, x)
-    if tensor.shape[-1:] != (size,):
-        raise misfit(name, tensor, ..., size)
-    return tensor
+    given = tensor(name, x)
+    if given.shape[-1:] != (size,):
+        raise shape_error(name, given, ..., size)
+    return given
 
 
 def broadcasts(shape: Shape, target: Shape) -> bool:

@@ -4,9 +4,9 @@ import math
 
 from ..module import ForeignLayout
 from ..tensor import Backend, Tensor
-from ..tensor.convolution import CONVOLUTION, CONVOLUTION_INPUT_BACKWARD, Geometry
-from . import checks
+from . import checks, functional
 from .checks import Sizes
+from .functional import Geometry
 from .initializer import Initializer, weight_and_bias
 from .windows import Windowed
 
@@ -63,8 +63,7 @@ class _Conv(_Filters):
         x, weight, bias = checks.operands(type(self).__name__, x, self.weight, self.bias)
         self._check_input(x, weight.shape[1] * self.groups)
         self._check_room(x)
-        result: Tensor = x.backend.apply(CONVOLUTION, x, weight, bias, geometry=self._geometry())
-        return result
+        return functional.conv(x, weight, bias, self._geometry())
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
         return self._burn_lists(layout)
@@ -121,10 +120,8 @@ class _ConvTranspose(_Filters):
         shape = (x.shape[0], weight.shape[1] * self.groups, *space)
         if min(*space, *x.shape[2:]) < 1:
             raise ValueError(f"{name}: an input of shape {x.shape} is too small: it gives {shape}")
-        y: Tensor = x.backend.apply(
-            CONVOLUTION_INPUT_BACKWARD, x, weight, shape=shape, geometry=self._geometry()
-        )
-        return y if bias is None else y + bias._reshape(bias.shape + (1,) * self._rank)
+        y = functional.conv_transpose(x, weight, shape, self._geometry())
+        return y if bias is None else y + bias.reshape(bias.shape + (1,) * self._rank)
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
         return self._burn_lists(layout, "padding", "padding_out", "channels")

@@ -1,15 +1,8 @@
 """`Dropout`."""
 
 from ..module import Module
-from ..tensor import Tensor, dispatch, random
-from . import checks
-
-
-def drop(x: Tensor, p: float) -> Tensor:
-    if p == 0:
-        return x
-    result: Tensor = x.backend.apply(random.DROPOUT, x, *random.key_on(x.backend), p=p)[0]
-    return result
+from ..tensor import Tensor
+from . import checks, functional
 
 
 class Dropout(Module):
@@ -20,5 +13,5 @@ class Dropout(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
-            return drop(checks.floats("Dropout", x), self.p)
-        return dispatch.expect_tensor("Dropout", x)
+            return functional.dropout(checks.floats("Dropout", x), self.p)
+        return checks.tensor("Dropout", x)

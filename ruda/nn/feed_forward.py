@@ -29,10 +29,8 @@ class PositionWiseFeedForward(Module):
         backend: Backend,
     ) -> None:
         name = "PositionWiseFeedForward"
-        self.d_model, d_ff = (
-            checks.count(name, "d_model", d_model),
-            checks.count(name, "d_ff", d_ff),
-        )
+        self.d_model = checks.count(name, "d_model", d_model)
+        d_ff = checks.count(name, "d_ff", d_ff)
         if not callable(activation):
             raise TypeError(f"{name}: activation must be, say, nn.relu, got {activation!r}")
         self.dropout, self.activation = Dropout(dropout), activation
@@ -41,7 +39,8 @@ class PositionWiseFeedForward(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         checks.last_axis("PositionWiseFeedForward", x, self.d_model)
-        return self.linear_outer.forward(self.dropout(self.activation(self.linear_inner(x))))
+        y: Tensor = self.linear_outer(self.dropout(self.activation(self.linear_inner(x))))
+        return y
 
 
 class SwiGlu(Module):
@@ -63,4 +62,5 @@ class SwiGlu(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         checks.last_axis("SwiGlu", x, self.d_input)
-        return silu(self.linear_inner(x)) * self.linear_outer.forward(x)
+        y: Tensor = silu(self.linear_inner(x)) * self.linear_outer(x)
+        return y

@@ -1,18 +1,9 @@
 """`Linear` and `Embedding`: the layers that are one matrix."""
 
 from ..module import ForeignLayout, Module
-from ..tensor import Backend, Tensor, dispatch, indexing, linalg, ops
-from . import checks
+from ..tensor import Backend, Tensor
+from . import checks, functional
 from .initializer import Initializer, expect_initializer, weight_and_bias
-
-
-def project(name: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight + bias over the last axis, for operands of one dtype."""
-    if x.shape[-1:] != weight.shape[:1]:
-        error = checks.misfit(name, x, ..., weight.shape[0])
-        raise ValueError(f"{error}; the weight has shape {weight.shape}")
-    batch = linalg.leading(len(x.shape) - 1)
-    return linalg.contract(f"{batch}k,kn->{batch}n", x, weight, bias)
 
 
 class Linear(Module):
@@ -39,11 +30,7 @@ class Linear(Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return project("Linear", *checks.operands("Linear", x, self.weight, self.bias))
-
-    def _matrix(self) -> Tensor:
-        """The weight in effect, for layers that join several into one product."""
-        return self.weight.value
+        return functional.linear("Linear", x, self.weight, self.bias)
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
         return ForeignLayout(transpose=["weight"] if layout == "pytorch" else [])
@@ -63,9 +50,4 @@ class Embedding(Module):
         self.weight = expect_initializer("Embedding", initializer).init(shape, backend)
 
     def forward(self, indices: Tensor) -> Tensor:
-        weight, indices = self.weight.value, dispatch.expect_tensor("Embedding", indices)
-        indices = indexing.as_indices("Embedding", indices, weight)
-        rows = indexing.checked("Embedding", indices, weight.shape[0], wrap=False)
-        backend, inputs = dispatch.unify("Embedding", (weight, rows))
-        result: Tensor = backend.apply(ops.TAKE, *inputs)
-        return result
+        return functional.embedding("Embedding", indices, self.weight.value)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ..module import ForeignLayout, Module, ModuleMapper, Param, ParamId
 from ..module.records import abridged
-from ..module.walker import Branch, flatten, matches
+from ..module.visitors import named_modules
+from ..module.walker import matches
 from ..tensor import Distribution, Tensor
-from . import checks
-from .dropout import drop
-from .linear import Linear, project
+from . import checks, functional
+from .linear import Linear
 
 
 class LoraLinear(Linear):
@@ -32,14 +32,11 @@ class LoraLinear(Linear):
         self.lora_b = Param(Tensor.zeros((rank, d_output), *like))
 
     def forward(self, x: Tensor) -> Tensor:
-        name = "LoraLinear"
+        name, p = "LoraLinear", self.dropout if self.training else 0
         x, *base, a, b = checks.operands(name, x, self.weight, self.bias, self.lora_a, self.lora_b)
-        y = project(name, x, *base)
-        thin = project(name, drop(x, self.dropout if self.training else 0), a)
-        return project(name, thin * self.scale, b, y)
-
-    def _matrix(self) -> Tensor:
-        return self.weight.value + (self.lora_a.value * self.scale) @ self.lora_b.value
+        y = functional.linear(name, x, *base)
+        thin = functional.linear(name, functional.dropout(x, p), a)
+        return functional.linear(name, thin * self.scale, b, y)
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
         if layout != "pytorch":
@@ -87,7 +84,7 @@ class Lora(ModuleMapper):
         return module
 
     def _check_targets(self, model: Module) -> None:
-        kinds = {at: x.kind for at, x in flatten(model)[0].root.walk() if isinstance(x, Branch)}
+        kinds = {path: type(layer) for path, layer in named_modules(model)}
         for glob in self._targets:
             if not matches(glob, [path for path in kinds if kinds[path] is LoraLinear]):
                 layers = abridged([path for path in kinds if kinds[path] in (Linear, LoraLinear)])
@@ -103,7 +100,8 @@ class MergeLora(ModuleMapper):
     def map_module(self, path: str, module: Module) -> Module:
         if not isinstance(module, LoraLinear):
             return module
-        merged = module._matrix().astype(module.weight.value.dtype)
+        weight, a, b = module.weight.value, module.lora_a.value, module.lora_b.value
+        merged = (weight + (a * module.scale) @ b).astype(weight.dtype)
         layer = object.__new__(Linear)  # the constructor would draw from the random stream
         layer.weight = module.weight.map(lambda _: merged)._with_id(ParamId())
         layer.bias, layer.training = module.bias, module.training

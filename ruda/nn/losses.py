@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from ..tensor import Tensor, composites, dispatch, dtypes, indexing, ops, where
+from ..tensor import Tensor, dispatch, dtypes, indexing, ops, where
+from ..tensor.composites.softmax import CROSS_ENTROPY
 from . import checks
 from .activations import log_softmax, softplus
 
@@ -56,7 +57,7 @@ def cross_entropy(
     logits, targets = checks.floats(name, logits), dispatch.expect_tensor(name, targets)
     is_soft = dtypes.is_float(targets.dtype)
     if not logits.shape or not logits.shape[-1]:
-        raise checks.misfit(name, logits, ..., "classes", what="logits")
+        raise checks.shape_error(name, logits, ..., "classes", what="logits")
     if targets.shape != (logits.shape if is_soft else logits.shape[:-1]):
         raise ValueError(
             f"{name}: logits of shape {logits.shape}, with the classes last, need integer targets "
@@ -98,8 +99,7 @@ def _by_class(
         kept = targets != checks.count(name, "ignore_index", ignore_index, -(2**63))
         targets = where(kept, targets, 0)
     targets = indexing.checked(name, targets, classes, wrap=False)
-    backend, inputs = dispatch.unify(name, (logits, targets))
-    losses: Tensor = backend.apply(composites.CROSS_ENTROPY, *inputs)[0]
+    losses: Tensor = dispatch.apply(CROSS_ENTROPY, *dispatch.unify(name, (logits, targets))[1])[0]
     counts = None
     if factors is not None:
         counts = dispatch.apply(ops.TAKE, factors, targets)

@@ -5,22 +5,11 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from ..module import Module
-from ..tensor import Tensor, composites, concat, functions
+from ..tensor import Tensor, concat
 from ..tensor.shapes import Shape
-from . import checks
+from . import checks, functional
 from .checks import Sizes
 from .windows import SPACE, Windowed
-
-
-def _largest(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:
-    result: Tensor = x.backend.apply(
-        composites.MAX_POOL, x, size=size, stride=stride, dilation=dilation
-    )[0]
-    return result
-
-
-def _average(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:
-    return functions.windows(x, size, stride, dilation).mean(range(-len(size), 0))
 
 
 class _Pool(Windowed):
@@ -49,7 +38,9 @@ class _MaxPool(_Pool):
         self._set_pool(kernel_size, stride, padding, dilation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _largest(self._padded(x, -math.inf), self.kernel_size, self.stride, self.dilation)
+        return functional.max_pool(
+            self._padded(x, -math.inf), self.kernel_size, self.stride, self.dilation
+        )
 
 
 class MaxPool1d(_MaxPool):
@@ -80,11 +71,11 @@ class _AvgPool(_Pool):
 
     def forward(self, x: Tensor) -> Tensor:
         window = self.kernel_size, self.stride, self.dilation
-        means = _average(self._padded(x, 0), *window)
+        means = functional.avg_pool(self._padded(x, 0), *window)
         if self.count_include_pad:
             return means
         ones = Tensor.ones((1, 1, *x.shape[2:]), x.backend, means.dtype)
-        return means / _average(self._padded(ones, 0), *window)
+        return means / functional.avg_pool(self._padded(ones, 0), *window)
 
 
 class AvgPool1d(_AvgPool):
@@ -128,12 +119,15 @@ class _AdaptivePool(Module):
     def _bins(self, x: Tensor, axis: int) -> Iterator[Tensor]:
         length, count = x.shape[axis], self.output_size[axis - 2]
         for at in range(count):
-            part = x._narrow(axis, at * length // count, -(-(at + 1) * length // count))
+            inside = slice(at * length // count, -(-(at + 1) * length // count))
+            part = x[(slice(None),) * axis + (inside,)]
             size = (part.shape[axis] if other == axis else 1 for other in range(2, x.ndim))
             yield self._tiles(part, tuple(size))
 
     def _tiles(self, x: Tensor, size: Shape) -> Tensor:
-        return (_largest if self._takes_maximum else _average)(x, size, size, (1,) * len(size))
+        return (functional.max_pool if self._takes_maximum else functional.avg_pool)(
+            x, size, size, (1,) * len(size)
+        )
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):

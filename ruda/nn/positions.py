@@ -8,7 +8,7 @@ from . import checks
 def _waves(name: str, x: Tensor, d: int, base: float, start: int | Tensor) -> list[Tensor]:
     """The sine and cosine of position / base^(2i / d), as [seq, d / 2], for x of [..., seq, d]."""
     if x.ndim < 2 or x.shape[-1] != d:
-        raise checks.misfit(name, x, ..., "seq", d)
+        raise checks.shape_error(name, x, ..., "seq", d)
     if isinstance(start, Tensor):
         checks.shaped(name, start, what="start")
     else:
@@ -33,7 +33,7 @@ class PositionalEncoding(Module):
         """`start` is the position of the first element."""
         x = checks.floats("PositionalEncoding", x)
         waves = _waves("PositionalEncoding", x, self.d_model, self.max_timescale, start)
-        return x + stack(waves, -1).flatten(-2)._narrow(1, 0, self.d_model)
+        return x + stack(waves, -1).flatten(-2)[:, : self.d_model]
 
 
 class RotaryEncoding(Module):

@@ -1,16 +1,16 @@
 """Recurrent layers on [batch, seq, d_input].
 
-The fields are Burn's, one pair of transforms for each gate. A call joins them, projects the
-inputs of all steps in one product, and then makes one product a step.
+The fields are Burn's, one pair of transforms for each gate. If they are plain `Linear` layers, a
+call joins them, projects the inputs of all steps in one product, and then makes one product a
+step. Any other layer in their place is called on each step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ..module import ForeignLayout, Module
-from ..tensor import Backend, Tensor, concat, dtypes, stack, where
-from ..tensor.linalg import contract
-from . import checks
+from ..tensor import Backend, Tensor, concat, stack, where
+from . import checks, functional
 from .activations import sigmoid
 from .initializer import Initializer
 from .linear import Linear
@@ -28,10 +28,33 @@ class _Gate(Module):
         self.input_transform, self.hidden_transform = input_transform, hidden_transform
 
 
-def _joined(transforms: Sequence[Linear]) -> tuple[Tensor, Tensor | None]:
-    weight = concat([layer._matrix() for layer in transforms], 1)
-    biases = [layer.bias.value for layer in transforms if layer.bias is not None]
-    return weight, concat(biases) if biases else None
+def _are_plain(layers: Sequence[Any]) -> bool:
+    are_linear = all(type(layer) is Linear for layer in layers)
+    return are_linear and len({layer.bias is None for layer in layers}) == 1
+
+
+def _side_by_side(name: str, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+    """The function that gives the outputs of all `layers`, joined on the last axis."""
+    if not _are_plain(layers):
+        return lambda x: concat([layer(x) for layer in layers], -1)
+    weight = concat([layer.weight.value for layer in layers], 1)
+    bias = None if layers[0].bias is None else concat([layer.bias.value for layer in layers])
+    return lambda x: functional.linear(name, x, weight, bias)
+
+
+def _state_parts(name: str, state: Any, has_cell: bool, *shape: int | str) -> list[Tensor]:
+    """The checked state as a list."""
+    if has_cell and not (isinstance(state, tuple | list) and len(state) == 2):
+        raise TypeError(f"{name}: the state is (hidden, cell), got {type(state).__name__}")
+    return [
+        checks.shaped(name, x, *shape, what="a state") for x in (state if has_cell else [state])
+    ]
+
+
+def _check_input(name: str, x: Tensor, d_input: int, mask: Tensor | None) -> None:
+    checks.shaped(name, x, "batch", "seq", d_input)
+    if mask is not None and checks.shaped(name, mask, *x.shape[:2], what="a mask").dtype != bool:
+        raise TypeError(f"{name}: the mask must be bool, got {mask.dtype}; use mask != 0")
 
 
 class _OneWay(Module):
@@ -68,52 +91,35 @@ class _OneWay(Module):
         the state and gives zeros.
         """
         name = type(self).__name__
-        y, last = self._scan(name, x, self._parts(name, x, state), mask, is_reversed=False)
-        return y, self._packed(last)
-
-    def _parts(self, name: str, x: Tensor, state: Any, *lead: int) -> list[Tensor]:
-        """The checked state as a list."""
-        batch = checks.shaped(name, x, "batch", "seq", self.d_input).shape[0]
-        shape = (*lead, batch, self.d_hidden)
+        _check_input(name, x, self.d_input, mask)
+        (batch, seq, _), gates = x.shape, [getattr(self, gate) for gate in self._gates]
         if state is None:
-            zeros = Tensor.zeros(shape, x.backend, x.dtype)
-            return [zeros, zeros] if self._has_cell else [zeros]
-        if self._has_cell and not (isinstance(state, tuple | list) and len(state) == 2):
-            raise TypeError(f"{name}: the state is (hidden, cell), got {type(state).__name__}")
-        parts = state if self._has_cell else [state]
-        return [checks.shaped(name, part, *shape, what="a state") for part in parts]
-
-    def _packed(self, parts: Sequence[Tensor]) -> Any:
-        return LstmState(*parts) if self._has_cell else parts[0]
-
-    def _scan(
-        self, name: str, x: Tensor, state: list[Tensor], mask: Tensor | None, is_reversed: bool
-    ) -> tuple[Tensor, list[Tensor]]:
-        batch, seq = x.shape[:2]
-        if mask is not None:
-            checks.shaped(name, mask, batch, seq, what="a mask")
-            if mask.dtype != dtypes.BOOL:
-                raise TypeError(f"{name}: the mask must be bool, got {mask.dtype}; use mask != 0")
-        gates = [getattr(self, gate) for gate in self._gates]
-        x, w_input, b_input, weight, bias, *state = checks.operands(
-            name,
-            x,
-            *_joined([gate.input_transform for gate in gates]),
-            *_joined([gate.hidden_transform for gate in gates]),
-            *state,
-        )
-        inputs, outputs = contract("bsk,kn->sbn", x, w_input, b_input), {}
-        for at in reversed(range(seq)) if is_reversed else range(seq):
-            new = self._step(inputs[at], contract("bk,kn->bn", state[0], weight, bias), *state)
-            outputs[at] = new[0]
+            parts = [Tensor.zeros((batch, self.d_hidden), x.backend, x.dtype)] * (
+                1 + self._has_cell
+            )
+        else:
+            parts = _state_parts(name, state, self._has_cell, batch, self.d_hidden)
+        x, _, *parts = checks.operands(name, x, self.named_params()[0][1], *parts)
+        input_transforms = [gate.input_transform for gate in gates]
+        from_input = _side_by_side(name, input_transforms)
+        from_hidden = _side_by_side(name, [gate.hidden_transform for gate in gates])
+        steps = x.swapaxes(0, 1)
+        inputs = from_input(steps) if _are_plain(input_transforms) else map(from_input, steps)
+        outputs = []
+        for at, projected in enumerate(inputs):
+            new = self._step(projected, from_hidden(parts[0]), *parts)
+            outputs.append(new[0])
             if mask is not None:
-                is_real = mask._narrow(1, at, at + 1)
-                outputs[at] = where(is_real, new[0], 0.0)
-                new = [where(is_real, after, before) for after, before in zip(new, state)]
-            state = new
-        if not seq:
-            return Tensor.zeros((batch, 0, self.d_hidden), x.backend, x.dtype), state
-        return stack([outputs[at] for at in range(seq)], 1), state
+                is_real = mask[:, at : at + 1]
+                outputs[-1] = where(is_real, new[0], 0.0)
+                new = [where(is_real, after, before) for after, before in zip(new, parts)]
+            parts = new
+        y = (
+            stack(outputs, 1)
+            if seq
+            else Tensor.zeros((batch, 0, self.d_hidden), x.backend, x.dtype)
+        )
+        return y, LstmState(*parts) if self._has_cell else parts[0]
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
         """The next state, from both transforms of all gates, side by side."""
@@ -139,9 +145,9 @@ class Lstm(_OneWay):
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
         gates, candidate = (from_input + from_hidden).split([3 * self.d_hidden], 1)
-        admit, keep, emit = sigmoid(gates).split(3, 1)
-        cell = keep * state[1] + admit * candidate.tanh()
-        return [emit * cell.tanh(), cell]
+        input_gate, forget_gate, output_gate = sigmoid(gates).split(3, 1)
+        cell = forget_gate * state[1] + input_gate * candidate.tanh()
+        return [output_gate * cell.tanh(), cell]
 
 
 class Gru(_OneWay):
@@ -185,11 +191,19 @@ class _TwoWay(Module):
         In both, `onward` comes before `reverse`. Where the bool `mask` of [batch, seq] is False, a
         step keeps the state and gives zeros.
         """
-        name = type(self).__name__
-        parts = self.onward._parts(name, x, state, 2)
-        ahead, last = self.onward._scan(name, x, [p[0] for p in parts], mask, is_reversed=False)
-        back, first = self.reverse._scan(name, x, [p[1] for p in parts], mask, is_reversed=True)
-        return concat([ahead, back], 2), self.onward._packed(list(map(stack, zip(last, first))))
+        name, has_cell = type(self).__name__, self._kind is Lstm
+        states: list[Any] = [None, None]
+        if isinstance(self.onward, _OneWay):  # otherwise a mapper has wrapped it
+            _check_input(name, x, self.onward.d_input, mask)
+        if state is not None:
+            parts = _state_parts(name, state, has_cell, 2, x.shape[0], "d_hidden")
+            states = [LstmState(*pair) for pair in zip(*parts)] if has_cell else list(parts[0])
+        ahead, last = self.onward(x, states[0], mask=mask)
+        back, first = self.reverse(
+            x.flip(1), states[1], mask=None if mask is None else mask.flip(1)
+        )
+        state = LstmState(*map(stack, zip(last, first))) if has_cell else stack([last, first])
+        return concat([ahead, back.flip(1)], 2), state
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
         return ForeignLayout({"onward": "forward"} if layout == "burn" else {})

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from ..module import Module
-from ..tensor import Tensor, dispatch
+from ..tensor import Tensor
+from . import checks
 
 Layer: TypeAlias = Callable[..., Any]
 
@@ -53,4 +54,4 @@ class Flatten(Module):
         self.start, self.end = start, end
 
     def forward(self, x: Tensor) -> Tensor:
-        return dispatch.expect_tensor("Flatten", x).flatten(self.start, self.end)
+        return checks.tensor("Flatten", x).flatten(self.start, self.end)

@@ -1,76 +1,61 @@
 """The transformer's encoder and decoder (Vaswani et al., 2017), on [batch, seq, d_model]."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from ..module import ForeignLayout, Module
 from ..tensor import Backend, Tensor
 from . import checks
 from .activations import gelu
+from .attention import KeyValueCache, MultiHeadAttention
 from .dropout import Dropout
 from .feed_forward import Activation, PositionWiseFeedForward
 from .initializer import Initializer
-from .multi_head import KeyValueCache, MultiHeadAttention
 from .norms import LayerNorm
 from .positions import RotaryEncoding
 
+Make = Callable[..., Any]  # a constructor that has its settings
 
-class _Layer(Module):
-    """Sublayers on a residual path. `norm_i` belongs to the i-th of them."""
 
-    pwff: PositionWiseFeedForward
-    norm_1: LayerNorm
-    norm_2: LayerNorm
+class _EncoderLayer(Module):
+    def __init__(
+        self, norm_first: bool, dropout: float, attention: Make, feed_forward: Make, norm: Make
+    ) -> None:
+        self.norm_first, self.dropout = norm_first, Dropout(dropout)
+        self.mha, self.pwff = attention(), feed_forward()
+        self.norm_1, self.norm_2 = norm(), norm()
 
-    def __init__(self, norm_first: bool, dropout: Dropout, **parts: Module) -> None:
-        self.norm_first, self.dropout = norm_first, dropout
-        self._norms = sum(name.startswith("norm_") for name in parts)
-        vars(self).update(parts)
+    def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Any:
+        if self.norm_first:
+            x = x + self.dropout(self.mha(self.norm_1(x), mask=mask, causal=causal))
+            return x + self.dropout(self.pwff(self.norm_2(x)))
+        x = self.norm_1(x + self.dropout(self.mha(x, mask=mask, causal=causal)))
+        return self.norm_2(x + self.dropout(self.pwff(x)))
 
-    def _enter(self, norm: LayerNorm, x: Tensor) -> Tensor:
-        return norm.forward(x) if self.norm_first else x
-
-    def _leave(self, norm: LayerNorm, x: Tensor, change: Tensor) -> Tensor:
-        x = x + self.dropout(change)
-        return x if self.norm_first else norm.forward(x)
-
-    def _attend_self(
-        self, mha: MultiHeadAttention, x: Tensor, mask: Tensor | None, causal: bool, cache: Any
-    ) -> tuple[Tensor, Any]:
-        inner = self._enter(self.norm_1, x)
-        if cache is None:
-            change = mha(inner, mask=mask, causal=causal)
-        else:
-            change, cache = mha.forward_cached(inner, cache, mask=mask)
-        return self._leave(self.norm_1, x, change), cache
-
-    def _feed(self, norm: LayerNorm, x: Tensor) -> Tensor:
-        return self._leave(norm, x, self.pwff(self._enter(norm, x)))
+    def forward_cached(self, x: Tensor, cache: Any, mask: Tensor | None) -> tuple[Tensor, Any]:
+        if self.norm_first:
+            attended, cache = self.mha.forward_cached(self.norm_1(x), cache, mask=mask)
+            x = x + self.dropout(attended)
+            return x + self.dropout(self.pwff(self.norm_2(x))), cache
+        attended, cache = self.mha.forward_cached(x, cache, mask=mask)
+        x = self.norm_1(x + self.dropout(attended))
+        return self.norm_2(x + self.dropout(self.pwff(x))), cache
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
-        if layout != "burn" or not self.norm_first:
-            return ForeignLayout()
         # Burn numbers a norm by the sublayer that it follows, so its last one comes first.
-        names = [f"norm_{at + 1}" for at in range(self._norms)]
-        return ForeignLayout(dict(zip(names, names[-1:] + names)))
+        names = {"norm_1": "norm_2", "norm_2": "norm_1"}
+        return ForeignLayout(names if layout == "burn" and self.norm_first else {})
 
 
-class _EncoderLayer(_Layer):
-    mha: MultiHeadAttention
-
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-        return self._step(x, None, mask, causal)[0]
-
-    def _step(self, x: Tensor, cache: Any, mask: Tensor | None, causal: bool) -> tuple[Tensor, Any]:
-        x, cache = self._attend_self(self.mha, x, mask, causal, cache)
-        return self._feed(self.norm_2, x), cache
-
-
-class _DecoderLayer(_Layer):
-    cross_attn: MultiHeadAttention
-    self_attn: MultiHeadAttention
-    norm_3: LayerNorm
+class _DecoderLayer(Module):
+    def __init__(
+        self, norm_first: bool, dropout: float, attention: Make, feed_forward: Make, norm: Make
+    ) -> None:
+        self.norm_first, self.dropout = norm_first, Dropout(dropout)
+        self.cross_attn, self.self_attn = attention(rotary=None), attention()
+        self.pwff = feed_forward()
+        self.norm_1, self.norm_2, self.norm_3 = norm(), norm(), norm()
 
     def forward(
         self,
@@ -80,25 +65,36 @@ class _DecoderLayer(_Layer):
         mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
         causal: bool = True,
-    ) -> Tensor:
-        return self._step(x, (None, *self._recall(memory)), mask, memory_mask, causal)[0]
+    ) -> Any:
+        if self.norm_first:
+            x = x + self.dropout(self.self_attn(self.norm_1(x), mask=mask, causal=causal))
+            x = x + self.dropout(self.cross_attn(self.norm_2(x), memory, mask=memory_mask))
+            return x + self.dropout(self.pwff(self.norm_3(x)))
+        x = self.norm_1(x + self.dropout(self.self_attn(x, mask=mask, causal=causal)))
+        x = self.norm_2(x + self.dropout(self.cross_attn(x, memory, mask=memory_mask)))
+        return self.norm_3(x + self.dropout(self.pwff(x)))
 
-    def _recall(self, memory: Tensor) -> tuple[Tensor, Tensor]:
-        return self.cross_attn._keys_and_values(memory, memory, 0)
-
-    def _step(
-        self, x: Tensor, cache: Any, mask: Tensor | None, memory_mask: Tensor | None, causal: bool
+    def forward_cached(
+        self, x: Tensor, cache: Any, mask: Tensor | None, memory_mask: Tensor | None
     ) -> tuple[Tensor, Any]:
-        own, keys, values = cache
-        x, own = self._attend_self(self.self_attn, x, mask, causal, own)
-        inner = self._enter(self.norm_2, x)
-        change = self.cross_attn._attend(inner, keys, values, memory_mask, False, 0)
-        return self._feed(self.norm_3, self._leave(self.norm_2, x, change)), (own, keys, values)
+        own, *memory = cache
+        if self.norm_first:
+            attended, own = self.self_attn.forward_cached(self.norm_1(x), own, mask=mask)
+            x = x + self.dropout(attended)
+            x = x + self.dropout(self.cross_attn.attend(self.norm_2(x), *memory, mask=memory_mask))
+            return x + self.dropout(self.pwff(self.norm_3(x))), (own, *memory)
+        attended, own = self.self_attn.forward_cached(x, own, mask=mask)
+        x = self.norm_1(x + self.dropout(attended))
+        x = self.norm_2(x + self.dropout(self.cross_attn.attend(x, *memory, mask=memory_mask)))
+        return self.norm_3(x + self.dropout(self.pwff(x))), (own, *memory)
+
+    def foreign_layout(self, layout: str) -> ForeignLayout:
+        names = {"norm_1": "norm_3", "norm_2": "norm_1", "norm_3": "norm_2"}
+        return ForeignLayout(names if layout == "burn" and self.norm_first else {})
 
 
 class _Stack(Module):
-    _layer: ClassVar[type[_Layer]]
-    _attentions: ClassVar[tuple[str, ...]]
+    _layer: ClassVar[type[Module]]
 
     def __init__(
         self,
@@ -116,22 +112,16 @@ class _Stack(Module):
         backend: Backend,
     ) -> None:
         options: dict[str, Any] = {"initializer": initializer, "backend": backend}
-        attention = functools.partial(MultiHeadAttention, d_model, n_heads, dropout, **options)
-
-        def layer() -> _Layer:
-            parts: dict[str, Module] = {
-                name: attention(rotary=None if name == "cross_attn" else rotary)
-                for name in self._attentions
-            }
-            parts["pwff"] = PositionWiseFeedForward(
-                d_model, d_ff, dropout, activation=activation, **options
-            )
-            for at in range(len(parts)):
-                parts[f"norm_{at + 1}"] = LayerNorm(d_model, epsilon, backend=backend)
-            return self._layer(norm_first, Dropout(dropout), **parts)
-
+        parts = (
+            partial(MultiHeadAttention, d_model, n_heads, dropout, rotary=rotary, **options),
+            partial(
+                PositionWiseFeedForward, d_model, d_ff, dropout, activation=activation, **options
+            ),
+            partial(LayerNorm, d_model, epsilon, backend=backend),
+        )
+        make: Make = self._layer
         count = checks.count(type(self).__name__, "n_layers", n_layers)
-        self.layers: list[Any] = [layer() for _ in range(count)]
+        self.layers: list[Any] = [make(norm_first, dropout, *parts) for _ in range(count)]
         self.d_model = int(d_model)
 
     def _checked(self, x: Tensor, batch: int | str = "batch", what: str = "input") -> Tensor:
@@ -142,7 +132,7 @@ class _Stack(Module):
             raise ValueError(f"{type(self).__name__}: expected the cache that its new_cache made")
         x, extended = self._checked(x), []
         for layer, entry in zip(self.layers, cache):
-            x, entry = layer._step(x, entry, *masks, True)
+            x, entry = layer.forward_cached(x, entry, *masks)
             extended.append(entry)
         return x, extended
 
@@ -153,7 +143,7 @@ class TransformerEncoder(_Stack):
     `norm_first` normalizes each sublayer's input instead of the sum. No norm follows the stack.
     """
 
-    _layer, _attentions = _EncoderLayer, ("mha",)
+    _layer = _EncoderLayer
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         """For the masks see `attention`."""
@@ -176,7 +166,7 @@ class TransformerEncoder(_Stack):
 class TransformerDecoder(_Stack):
     """`n_layers` of self-attention, attention to an encoder's `memory`, and feed-forward."""
 
-    _layer, _attentions = _DecoderLayer, ("cross_attn", "self_attn")
+    _layer = _DecoderLayer
 
     def forward(
         self,
@@ -196,7 +186,10 @@ class TransformerDecoder(_Stack):
     def new_cache(self, memory: Tensor, capacity: int) -> list[Any]:
         """For each layer an empty cache, and the keys and values of `memory`."""
         batch = self._checked(memory, what="memory").shape[0]
-        return [(x.self_attn.new_cache(batch, capacity), *x._recall(memory)) for x in self.layers]
+        return [
+            (x.self_attn.new_cache(batch, capacity), *x.cross_attn.keys_and_values(memory, memory))
+            for x in self.layers
+        ]
 
     def forward_cached(
         self,

@@ -41,7 +41,7 @@ class Upsample(Module):
         x, given = checks.floats("Upsample", x), self.size or self.scale_factor
         shape = x.shape
         if x.ndim < 3 or len(given) not in (1, x.ndim - 2):
-            raise checks.misfit("Upsample", x, "batch", "channels", *["length"] * len(given))
+            raise checks.shape_error("Upsample", x, "batch", "channels", *["length"] * len(given))
         for axis, setting in zip(range(2, x.ndim), given * x.ndim):
             old = shape[axis]
             new = math.floor(setting if self.size else old * setting)

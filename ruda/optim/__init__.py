@@ -1,21 +1,13 @@
 """Gradient containers, the optimizer adaptor, update rules, clipping and schedules."""
 
-from .accumulator import GradientsAccumulator
-from .adaptor import OptimizerAdaptor
-from .average import ExponentialMovingAverage
-from .base import ElementwiseRule, Optimizer, SimpleOptimizer
-from .choice import BranchMismatchError, OptimizerChoice
-from .clipping import GradientClipping
+from . import pickles
+from .base import Optimizer
 from .collective import Collective, CollectiveError, ReduceOperation
-from .gradients import GradAdaptor, GradientsParams, MultiGradientsParams
-from .gradients_record import GradientsParamsRecord
-from .groups import ParamGroup
-from .lbfgs import LBFGS
-from .records import AdaptorRecord, AdaptorRecordV1, OptimizerChoiceState, OptimizerRecord
-from .report import NonFiniteError, StepReport
-from .rules import Adadelta, AdaGrad, Adam, Adamax, AdamW, Adan, Lion, NAdam, RAdam, RmsProp, Sgd
-from .scaling import LossScaler
-from .schedules import (
+from .grad_accum import GradientsAccumulator
+from .grad_clipping import GradientClipping
+from .grads import GradientsParams, MultiGradientsParams
+from .grads_record import GradientsParamsRecord
+from .lr_scheduler import (
     ComposedLr,
     ConstantLr,
     CosineLr,
@@ -28,7 +20,24 @@ from .schedules import (
     SequentialLr,
     StepLr,
 )
-from .tensor_rules import Adafactor, Lamb, Muon
+from .options.average import ExponentialMovingAverage
+from .options.groups import ParamGroup
+from .options.loss_scaler import LossScaler
+from .options.norms import NonFiniteError, StepReport
+from .rules.adagrad import Adadelta, Adafactor, AdaGrad, RmsProp
+from .rules.adam import Adam, Adamax, AdamW, Adan, Lamb, NAdam, RAdam
+from .rules.lbfgs import LBFGS
+from .rules.sgd import Lion, Muon, Sgd
+from .simple.adaptor import GradAdaptor, OptimizerAdaptor
+from .simple.base import ElementwiseRule, SimpleOptimizer
+from .simple.choice import OptimizerChoice
+from .simple.record import (
+    AdaptorRecord,
+    AdaptorRecordV1,
+    BranchMismatchError,
+    OptimizerChoiceState,
+    OptimizerRecord,
+)
 
 __all__ = [
     "LBFGS",
@@ -82,3 +91,5 @@ __all__ = [
     "StepLr",
     "StepReport",
 ]
+
+pickles.register_old_files({name: globals()[name] for name in __all__})

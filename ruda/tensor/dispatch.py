@@ -11,6 +11,7 @@ import numpy as np
 from . import dtypes, ops, shapes
 from . import tensor as core
 from .dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from .observer import observe_op, thread
 from .ops import Op
 from .protocol import Backend
 from .tracing import Placeholder, current
@@ -69,7 +70,15 @@ def _lift_all(name: str, inputs: Sequence[Any]) -> tuple[Backend, list[Any]]:
 def apply(op: Op, *inputs: Any, **attrs: Any) -> Any:
     """Apply an op to checked inputs, on their backend."""
     backend, lifted = unify(op.name, inputs)
+    if thread.observers:
+        return observe_op(backend, op, lifted, attrs)
     return backend.apply(op, *lifted, **attrs)
+
+
+def create(backend: Backend, op: Op, *numbers: Any, **attrs: Any) -> core.Tensor:
+    """Apply an op that takes no tensor."""
+    result: core.Tensor = observe_op(backend, op, numbers, attrs)
+    return result
 
 
 def promoted(name: str, operands: Sequence[Any], floating: bool = False) -> list[Any]:
@@ -125,8 +134,7 @@ def unary(op: Op, x: core.Tensor) -> core.Tensor:
     if x.dtype.kind != "f" or op in _NOT_FLOAT:
         (x,) = promoted(op.name, (x,), op in _FLOAT_ONLY)
         _check_dtype(op, x.dtype)
-    result: core.Tensor = x.backend.apply(op, x)
-    return result
+    return x._apply(op)
 
 
 def binary(op: Op, a: Any, b: Any) -> core.Tensor:
@@ -134,7 +142,7 @@ def binary(op: Op, a: Any, b: Any) -> core.Tensor:
         alike = type(b) is core.Tensor and b.backend is a.backend and b.dtype is a.dtype
         if alike and a.shape != b.shape:
             shapes.broadcast(op.name, a.shape, b.shape)
-        if alike or type(b) is float:
+        if (alike or type(b) is float) and not thread.observers:
             result: core.Tensor = a.backend.apply(op, a, b)
             return result
     a, b = promoted(op.name, (a, b), op in _FLOAT_ONLY)
@@ -150,12 +158,23 @@ def _check_dtype(op: Op, dtype: DType) -> None:
         raise TypeError(f"{op.name}: not defined for {dtype}; convert with astype")
 
 
-def widened(apply: Callable[..., Any], op: Op, inputs: Sequence[Any], attrs: Any) -> Any:
-    """Apply an op to half-precision inputs in float32, and round its first result once."""
+def map_results(function: Callable[[Any], Any], results: Any) -> Any:
+    """`function` of an op's result, or of each if it has several."""
+    return tuple(map(function, results)) if type(results) is tuple else function(results)
+
+
+def decomposed(backend: Backend, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    """The result of an op that `backend` has no kernel for, from simpler ops.
+
+    Arithmetic on half precision is the same op in float32, with its first result rounded once.
+    Any other composite is its decomposition. For any other primitive this returns None.
+    """
+    if not needs_widening(op, inputs):
+        return op.decompose(*inputs, **attrs) if op.decompose else None
     halves = [type(value) is core.Tensor and dtypes.is_half(value.dtype) for value in inputs]
     dtype = inputs[halves.index(True)].dtype
     wide = [value.astype(FLOAT32) if half else value for value, half in zip(inputs, halves)]
-    result = apply(op, *wide, **attrs)
+    result = backend.apply(op, *wide, **attrs)
     first, *rest = result if isinstance(result, tuple) else (result,)
     first = first.astype(dtype) if first.dtype == FLOAT32 else first
     return (first, *rest) if rest else first

@@ -35,6 +35,12 @@ class Op:
 
 
 PRIMITIVES: dict[str, Op] = {}
+COMPOSITES: dict[str, Op] = {}
+
+
+def composite(decompose: Callable[..., Any]) -> Op:
+    name = decompose.__name__.lstrip("_")
+    return COMPOSITES.setdefault(name, Op(name, "composite", decompose=decompose))
 
 
 def _primitive(name: str, kind: str, infer: Rule) -> Op:
@@ -58,7 +64,7 @@ def _given_shape(first: Any, *_: Any, shape: Shape, **__: Any) -> tuple[Shape, D
     return shape, first.dtype
 
 
-def _contracted(a: Any, b: Any, bias: Any, labels: tuple[str, str, str]) -> tuple[Shape, DType]:
+def contracted(a: Any, b: Any, bias: Any, labels: tuple[str, str, str]) -> tuple[Shape, DType]:
     sizes = dict(zip(labels[0] + labels[1], a.shape + b.shape))
     return tuple(sizes[label] for label in labels[2]), a.dtype
 
@@ -86,7 +92,7 @@ CUMSUM = _primitive("cumsum", "other", lambda x, axis: (x.shape, x.dtype))
 
 # A two-operand einsum, in which each label stands in two or three of the terms, plus a bias
 # that broadcasts to the result, or None.
-CONTRACT = _primitive("contract", "other", _contracted)
+CONTRACT = _primitive("contract", "other", contracted)
 
 FULL = _primitive("full", "creation", lambda value, shape, dtype: (shape, dtype))
 ARANGE = _primitive("arange", "creation", lambda size: ((size,), INT64))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
+from ..transaction import Transaction
 from .dtypes import DType
 from .ops import Op
 
@@ -17,17 +18,24 @@ if TYPE_CHECKING:
 Array: TypeAlias = np.ndarray[Any, Any]
 
 
-class Sweep(Protocol):
+class MultiTensorKernel(Protocol):
     """An element-wise function applied to many rows of tensors in one launch."""
 
-    def __call__(
-        self, tensors: Sequence[Tensor], numbers: Array, scales: Tensor | None = None
-    ) -> Tensor | None:
-        """Run on the rows, laid end to end in `tensors`. All are contiguous.
+    def prepare(
+        self,
+        transaction: Transaction,
+        tensors: Sequence[Tensor],
+        numbers: Array,
+        scales: Tensor | None = None,
+    ) -> None:
+        """Do all that can fail, and add the launch to `transaction`.
 
-        The function's scalars for row i are `numbers[i]` and then `scales[i]`, all float64.
-        Returns each row's sum if the function returns a single tensor.
+        The rows are laid end to end in `tensors`, and are contiguous. The function's scalars for
+        row i are `numbers[i]` and then `scales[i]`, all float64.
         """
+
+    def sums(self, tensors: Sequence[Tensor], numbers: Array) -> Tensor:
+        """Run a function that returns a single tensor, and return the sum of each row."""
 
 
 class Backend(ABC):
@@ -39,11 +47,10 @@ class Backend(ABC):
 
     float_dtype: DType
     depth = 0  # how many decorators stand around the device
-    is_autodiff = False
-    # Set by ruda.autodiff, which this package may not import.
-    _decorate: ClassVar[Callable[[Backend], Backend]]
-    # Set by ruda.backend: takes note of how many processes share this one's cores.
-    _share_cores: ClassVar[Callable[[int], None]]
+    tapes = 0  # how many of them are `Autodiff`
+    is_autodiff = False  # whether the outermost one is
+    _is_symbolic = False  # whether it only notes ops, so that its tensors have no values
+    _has_kernels = False  # whether it has `_multi_tensor_kernel` and `_empty`
     _autodiff: Backend | None = None
 
     @property
@@ -70,12 +77,39 @@ class Backend(ABC):
 
     @property
     def base(self) -> Backend:
-        """The backend under every `Autodiff`."""
+        """The backend under every decorator."""
         return self
 
     def with_autodiff(self) -> Backend:
         """`Autodiff(self)`."""
-        return self._autodiff or Backend._decorate(self)
+        if self._autodiff is not None:
+            return self._autodiff
+        from ..autodiff import Autodiff  # which builds on this package
+
+        return Autodiff(self)
+
+    # The end of each question that a `Decorator` passes inward
+
+    def _on_device(self, change: Callable[[Backend], Backend]) -> Backend:
+        """The same decorators around `change(device)`."""
+        return change(self)
+
+    def _leaf(self, values: Tensor) -> Tensor:
+        """A tensor of the device as a new leaf of every tape."""
+        return values
+
+    def _require_grad(self, tensor: Tensor) -> Tensor:
+        raise self._no_tape("require_grad")
+
+    def _backward(self, tensor: Tensor, keep_tape: bool) -> Any:
+        raise self._no_tape("backward")
+
+    def _no_tape(self, name: str) -> TypeError:
+        return TypeError(
+            f"{name}: the tensor is on {self}, which records no gradients; use "
+            "Autodiff(backend), once for each order of derivative, or train() on a module "
+            "that valid() returned"
+        )
 
     def _lift(self, tensor: Tensor) -> Tensor | None:
         """`tensor` as a constant of this backend, or None if it is on another device."""
@@ -94,25 +128,22 @@ class Backend(ABC):
         on_host = source.__dlpack_device__()[0] == 1
         return np.from_dlpack(source) if on_host else np.from_dlpack(source, device="cpu")
 
+    # Speed
+
     def _fuse(self, function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
         """A faster form of a pure function of tensors and floats."""
         return function
 
-    def _sweep(
-        self, function: Callable[..., Any], dtypes: Sequence[DType], scalars: int
-    ) -> Sweep | None:
-        """Compile `function(tensors, scalars)`, or return None if this backend cannot.
-
-        It returns either {position in the row: value to write there} or one tensor to sum.
-        """
-        return None
+    def _multi_tensor_kernel(self, traced: Any) -> MultiTensorKernel:
+        """The kernel of what `kernel.multi_tensor.trace` returned."""
+        raise NotImplementedError
 
     def _contiguous(self, tensor: Tensor) -> Tensor:
-        """The tensor in C order. Only a backend that can `_sweep` needs this and the next two."""
+        """The tensor in C order. This and the next two serve multi-tensor kernels."""
         return tensor
 
     def _empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        """New contiguous memory for a sweep to write to."""
+        """New contiguous memory for a kernel to write to."""
         raise NotImplementedError
 
     def _is_private(self, tensor: Tensor) -> bool:

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from . import dispatch, dtypes, shapes, tracing
-from .composites import composite
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT32, DType, DTypeLike
 from .functions import where
+from .ops import composite
 from .protocol import Backend
 from .shapes import Axes, Shape
 from .tensor import Tensor
@@ -109,15 +109,15 @@ def seed(value: int) -> None:
     set_random_state(Stream(shapes.integers("seed", [value])[0], stream().lane).to_tree())
 
 
+@tracing.refusing
 def random_state() -> dict[str, Any]:
     """The position of the random stream, as plain data."""
-    tracing.refuse("reading the random state")
     return stream().to_tree()
 
 
+@tracing.refusing
 def set_random_state(state: Mapping[str, Any]) -> None:
     """Put the random stream back where `random_state` found it."""
-    tracing.refuse("setting the random state")
     saved, live = Stream.from_tree(state), stream()
     live.seed, live.lane, live.draws = saved.seed, saved.lane, saved.draws
 
@@ -212,7 +212,7 @@ def draw(size: Axes, distribution: Distribution, backend: Backend, dtype: DTypeL
             raise ValueError(f"random: [{a}, {b}) is empty or does not fit {dtype}")
     spread = float(b - a if kind == "uniform" else b)
     working = FLOAT64 if whole or (dtype == FLOAT64 and kind != "bernoulli") else FLOAT32
-    result: Tensor = backend.apply(
+    result: Tensor = dispatch.apply(
         SAMPLE, *key_on(backend), float(a), spread, kind=kind, shape=shape, dtype=working
     )
     result = (result.floor().clip(max=b - 1) if whole else result).astype(dtype)

@@ -13,7 +13,7 @@ Region: TypeAlias = tuple[range, ...]
 
 def integers(name: str, values: Any) -> Shape:
     """One integer or several, also as the only element of `*args`, as a tuple."""
-    if isinstance(values, tuple) and len(values) == 1 and isinstance(values[0], tuple | list):
+    if isinstance(values, tuple) and len(values) == 1 and isinstance(values[0], (tuple, list)):
         values = values[0]
     try:
         return tuple(map(operator.index, values if isinstance(values, Iterable) else (values,)))

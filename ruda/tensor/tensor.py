@@ -10,6 +10,7 @@ import numpy as np
 
 from . import dispatch, dtypes, ops, shapes
 from .dtypes import BOOL, INT64, DType, DTypeLike
+from .observer import thread
 from .ops import Op
 from .protocol import Array, Backend
 from .shapes import Axes, Shape
@@ -80,8 +81,7 @@ class Tensor:
         backend = dispatch.place("full", backend)
         dtype = backend.float_dtype if dtype is None else dtypes.resolve(dtype)
         value, shape = dispatch.number("full", value, dtype), shapes.as_shape("full", shape)
-        result: Tensor = backend.apply(ops.FULL, value, shape=shape, dtype=dtype)
-        return result
+        return dispatch.create(backend, ops.FULL, value, shape=shape, dtype=dtype)
 
     @staticmethod
     def zeros(shape: Axes, backend: Backend, dtype: DTypeLike = None) -> Tensor:
@@ -97,7 +97,7 @@ class Tensor:
     def arange(stop: int | range, backend: Backend, dtype: DTypeLike = None) -> Tensor:
         """The integers below `stop`, or those of a `range`; int64 unless `dtype` is given."""
         span = stop if isinstance(stop, range) else range(*shapes.integers("arange", [stop]))
-        result: Tensor = dispatch.place("arange", backend).apply(ops.ARANGE, size=len(span))
+        result = dispatch.create(dispatch.place("arange", backend), ops.ARANGE, size=len(span))
         if (span.start, span.step) != (0, 1):
             result = result * span.step + span.start
         return result if dtype is None else result.astype(dtype)
@@ -192,29 +192,23 @@ class Tensor:
         lifted = backend._lift(self)
         if lifted is not None:
             return lifted.astype(dtype)
-        if self.backend.depth > backend.depth and self.backend.is_autodiff:
-            return self.inner()._move(backend, dtype)
+        # Only a tape that the other backend has too can carry a gradient across.
+        own = self.backend
+        if own.depth and not (own.is_autodiff and own.tapes <= backend.tapes):
+            inner: Tensor = self._value
+            return inner._move(backend, dtype)
         return backend._receive(self, dtype)
 
     def _apply(self, op: Op, **attrs: Any) -> Tensor:
-        result: Tensor = self.backend.apply(op, self, **attrs)
+        apply = dispatch.apply if thread.observers else self.backend.apply
+        result: Tensor = apply(op, self, **attrs)
         return result
 
     # Autodiff
 
-    def _tape(self, name: str) -> Any:
-        if not self.backend.is_autodiff:
-            raise TypeError(
-                f"{name}: the tensor is on {self.backend}, which records no gradients; use "
-                "Autodiff(backend), once for each order of derivative, or train() on a module "
-                "that valid() returned"
-            )
-        return self.backend
-
     def require_grad(self) -> Tensor:
         """A tensor whose gradient `backward` reports. It also works on a computed tensor."""
-        result: Tensor = self._tape("require_grad")._require_grad(self)
-        return result
+        return self.backend._require_grad(self)
 
     @property
     def is_require_grad(self) -> bool:
@@ -223,7 +217,7 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """The same values, cut from the tape."""
-        if not self.backend.is_autodiff:
+        if not self.backend.tapes:
             return self
         return make(self.backend, self._value.detach(), self.shape, self.dtype)
 
@@ -244,7 +238,7 @@ class Tensor:
         This tensor then lets go of its tape; pass `keep_tape=True` to differentiate through it
         again. Other tensors keep theirs.
         """
-        return self._tape("backward")._backward(self, keep_tape)
+        return self.backend._backward(self, keep_tape)
 
     def grad(self, gradients: Any) -> Tensor | None:
         """This tensor's gradient on the inner backend, or None if it has none."""
@@ -455,7 +449,7 @@ class Tensor:
     def cumprod(self, axis: int | None = None) -> Tensor:
         """Running products; of the flattened tensor if `axis` is None."""
         x, axis = self._countable()._along("cumprod", axis)
-        return x._apply(composites.CUMPROD, axis=axis)
+        return x._apply(composites.reductions.CUMPROD, axis=axis)
 
     # Order
 
@@ -524,10 +518,11 @@ class Tensor:
 
     def swapaxes(self, first: int, second: int) -> Tensor:
         """Two axes exchanged."""
-        first, second = (shapes.axis_of("swapaxes", axis, self.shape) for axis in (first, second))
+        first = shapes.axis_of("swapaxes", first, self.shape)
+        second = shapes.axis_of("swapaxes", second, self.shape)
         order = list(range(self.ndim))
         order[first], order[second] = second, first
-        return self.transpose(order)
+        return self if first == second else self._apply(ops.TRANSPOSE, axes=tuple(order))
 
     def moveaxis(self, source: int, destination: int) -> Tensor:
         """One axis moved to another place."""

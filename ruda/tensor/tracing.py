@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 if TYPE_CHECKING:
     from .protocol import Backend
+    from .stateful import Stateful
     from .tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -40,6 +41,9 @@ class Capture(Protocol):
     def call(self, function: Callable[..., Any], predict: Callable[..., Any], *args: Any) -> Any:
         """Record a call that every replay makes again."""
 
+    def read(self, owner: Stateful, name: str) -> None:
+        """Note that the trace depends on an attribute's present value."""
+
 
 class _Current(threading.local):
     capture: Capture | None = None
@@ -52,7 +56,8 @@ def effect(predict: Callable[..., Any]) -> Callable[[Function], Function]:
     """Mark a function that reads or changes state outside of tensors.
 
     A trace does not run it. `predict`, given the same arguments, returns a stand-in for the
-    result, and each replay makes the real call.
+    result, and each replay makes the real call. If it returns NotImplemented, the function is
+    traced like any other.
     """
 
     def decorate(function: Function) -> Function:
@@ -62,9 +67,30 @@ def effect(predict: Callable[..., Any]) -> Callable[[Function], Function]:
                 return function(*args, **kwargs)
             return current.capture.call(function, predict, args, kwargs)
 
+        vars(wrapper)["_under_trace"] = decorate
         return cast(Function, wrapper)
 
     return decorate
+
+
+def traceable(function: Function) -> Function:
+    """Mark a method of a `Stateful` that may run in a trace, since it reads only settings."""
+    vars(function)["_under_trace"] = traceable
+    return function
+
+
+def refusing(function: Function) -> Function:
+    """Mark a function that raises inside a trace, where it would run once and never again."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if current.capture is not None:
+            name = function.__qualname__
+            raise CaptureError(f"{name} cannot be captured; use it outside the compiled function")
+        return function(*args, **kwargs)
+
+    vars(wrapper)["_under_trace"] = refusing
+    return cast(Function, wrapper)
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -75,12 +101,6 @@ def a_float(*args: Any, **kwargs: Any) -> Any:
     """The prediction for an effect that returns a float."""
     assert current.capture is not None
     return current.capture.placeholder()
-
-
-def refuse(what: str) -> None:
-    """Raise inside a trace, where `what` would happen once and never again."""
-    if current.capture is not None:
-        raise CaptureError(f"{what} cannot be captured; do it outside the compiled function")
 
 
 def untraced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

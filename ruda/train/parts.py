@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..module import Module, ModuleMapper, ParamId
+from ..module import Module, ParamId
 from ..module.records import abridged
+from ..module.visitors import named_modules
 from ..optim import LBFGS, GradientsAccumulator, GradientsParamsRecord, Optimizer, OptimizerRecord
 from ..record import RecorderError
 
@@ -85,16 +86,4 @@ def load_part(part: Any, tree: Any, models: Sequence[Module]) -> None:
 def _modules(models: Sequence[Module]) -> Iterator[Module]:
     """The models, then their layers: an optimizer may step just one."""
     yield from models
-    for model in models:
-        collector = _Collector()
-        _ = model.map(collector)
-        yield from reversed(collector.modules)
-
-
-class _Collector(ModuleMapper):
-    def __init__(self) -> None:
-        self.modules: list[Module] = []
-
-    def map_module(self, path: str, module: Module) -> Module:
-        self.modules.append(module)
-        return module
+    yield from (layer for model in models for path, layer in named_modules(model) if path)

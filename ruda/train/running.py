@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..module import Module, RunningState
-from ..module.walker import flatten
+from ..module import Module, ModuleMapper, RunningState
+from ..module.visitors import paths_by_id, running_states, transform
 from ..record import RecorderError
 from ..record.plain import field_of
 from ..tensor import Tensor
@@ -15,24 +15,25 @@ from ..tensor import Tensor
 
 def running_record(model: Module) -> dict[str, Any]:
     """For each state, its value after the last step and any update that is pending."""
-    layout, leaves = flatten(model)
+    paths = paths_by_id(model)
     return {
-        layout.path(at): {
-            "base": leaves[at]._base.numpy(),
-            "pending": None if leaves[at]._pending is None else leaves[at]._pending.numpy(),
+        paths[state.id][0]: {
+            "base": state._base.numpy(),
+            "pending": None if state._pending is None else state._pending.numpy(),
         }
-        for at in layout.states
+        for state in running_states(model)
     }
 
 
 def with_running(model: Module, tree: Any) -> Module:
-    layout, leaves = flatten(model)
-    restored = list(leaves)
-    for at in layout.states:
-        # A tie may have been recorded under any of its paths.
-        path = next((path for path in layout.places[at] if path in tree), layout.path(at))
-        restored[at] = _restored(leaves[at], path, field_of(tree, path, dict))
-    result: Module = layout.build(restored)
+    class Restore(ModuleMapper):
+        def map_state(self, state: RunningState) -> RunningState:
+            # A tie may have been recorded under any of its paths.
+            paths = paths_by_id(model)[state.id]
+            path = next((path for path in paths if path in tree), paths[0])
+            return _restored(state, path, field_of(tree, path, dict))
+
+    result: Module = transform(model, Restore())
     return result
 
 

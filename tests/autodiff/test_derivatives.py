@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from ruda import Tensor, custom_gradient
 from ruda.autodiff.rules import RULES
-from ruda.tensor import composites, ops
+from ruda.tensor import ops
+from ruda.tensor.composites import activations
 from ruda.tensor.dispatch import apply
 from tests.oracles import check_derivatives, normal
 from tests.tensor.cases import CASES
@@ -35,9 +36,9 @@ def test_the_checker_catches_a_wrong_rule(device64, monkeypatch):
 
 
 def test_the_checker_catches_a_wrong_fused_rule(device64, monkeypatch):
-    monkeypatch.setitem(RULES, composites.SIGMOID, lambda y, x: (lambda g: g * y,))
+    monkeypatch.setitem(RULES, activations.SIGMOID, lambda y, x: (lambda g: g * y,))
     with pytest.raises(AssertionError):
-        check_derivatives(device64, lambda x: apply(composites.SIGMOID, x), normal(3))
+        check_derivatives(device64, lambda x: apply(activations.SIGMOID, x), normal(3))
 
 
 def test_the_checker_catches_a_rule_that_is_wrong_only_to_second_order(device64, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 import ruda
 from ruda import Autodiff, Tensor
-from ruda.tensor import composites
+from ruda.tensor.composites import activations, softmax
 from ruda.tensor.dispatch import apply
 from tests.oracles import assert_close
 
@@ -28,8 +28,8 @@ def leaf(values, backend):
         (Tensor.norm, [0, 0], [0, 0]),
         (Tensor.std, [2, 2], [0, 0]),
         (Tensor.cumprod, [2, 0, 3, 4], [1, 32, 0, 0]),
-        (lambda x: apply(composites.SOFTPLUS, x), [100, 0], [1, 0.5]),
-        (lambda x: apply(composites.SIGMOID, x), [-90, 90], [0, 0]),
+        (lambda x: apply(activations.SOFTPLUS, x), [100, 0], [1, 0.5]),
+        (lambda x: apply(activations.SIGMOID, x), [-90, 90], [0, 0]),
     ],
 )
 def test_gradients_that_others_got_wrong(backend, function, values, expected):
@@ -38,9 +38,9 @@ def test_gradients_that_others_got_wrong(backend, function, values, expected):
 
 
 def test_values_that_others_got_wrong(backend):
-    assert apply(composites.SOFTPLUS, Tensor(100.0, backend)).item() == 100
-    assert math.isnan(apply(composites.RELU, Tensor([math.nan], backend)).item())
-    assert apply(composites.SOFTMAX, Tensor([0, -math.inf], backend), axis=0).tolist() == [1, 0]
+    assert apply(activations.SOFTPLUS, Tensor(100.0, backend)).item() == 100
+    assert math.isnan(apply(activations.RELU, Tensor([math.nan], backend)).item())
+    assert apply(softmax.SOFTMAX, Tensor([0, -math.inf], backend), axis=0).tolist() == [1, 0]
 
 
 def test_a_refilled_buffer_does_not_change_the_gradient(backend):

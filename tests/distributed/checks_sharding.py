@@ -8,7 +8,7 @@ from pytest import raises
 from ruda import Autodiff, NumpyBackend
 from ruda.distributed import CollectiveError, replicate
 from ruda.optim import Adam, AdamW, GradientClipping, Lamb, Muon, ParamGroup, Sgd
-from ruda.optim.states import tensors_in
+from ruda.optim.base import tensors_in
 from ruda.record import MsgpackRecorder
 from tests.distributed.helpers import (
     Weights,
@@ -41,8 +41,8 @@ def state_bits(optim):
 
 
 def held(optim):
-    slots = optim._store.slots.values()
-    live = [(x.state, x.master) for x in (*slots, *optim._store.waiting.values())]
+    states = optim._states
+    live = [(x.state, x.master) for x in (*states.live.values(), *states.waiting.values())]
     return sum(tensor.size for tensor in tensors_in(live))
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from ruda import Autodiff, NumpyBackend, Tensor, nn
 from ruda.kernel.cuda import gpu as gpu_module
+from ruda.kernel.multi_tensor import trace
+from ruda.transaction import Transaction
 from tests.gpu import stand_in
 
 random = np.random.default_rng
@@ -152,14 +154,17 @@ def test_tf32_is_used_only_on_request(gpu, make_gpu, counts):
     assert product(make_gpu(tf32=True)) == 1
 
 
-def test_sweeps_leave_sums_and_scales_on_the_device(gpu, counts):
+def test_multi_tensor_kernels_leave_sums_and_scales_on_the_device(gpu, counts):
     arrays = [random(size).standard_normal(size, "float32") for size in (0, 1, 4096, 9001)]
     tensors, kinds = [Tensor(x, gpu) for x in arrays], [np.dtype("float32")]
-    squares = gpu._sweep(lambda x, _: x[0] * x[0], kinds, 0)
-    update = gpu._sweep(lambda x, n: {0: (x[0] * n[1] + n[0]).astype("float32")}, kinds, 2)
-    sums = squares(tensors, np.zeros((4, 0)))
+    squares = gpu._multi_tensor_kernel(trace(lambda x, _: x[0] * x[0], kinds, 0))
+    update = gpu._multi_tensor_kernel(
+        trace(lambda x, n: {0: (x[0] * n[1] + n[0]).astype("float32")}, kinds, 2)
+    )
+    sums = squares.sums(tensors, np.zeros((4, 0)))
     counts.clear()
-    update(tensors, np.arange(4.0)[:, None], sums)
+    update.prepare(launch := Transaction(), tensors, np.arange(4.0)[:, None], sums)
+    launch.commit()
     assert (counts["launches"], counts["waits"]) == (1, 0)
     expected = [(x * x).sum(dtype="float64") for x in arrays]
     np.testing.assert_allclose(sums.numpy(), expected, rtol=1e-13)

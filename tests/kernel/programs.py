@@ -6,7 +6,8 @@ import random
 import numpy as np
 
 import ruda
-from ruda.tensor import composites, convolution, dispatch, dtypes
+from ruda.tensor import dispatch, dtypes
+from ruda.tensor.composites import convolution, reductions
 from tests.oracles import LAYOUTS, assert_close, is_float, laid_out
 
 FLOATS = ["float32", "float32", "float64", "float16", "bfloat16"]
@@ -221,9 +222,9 @@ def convolution_and_pool(seed):
             results.append(dispatch.apply(op, y, saved, shape=like.shape, geometry=geometry))
         size = tuple(min(2, length) for length in y.shape[2:])
         window = {"size": size, "stride": geometry.stride, "dilation": (1,) * len(size)}
-        pooled, first = dispatch.apply(composites.MAX_POOL, y, **window)
+        pooled, first = dispatch.apply(reductions.MAX_POOL, y, **window)
         spread = dispatch.apply(
-            composites.MAX_POOL_BACKWARD, pooled, first, shape=y.shape, **window
+            reductions.MAX_POOL_BACKWARD, pooled, first, shape=y.shape, **window
         )
         return [*results, pooled, spread][: 3 if seed % 2 else 5]
 

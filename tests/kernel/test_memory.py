@@ -7,8 +7,10 @@ import pytest
 
 from ruda import NumpyBackend, Tensor
 from ruda.kernel.cpu import buffers
+from ruda.kernel.multi_tensor import trace
 from ruda.tensor.dtypes import FLOAT32, resolve
 from ruda.tensor.functions import windows
+from ruda.transaction import Transaction
 from tests.oracles import assert_close, normal
 
 SIZE = 50_000
@@ -46,7 +48,7 @@ def test_memory_is_reused_only_after_its_last_view_is_gone(pool, name):
 
 def test_the_pool_stays_bounded_when_sizes_keep_changing(pool):
     rng, live, most = random.Random(0), [], 0
-    outside = sum(len(memory) for _, memory in buffers._leases.values())
+    outside = sum(len(x.memory) for x in buffers._leases.values() if x() is not None)
     for _ in range(2000):
         live = [*live[-3:], buffers.empty((rng.randint(10_000, 3_000_000),), FLOAT32)]
         most = max(most, sum(array.nbytes for array in live))
@@ -83,7 +85,7 @@ ROWS = [(), (0,), (7,), (3, 11), (70_001,)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_a_sweep_writes_in_place(device, dtype):
+def test_a_multi_tensor_kernel_writes_in_place(device, dtype):
     def momentum(tensors, scalars):
         weight, grad, velocity = (x.astype("float32") for x in tensors)
         rate, scale = (x.astype("float32") for x in scalars)
@@ -94,8 +96,12 @@ def test_a_sweep_writes_in_place(device, dtype):
     rows = [[normal(*shape, dtype=d, seed=at) for at, d in enumerate(dtypes)] for shape in ROWS]
     tensors = [Tensor(x, device, x.dtype) for row in rows for x in row]
     rates, scales = np.linspace(0.1, 0.5, len(rows)), np.linspace(1, 2, len(rows))
-    sweep = device._sweep(momentum, list(map(resolve, dtypes)), 2)
-    assert sweep(tensors, rates[:, None], Tensor(scales, device, "float64")) is None
+    kernel = device._multi_tensor_kernel(trace(momentum, list(map(resolve, dtypes)), 2))
+    kernel.prepare(
+        launch := Transaction(), tensors, rates[:, None], Tensor(scales, device, "float64")
+    )
+    assert_close(tensors[-1], rows[-1][-1])
+    launch.commit()
     for at, (weight, grad, velocity) in enumerate(rows):
         velocity = (velocity * 0.9 + grad * scales[at]).astype("float32")
         expected = [weight, (weight - velocity * rates[at]).astype(dtype), velocity]
@@ -103,13 +109,15 @@ def test_a_sweep_writes_in_place(device, dtype):
             assert_close(tensor, array)
 
 
-def test_a_sweep_sums_each_row_in_float64(device):
+def test_a_multi_tensor_kernel_sums_each_row_in_float64(device):
     rows = [normal(*shape) * np.float32(1e25) for shape in ROWS]
-    sweep = device._sweep(lambda xs, _: xs[0].astype("float64") ** 2, [FLOAT32], 0)
-    sums = sweep([Tensor(x, device) for x in rows], np.zeros((len(rows), 0)))
+    kernel = device._multi_tensor_kernel(
+        trace(lambda xs, _: xs[0].astype("float64") ** 2, [FLOAT32], 0)
+    )
+    sums = kernel.sums([Tensor(x, device) for x in rows], np.zeros((len(rows), 0)))
     np.testing.assert_allclose(sums, [(x.astype("float64") ** 2).sum() for x in rows], rtol=1e-12)
 
 
-def test_a_sweep_refuses_what_is_not_element_wise(device):
+def test_a_multi_tensor_kernel_refuses_what_is_not_element_wise():
     with pytest.raises(TypeError, match="not an element-wise op"):
-        device._sweep(lambda xs, _: {0: xs[0] / xs[0].sum()}, [FLOAT32], 0)
+        trace(lambda xs, _: {0: xs[0] / xs[0].sum()}, [FLOAT32], 0)

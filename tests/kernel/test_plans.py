@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ruda
 from ruda import Tensor
-from ruda.tensor import composites
+from ruda.tensor.composites import activations, norms, softmax
 from ruda.tensor.dispatch import apply
 from tests.kernel import programs
 from tests.oracles import assert_close, check_against_torch, is_float, laid_out, normal
@@ -59,10 +59,10 @@ def test_every_op_and_its_gradient_in_one_plan(device, name):
 
 def test_large_inputs_against_torch(backend, torch):
     def ours(x, weight, gamma, targets):
-        hidden = apply(composites.GELU, x @ weight, approximate=False)
+        hidden = apply(activations.GELU, x @ weight, approximate=False)
         how = {"axes": (1,), "epsilon": 1e-5, "center": True}
-        logits = apply(composites.NORMALIZE, hidden, gamma, None, **how)[0]
-        return apply(composites.CROSS_ENTROPY, logits, targets)[0]
+        logits = apply(norms.NORMALIZE, hidden, gamma, None, **how)[0]
+        return apply(softmax.CROSS_ENTROPY, logits, targets)[0]
 
     def theirs(x, weight, gamma, targets):
         functional = torch.nn.functional

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import ruda
-from ruda.tensor import composites, convolution, random
+from ruda.tensor import random
+from ruda.tensor.composites import activations, convolution, norms, reductions, softmax
 from ruda.tensor.dispatch import apply
 from tests.kernel.programs import convolution_case
 from tests.oracles import normal
@@ -207,23 +208,24 @@ CASES |= {
         lambda t, x, at: x.index_select(at, t.tensor([0, x.shape[at] - 1, 0])),
         1,
     ),
-    "relu": _unary(lambda x: apply(composites.RELU, x), lambda t, x: x.relu()),
-    "sigmoid": _unary(lambda x: apply(composites.SIGMOID, x), lambda t, x: x.sigmoid()),
+    "relu": _unary(lambda x: apply(activations.RELU, x), lambda t, x: x.relu()),
+    "sigmoid": _unary(lambda x: apply(activations.SIGMOID, x), lambda t, x: x.sigmoid()),
     "softplus": _unary(
-        lambda x: apply(composites.SOFTPLUS, x), lambda t, x: t.nn.functional.softplus(x)
+        lambda x: apply(activations.SOFTPLUS, x), lambda t, x: t.nn.functional.softplus(x)
     ),
     "gelu": _unary(
-        lambda x: apply(composites.GELU, x, approximate=False), lambda t, x: t.nn.functional.gelu(x)
+        lambda x: apply(activations.GELU, x, approximate=False),
+        lambda t, x: t.nn.functional.gelu(x),
     ),
     "approximate gelu": _unary(
-        lambda x: apply(composites.GELU, x, approximate=True),
+        lambda x: apply(activations.GELU, x, approximate=True),
         lambda t, x: t.nn.functional.gelu(x, approximate="tanh"),
     ),
     "softmax": _along(
-        lambda x, at: apply(composites.SOFTMAX, x, axis=at), lambda t, x, at: x.softmax(at), 1
+        lambda x, at: apply(softmax.SOFTMAX, x, axis=at), lambda t, x, at: x.softmax(at), 1
     ),
     "log_softmax": _along(
-        lambda x, at: apply(composites.LOG_SOFTMAX, x, axis=at),
+        lambda x, at: apply(softmax.LOG_SOFTMAX, x, axis=at),
         lambda t, x, at: x.log_softmax(at),
         1,
     ),
@@ -284,7 +286,7 @@ def einsum(draw):
 def cross_entropy(draw):
     rows, classes = draw(st.integers(0, 5)), draw(st.integers(1, 5))
     return Call(
-        lambda x, targets: apply(composites.CROSS_ENTROPY, x, targets)[0],
+        lambda x, targets: apply(softmax.CROSS_ENTROPY, x, targets)[0],
         lambda t, x, targets: t.nn.functional.cross_entropy(x, targets, reduction="none"),
         [normal(rows, classes), np.arange(rows) % classes],
     )
@@ -302,7 +304,7 @@ def attention_weights(draw):
         return scores.masked_fill(hidden, -math.inf).softmax(-1)
 
     return Call(
-        lambda x, mask: apply(composites.ATTENTION_WEIGHTS, x, mask, scale=0.7, causal=causal),
+        lambda x, mask: apply(softmax.ATTENTION_WEIGHTS, x, mask, scale=0.7, causal=causal),
         theirs,
         [normal(2, queries, keys), (mask > 0) | (np.arange(keys) == 0) if is_bool else mask],
     )
@@ -318,9 +320,7 @@ def normalize(draw):
         return x * (x.square().mean(axes, True) + 1e-3).rsqrt() * gamma + beta
 
     def ours(x, gamma=None, beta=None):
-        return apply(composites.NORMALIZE, x, gamma, beta, axes=axes, epsilon=1e-3, center=center)[
-            0
-        ]
+        return apply(norms.NORMALIZE, x, gamma, beta, axes=axes, epsilon=1e-3, center=center)[0]
 
     operands = [normal(*shape), normal(shape[-1], seed=1), normal(shape[-1], seed=2)]
     return Call(ours, theirs, operands[: draw(st.integers(1, 3))])
@@ -330,7 +330,7 @@ def normalize(draw):
 def max_pool(draw):
     size, stride, dilation = (draw(st.tuples(*[st.integers(1, 3)] * 2)) for _ in range(3))
     return Call(
-        lambda x: apply(composites.MAX_POOL, x, size=size, stride=stride, dilation=dilation)[0],
+        lambda x: apply(reductions.MAX_POOL, x, size=size, stride=stride, dilation=dilation)[0],
         lambda t, x: t.nn.functional.max_pool2d(x, size, stride, 0, dilation),
         [normal(2, 2, 7, 8)],
     )

@@ -14,7 +14,7 @@ from ...tensor import dtypes
 from ..expression import ADJACENT, FIXED, REDUCTIONS, STRIDED, Kernel, accumulator_dtype, neutral
 from ..fusion import Launch
 from ..graph import Node
-from ..source import Source, constant_words
+from ..writer import KernelWriter, constant_words
 
 TASK_WORK = 2**17  # instructions on elements: a few microseconds
 MOST_TASKS = 64
@@ -27,7 +27,7 @@ def _number(dtype: str, value: float) -> str:
     return f"number_{dtype}({value - 2**64 if value >= 2**63 else value})"
 
 
-class _Source(Source):
+class _Writer(KernelWriter):
     """The text of one kernel. `at3` is the address of operand 3."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -154,7 +154,7 @@ class _Source(Source):
 @functools.cache
 def launch_source(kernel: Kernel) -> str:
     """A task takes some items. An item is a position of the outer axes and a piece of the last."""
-    source = _Source(kernel)
+    source = _Writer(kernel)
     inner, line = source.inner, source.line
     for name in ("items", "per_task", "piece", *(f"n{axis}" for axis in range(inner + 1))):
         source.read(name)
@@ -214,12 +214,12 @@ def launch_words(
 
 
 @functools.cache
-def sweep_source(kernel: Kernel, tensors: int, numbers: int) -> str:
+def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int) -> str:
     """A task is a range in one row of tensors. `args` has the constants, then (row, start, stop)s.
 
     `arrays` begins with the table of `numbers` a row, the scales, and one sum for each task.
     """
-    source = _Source(kernel)
+    source = _Writer(kernel)
     source.read_constants()
     for at, name in enumerate(("row", "start", "stop")):
         source.line(f"{name} = word(args, {source.words + at} + task * 3)")

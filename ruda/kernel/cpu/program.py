@@ -4,19 +4,21 @@ One pool does products and element-wise work alike. With two, such as BLAS's bes
 each spins on the cores that the other needs.
 """
 
+import _thread
 import contextlib
 import ctypes
 import functools
 import operator
 import os
-import threading
 from collections.abc import Sequence
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...tensor.protocol import Array
+from ...transaction import Transaction
 from . import cache
 from .machine import immortal
 
@@ -69,8 +71,7 @@ class _Pool:
     def __init__(self, threads: int = 0) -> None:
         self.state = immortal((ctypes.c_int64 * (64 + 16 * MOST_THREADS))())  # word 0: threads
         self.state[0], self.address = threads, ctypes.addressof(self.state)
-        self.started, self.lock = 1, threading.Lock()
-        self.asleep: list[tuple[int, Any]] = []
+        self.gates: list[SimpleQueue[None]] = []  # each worker sleeps on its own
         self.is_awake = False
 
     def threads(self) -> int:
@@ -80,27 +81,25 @@ class _Pool:
         return count
 
     def wake(self) -> None:
-        work = _entry("work")
-        with self.lock:
-            for number in range(self.started, self.threads()):
-                arguments = (number, work)
-                threading.Thread(
-                    None, self._serve, f"ruda-{number}", arguments, daemon=True
-                ).start()
-                self.started += 1
-            for number, gate in self.asleep:
-                if number < self.threads():
-                    gate.release()
-            self.asleep = [sleeper for sleeper in self.asleep if sleeper[0] >= self.threads()]
-            self.is_awake = True
+        """This takes no lock, so an interrupt can leave none taken."""
+        work, transaction, workers = _entry("work"), Transaction(), self.threads() - 1
+        # Set before any worker runs, since one that goes to sleep clears it.
+        transaction.add(setattr, self, "is_awake", True)
+        new: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(len(self.gates), workers)]
+        for number, gate in enumerate([*self.gates, *new][:workers], 1):
+            if gate in new:
+                transaction.add(_thread.start_new_thread, self._serve, (number, work, gate))
+                transaction.add(self.gates.append, gate)
+            transaction.add(gate.put, None)
+        transaction.commit()
 
-    def _serve(self, number: int, work: Any) -> None:
-        gate = threading.Lock()
-        while gate.acquire():
+    def _serve(self, number: int, work: Any, gate: SimpleQueue[None]) -> None:
+        while True:
+            gate.get()
+            while not gate.empty():  # it may have been woken while it was still awake
+                gate.get()
             work(number, 0, self.address)
-            with self.lock:
-                self.asleep.append((number, gate))
-                self.is_awake = False
+            self.is_awake = False
 
 
 _pool = _Pool()
@@ -153,3 +152,10 @@ class Program:
         if self._is_shared and not _pool.is_awake:
             _pool.wake()
         self._run(self._address, id(arrays), _pool.address)
+
+    def prepare(self, transaction: Transaction, arrays: tuple[Array, ...]) -> None:
+        """Add the call to `transaction`."""
+        if self._is_shared and not _pool.is_awake:
+            _pool.wake()
+        transaction.add(self._run, self._address, id(arrays), _pool.address)
+        transaction.keep_alive(self, arrays)

@@ -1,54 +1,30 @@
-"""Runs a plan, or a sweep, on NumPy arrays."""
+"""Runs a plan, or a multi-tensor kernel, on NumPy arrays."""
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...tensor import Op, ops
-from ...tensor.dtypes import FLOAT32, FLOAT64, INT64, DType
+from ...tensor import Backend, Tensor, ops
+from ...tensor.dtypes import FLOAT64, INT64
+from ...tensor.observer import observe_kernel
 from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
+from ...tensor.tensor import make
+from ...transaction import Transaction
 from .. import strides as layout
-from ..expression import Kernel
 from ..fusion import Launch
-from ..graph import Graph, Node
-from ..plan import Plan
-from ..source import constant_words
-from . import contraction, emitter
+from ..graph import Node
+from ..multi_tensor import Traced
+from ..plan import Plan, describe
+from . import emitter
 from .buffers import allocator
 from .program import Native, Program, import_kernel
 
+Stage = Callable[[tuple[Array, ...]], None]
 _BYTE, _NO_ARRAY = np.dtype("uint8"), np.zeros(0)
-_ROW_TASK_BYTES = 2**17
-
-
-class CpuGraph(Graph):
-    """Knows which ops have a native kernel, and the layouts that those need."""
-
-    def call(self, op: Op, inputs: Sequence[Node], attrs: Any, shape: Shape, dtype: DType) -> Node:
-        has_kernel = dtype in (FLOAT32, FLOAT64)
-        if op is ops.CONTRACT and has_kernel:
-            return contraction.lower(self, inputs, attrs["labels"], shape)
-        if op is ops.CHECK_INDEX and inputs[0].dtype != "uint64":
-            indices = inputs[0]
-            if indices.dtype != INT64:
-                indices = self.map(ops.CAST, [indices], shape, INT64)
-            return super().call(op, [self.contiguous(indices)], {"limits": attrs}, shape, dtype)
-        if op is ops.TAKE or (op is ops.ADD_ROWS and has_kernel):
-            rows, size = inputs[1].size, math.prod(shape)
-            row_bytes = (size // rows if op is ops.TAKE else size // shape[0]) * dtype.itemsize
-            tasks = min(max(size * dtype.itemsize // _ROW_TASK_BYTES, 1), 16)
-            name = "take" if op is ops.TAKE else f"add_rows({dtype.name!r}, {dtype.itemsize})"
-            words = [rows, row_bytes, tasks, *shape[:1]]
-            attrs = {"native": Native(import_kernel("rows", name), words, tasks)}
-            return super().call(op, [self.contiguous(x) for x in inputs], attrs, shape, dtype)
-        # NumPy can make a view only of memory that has no gaps, which an argument may have.
-        inputs = [self.copy(x) if x.owner and x.base.kind == "input" else x for x in inputs]
-        return super().call(op, inputs, attrs, shape, dtype)
 
 
 class Runner:
@@ -63,22 +39,37 @@ class Runner:
         wanted = [*self._results, ((plan.arena_bytes,), _BYTE)]
         self._allocators = [allocator(shape, dtype) for shape, dtype in wanted]
         self._checks: list[dict[str, Any]] = []
-        self.launches = [self._native(step) or step for step in plan.steps]
-        self.stages: list[Callable[[tuple[Array, ...]], None]] = []
-        for is_native, group in itertools.groupby(self.launches, lambda x: isinstance(x, Native)):
+        self._launches = [self._native(step) or step for step in plan.steps]
+        self._stages: list[Stage] = []
+        for is_native, group in itertools.groupby(self._launches, lambda x: isinstance(x, Native)):
             run: list[Any] = list(group)
-            self.stages += [Program(run)] if is_native else map(self.stage, run)
+            self._stages += [Program(run)] if is_native else map(self._stage, run)
 
-    def stage(self, launch: Any) -> Callable[[tuple[Array, ...]], None]:
+    def _stage(self, launch: Any) -> Stage:
         is_native = isinstance(launch, Native)
         return Program([launch]) if is_native else functools.partial(self._run_in_numpy, launch)
 
-    def __call__(self, inputs: list[Array], floats: Sequence[float]) -> list[Array]:
+    @functools.cached_property
+    def _single_steps(self) -> dict[Stage, str]:
+        return dict(zip(map(self._stage, self._launches), map(describe, self.plan.steps)))
+
+    def observed(
+        self, backend: Backend, inputs: list[Array], floats: Sequence[float]
+    ) -> list[Array]:
+        def step_by_step(arrays: tuple[Array, ...]) -> None:
+            for stage, name in self._single_steps.items():
+                observe_kernel(backend, name, functools.partial(stage, arrays))
+
+        return self(inputs, floats, [step_by_step])
+
+    def __call__(
+        self, inputs: list[Array], floats: Sequence[float], stages: Sequence[Stage] = ()
+    ) -> list[Array]:
         buffers = [allocate() for allocate in self._allocators]  # the results, then the arena
         status = np.zeros(2, INT64) if self._checks else _NO_ARRAY
         numbers = np.array(floats, FLOAT64) if floats else _NO_ARRAY
         arrays = (*inputs, numbers, *self._constants, *buffers, status)
-        for stage in self.stages:
+        for stage in stages or self._stages:
             stage(arrays)
         if self._checks and status[0]:
             raise ops.index_error(status[1], **self._checks[status[0] - 1])
@@ -99,7 +90,9 @@ class Runner:
         locate = self.plan.locate
         if isinstance(step, Launch):
             return Native(emitter.launch_source(step.kernel), *emitter.launch_words(step, locate))
-        places = [word for node in (step, *step.inputs) for word in locate(node)]
+        places = [
+            word for node in (step, *step.more_results, *step.inputs) for word in locate(node)
+        ]
         if limits := step.attrs.get("limits"):
             self._checks.append(limits)
             status = len(self.plan.inputs) + len(self._constants) + len(self._results) + 2
@@ -126,30 +119,46 @@ def _buffer_shape(base: Node, plan: Plan) -> Shape:
     return next(node.shape for node in plan.outputs if node.base is base)
 
 
-class SweepRunner:
+class MultiTensorRunner:
     """Runs one kernel over many rows of arrays in one launch."""
 
     TASK_ELEMENTS = 2**15
 
-    def __init__(self, kernel: Kernel, constants: list[float], tensors: int) -> None:
-        self._kernel, self._constants, self._tensors = kernel, constants, tensors
+    def __init__(self, backend: Backend, traced: Traced) -> None:
+        self._backend, self._traced = backend, traced
         self._program = functools.lru_cache(maxsize=16)(self._build)
 
-    def __call__(self, arrays: list[Array], numbers: Array, scales: Array | None) -> Array | None:
-        sizes = tuple([array.size for array in arrays[:: self._tensors]])
+    def prepare(
+        self,
+        transaction: Transaction,
+        tensors: Sequence[Tensor],
+        numbers: Array,
+        scales: Tensor | None = None,
+    ) -> None:
+        arrays = [tensor._value for tensor in tensors]
+        sizes = tuple([array.size for array in arrays[:: self._traced.tensors]])
+        factors = _NO_ARRAY if scales is None else np.ascontiguousarray(scales._value)
+        program, _ = self._program(sizes, numbers.shape[1])
+        program.prepare(transaction, (numbers, factors, _NO_ARRAY, *arrays))
+
+    def sums(self, tensors: Sequence[Tensor], numbers: Array) -> Tensor:
+        arrays = [tensor._value for tensor in tensors]
+        sizes = tuple([array.size for array in arrays[:: self._traced.tensors]])
         program, rows = self._program(sizes, numbers.shape[1])
-        sums = np.empty(len(rows)) if self._kernel.reduced[0] else _NO_ARRAY
-        program((numbers, _NO_ARRAY if scales is None else scales, sums, *arrays))
-        return np.bincount(rows, sums, len(sizes)) if self._kernel.reduced[0] else None
+        sums: Array = np.empty(len(rows))
+        program((numbers, _NO_ARRAY, sums, *arrays))
+        sums = sums if len(rows) == len(sizes) else np.bincount(rows, sums)
+        return make(self._backend, sums, sums.shape, FLOAT64)
 
     def _build(self, sizes: Shape, numbers: int) -> tuple[Program, Array]:
-        piece = self.TASK_ELEMENTS
+        """The program, and the row of each of its tasks."""
+        (kernel, constants, tensors), piece = self._traced, self.TASK_ELEMENTS
         jobs = [
             (row, start, min(start + piece, size))
             for row, size in enumerate(sizes)
             for start in range(0, max(size, 1), piece)
         ]
-        words = constant_words(self._constants) + [word for job in jobs for word in job]
-        source = emitter.sweep_source(self._kernel, self._tensors, numbers)
+        words = [*constants, *(word for job in jobs for word in job)]
+        source = emitter.multi_tensor_source(kernel, tensors, numbers)
         program = Program([Native(source, words, len(jobs), sum(sizes) > piece)])
         return program, np.array([job[0] for job in jobs], np.intp)

@@ -77,7 +77,7 @@ def lower(
         if max(counts) >= _INT_LIMIT:
             raise ValueError(f"matmul: cuBLAS takes sizes below 2**31, got {counts}; split it")
         product = Product(gpu, tuple(counts), first, second, dtype.name, tf32 and dtype != FLOAT64)
-        result = Graph.call(graph, ops.CONTRACT, [a, b], {"product": product}, shape, dtype)
+        result = graph.call(ops.CONTRACT, [a, b], {"product": product}, shape, dtype)
     else:  # cuBLAS has no product of wide integers
         both = [_arranged(graph, x, own, order + depth) for x, own in ((a, left), (b, right))]
         terms = graph.map(ops.MULTIPLY, both, (*shape, *map(sizes.__getitem__, depth)), dtype)

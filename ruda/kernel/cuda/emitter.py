@@ -13,12 +13,12 @@ from typing import NamedTuple
 from ..expression import ADJACENT, REDUCTIONS, STRIDED, Kernel, accumulator_dtype, neutral
 from ..fusion import Launch
 from ..graph import Node
-from ..source import Source, constant_words
+from ..writer import KernelWriter, constant_words
 
 BLOCK, LARGEST_BLOCK, MOST_BLOCKS, WARP = 256, 1024, 2**16, 32
 FULL_GPU = 2**16  # about as many threads as keep a GPU busy
 NARROW_LIMIT = 2**30  # below it, offsets and positions are computed in 32 bits
-SWEEP_PIECE = 16 * BLOCK  # the elements of a sweep that one block takes
+PIECE = 16 * BLOCK  # the elements of a multi-tensor kernel that one block takes
 
 
 class Call(NamedTuple):
@@ -47,7 +47,7 @@ def _unroll(kernel: Kernel) -> int:
     return 4 if sum(map(bool, kernel.varies())) <= 48 else 1
 
 
-class _Source(Source):
+class _Writer(KernelWriter):
     """The text of one kernel. `p3` points to operand 3."""
 
     def __init__(self, kernel: Kernel, is_wide: bool, by_value: Sequence[int] = ()) -> None:
@@ -166,7 +166,7 @@ class _Source(Source):
 @functools.cache
 def launch_source(kernel: Kernel, is_wide: bool, by_value: tuple[int, ...]) -> str:
     """The operands in `by_value` are floats that come in the words, in place of an address."""
-    source, axes = _Source(kernel, is_wide, by_value), range(len(kernel.reduced))
+    source, axes = _Writer(kernel, is_wide, by_value), range(len(kernel.reduced))
     source.read("position", "count", "length", "team", *(f"n{axis}" for axis in axes))
     for k, (dtype, moves, is_index) in enumerate(kernel.operands):
         source.read("int64" if is_index or k in by_value else f"{dtype} *", f"p{k}")
@@ -216,12 +216,12 @@ def launch_call(launch: Launch, is_float_argument: Callable[[Node], bool]) -> Ca
 
 
 @functools.cache
-def sweep_source(kernel: Kernel, tensors: int, numbers: int) -> str:
+def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int) -> str:
     """Each block takes one piece of one row of tensors.
 
     `pieces` has the row, start and stop of each. `table` has each row's addresses and numbers.
     """
-    source, is_sum = _Source(kernel, is_wide=True), kernel.reduced[0]
+    source, is_sum = _Writer(kernel, is_wide=True), kernel.reduced[0]
     source.read("const int64 *", "pieces", "table")
     source.read("float64 *", "sums", "scales")
     source.read("int64", "scale_stride")

@@ -102,7 +102,7 @@ SCAN = """KERNEL(8) {
     }
 }"""
 
-# A block adds up the sums of the pieces of one row of a sweep.
+# A block adds up the sums of the pieces of one row of a multi-tensor kernel.
 ROW_SUMS = """KERNEL(3) {
     float64 *result = (float64 *)words.at[0], total = 0;
     const float64 *sums = (float64 *)words.at[1];

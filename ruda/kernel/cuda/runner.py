@@ -1,4 +1,4 @@
-"""Runs a plan, or a sweep, on a GPU. Neither waits for it."""
+"""Runs a plan, or a multi-tensor kernel, on a GPU. Neither waits for it."""
 
 import functools
 import struct
@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from ...tensor import Backend, Tensor
 from ...tensor.dtypes import FLOAT64, INT64
+from ...tensor.observer import observe_kernel
 from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
-from ..expression import Kernel
+from ...tensor.tensor import make
+from ...transaction import Transaction
 from ..fusion import Launch
 from ..graph import Node
+from ..multi_tensor import Traced
 from ..plan import Plan, Signature
-from ..source import constant_words
 from . import emitter, handwritten
-from .emitter import BLOCK, SWEEP_PIECE, Call
+from .emitter import BLOCK, PIECE, Call
 from .gpu import DeviceArray, Gpu, by_value
-from .lowering import CudaGraph
+from .kernels import CudaGraph
 
 _BYTE = np.dtype("uint8")
 
@@ -70,6 +73,9 @@ class Runner:
             return self._first_float + word.offset, 0
         return self.plan.locate(word)
 
+    def observed(self, backend: Backend, inputs: list[DeviceArray], floats: Sequence[float]) -> Any:
+        return observe_kernel(backend, "compiled plan", lambda: self(inputs, floats))
+
     def __call__(self, inputs: list[DeviceArray], floats: Sequence[float]) -> list[DeviceArray]:
         gpu, plan = self._gpu, self.plan
         for at, limits in self._checked_inputs:  # so that a bad label stops a step before it starts
@@ -92,40 +98,58 @@ class Runner:
         ]
 
 
-class SweepRunner:
+class MultiTensorRunner:
     """Runs one kernel over many rows of arrays in one launch, and a second if it sums."""
 
-    def __init__(self, gpu: Gpu, kernel: Kernel, constants: list[float], tensors: int) -> None:
-        self._gpu, self._kernel, self._tensors = gpu, kernel, tensors
-        self._constants = constant_words(constants)
+    def __init__(self, backend: Backend, gpu: Gpu, traced: Traced) -> None:
+        self._backend, self._gpu, self._traced = backend, gpu, traced
         self._pieces = functools.lru_cache(maxsize=16)(self._split)
-        self._source = functools.cache(functools.partial(emitter.sweep_source, kernel, tensors))
+        source = functools.partial(emitter.multi_tensor_source, traced.kernel, traced.tensors)
+        self._source = functools.cache(source)
 
-    def __call__(
-        self, arrays: list[DeviceArray], numbers: Array, scales: DeviceArray | None
-    ) -> DeviceArray | None:
-        gpu, is_sum = self._gpu, self._kernel.reduced[0]
-        shapes = tuple([array.shape for array in arrays[:: self._tensors]])
-        addresses = np.array([array.address for array in arrays], INT64).reshape(-1, self._tensors)
+    def prepare(
+        self,
+        transaction: Transaction,
+        tensors: Sequence[Tensor],
+        numbers: Array,
+        scales: Tensor | None = None,
+        sums: int = 0,
+    ) -> None:
+        gpu, width = self._gpu, self._traced.tensors
+        addresses = np.array([x._value.address for x in tensors], INT64).reshape(-1, width)
         with gpu.current():
-            pieces, ends = self._pieces(shapes)
+            pieces, _ = self._pieces(tuple([x.shape for x in tensors[::width]]))
             table = gpu.upload(np.hstack([addresses, np.asarray(numbers, FLOAT64).view(INT64)]))
-            sums = gpu.empty((pieces.shape[0] * is_sum,), FLOAT64)
-            scale = (scales.address, sum(scales.strides) // FLOAT64.itemsize) if scales else (0, 0)
-            words = [pieces.address, table.address, sums.address, *scale, *self._constants]
-            gpu.launch(self._source(numbers.shape[1]), words, pieces.shape[0], BLOCK)
-            if not is_sum:
-                return None
-            result = gpu.empty((len(shapes),), FLOAT64)
+            kernel = gpu.kernel(self._source(numbers.shape[1]))
+        scale = (0, 0)
+        if scales is not None:
+            scale = scales._value.address, sum(scales._value.strides) // FLOAT64.itemsize
+        words = np.array(
+            [pieces.address, table.address, sums, *scale, *self._traced.constants], INT64
+        )
+        if pieces.size:
+            device = gpu.current()
+            transaction.add(device.__enter__)
+            transaction.add(kernel, pieces.shape[:1], (BLOCK,), (by_value(words),))
+            transaction.add(device.__exit__, None, None, None)
+            transaction.keep_alive(tensors, scales, pieces, table)
+
+    def sums(self, tensors: Sequence[Tensor], numbers: Array) -> Tensor:
+        gpu, shapes = self._gpu, tuple([x.shape for x in tensors[:: self._traced.tensors]])
+        with gpu.current():
+            (pieces, ends), transaction = self._pieces(shapes), Transaction()
+            sums, result = gpu.empty(pieces.shape[:1], FLOAT64), gpu.empty((len(shapes),), FLOAT64)
+            self.prepare(transaction, tensors, numbers, None, sums.address)
+            transaction.commit()
             words = [result.address, sums.address, ends.address]
             gpu.launch(handwritten.ROW_SUMS, words, len(shapes), BLOCK)
-            return result
+        return make(self._backend, result, result.shape, FLOAT64)
 
     def _split(self, shapes: tuple[Shape, ...]) -> tuple[DeviceArray, DeviceArray]:
         """The (row, start, stop) of every piece, and where the pieces of each row begin."""
         sizes = np.array([np.prod(shape, dtype=INT64) for shape in shapes], INT64)
-        counts = -(-sizes // SWEEP_PIECE)
+        counts = -(-sizes // PIECE)
         ends, rows = np.concatenate([[0], counts.cumsum()]), np.arange(len(sizes)).repeat(counts)
-        starts = (np.arange(len(rows)) - ends[rows]) * SWEEP_PIECE
-        pieces = np.stack([rows, starts, np.minimum(starts + SWEEP_PIECE, sizes[rows])], axis=1)
+        starts = (np.arange(len(rows)) - ends[rows]) * PIECE
+        pieces = np.stack([rows, starts, np.minimum(starts + PIECE, sizes[rows])], axis=1)
         return self._gpu.upload(pieces), self._gpu.upload(ends)

@@ -1,0 +1,74 @@
+"""The CPU's table of kernels. To give an op a tuned kernel, add an entry here."""
+
+import math
+from collections.abc import Sequence
+
+from ...tensor import Op, ops
+from ...tensor.composites import reductions
+from ...tensor.dtypes import FLOAT32, FLOAT64, INT64
+from ...tensor.shapes import Shape
+from ..graph import Graph, KernelTable, Node
+from . import contraction
+from .program import Native, import_kernel
+
+KERNELS = KernelTable()
+_ROW_TASK_BYTES = 2**17
+
+
+class CpuGraph(Graph):
+    """A call with a `native` attribute is a launch, whose words follow the slot and offset of each
+    result and then of each input. NumPy runs any other."""
+
+    kernels = KERNELS
+
+
+@KERNELS.of(ops.CONTRACT)
+def _contract(
+    graph: Graph, a: Node, b: Node, bias: Node | None, labels: tuple[str, str, str]
+) -> Node | None:
+    if a.dtype not in (FLOAT32, FLOAT64):
+        return None
+    inputs = [a, b] if bias is None else [a, b, bias]
+    return contraction.lower(graph, inputs, labels, ops.contracted(a, b, bias, labels)[0])
+
+
+@KERNELS.of(ops.CHECK_INDEX)
+def _check_index(graph: Graph, indices: Node, **limits: object) -> Node | None:
+    if indices.dtype == "uint64":
+        return None
+    shape = indices.shape
+    if indices.dtype != INT64:
+        indices = graph.map(ops.CAST, [indices], shape, INT64)
+    return graph.call(
+        ops.CHECK_INDEX, [graph.contiguous(indices)], {"limits": limits}, shape, INT64
+    )
+
+
+@KERNELS.of(ops.TAKE)
+def _take(graph: Graph, table: Node, rows: Node) -> Node:
+    shape = rows.shape + table.shape[1:]
+    return _by_rows(graph, ops.TAKE, "take", [table, rows], shape, table.size // table.shape[0])
+
+
+@KERNELS.of(ops.ADD_ROWS)
+def _add_rows(graph: Graph, values: Node, rows: Node, shape: Shape) -> Node | None:
+    if values.dtype not in (FLOAT32, FLOAT64):
+        return None
+    name = f"add_rows({values.dtype.name!r}, {values.dtype.itemsize})"
+    return _by_rows(graph, ops.ADD_ROWS, name, [values, rows], shape, values.size // rows.size)
+
+
+def _by_rows(
+    graph: Graph, op: Op, name: str, inputs: Sequence[Node], shape: Shape, width: int
+) -> Node:
+    dtype = inputs[0].dtype
+    tasks = min(max(math.prod(shape) * dtype.itemsize // _ROW_TASK_BYTES, 1), 16)
+    words = [inputs[1].size, width * dtype.itemsize, tasks, *shape[:1]]
+    attrs = {"native": Native(import_kernel("rows", name), words, tasks)}
+    return graph.call(op, [graph.contiguous(x) for x in inputs], attrs, shape, dtype)
+
+
+@KERNELS.of(reductions.CUMPROD)
+def _cumprod(graph: Graph, x: Node, axis: int) -> Node:
+    """NumPy makes one pass, where the decomposition makes one for each doubling."""
+    return graph.fallback(reductions.CUMPROD, [x], {"axis": axis}, x.shape, x.dtype)

@@ -1,0 +1,55 @@
+"""What the numba and CUDA emitters share: which instruction is written where."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from .expression import REDUCTIONS, Instruction, Kernel
+
+
+class KernelWriter(ABC):
+    """The lines of one kernel, in which `v3` is instruction 3."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.varies, self.stages = kernel, kernel.varies(), kernel.stages()
+        self.lines: list[str] = []
+        self.known: set[int] = set()  # the instructions that are in scope
+        self.depth, self.words = 1, 0
+
+    @abstractmethod
+    def value(self, at: int) -> str:
+        """The expression of an instruction whose arguments are known."""
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self.depth, known = self.depth + 1, set(self.known)
+        yield
+        self.depth, self.known = self.depth - 1, known
+
+    def define(self, at: int, value: str) -> None:
+        self.line(f"v{at} = {value}")
+        self.known.add(at)
+
+    def compute(self, roots: Sequence[int]) -> None:
+        for at in self.kernel.needed(roots, self.known):
+            self.define(at, self.value(at))
+
+    def hoist(self, stage: int, axes: Collection[int]) -> None:
+        """Compute now all that is ready and does not change along `axes`."""
+        ready = [at for at, needs in enumerate(self.stages) if needs <= stage]
+        self.compute([at for at in ready if self.varies[at].isdisjoint(axes)])
+
+    def reductions(self, stage: int) -> dict[int, Instruction]:
+        """Those that the pass with this number computes."""
+        listed = enumerate(self.kernel.instructions)
+        return {at: x for at, x in listed if x.op in REDUCTIONS and self.stages[at] == stage + 1}
+
+
+def constant_words(constants: Sequence[float]) -> list[int]:
+    return [np.float64(x).view(np.int64).item() if type(x) is float else int(x) for x in constants]

@@ -1,0 +1,208 @@
+"""Scaled dot-product attention, `MultiHeadAttention` and its key-value cache."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from ..module import Module
+from ..tensor import Backend, Tensor, where
+from . import checks, functional
+from .initializer import Initializer
+from .linear import Linear
+from .positions import RotaryEncoding
+
+_NAME = "MultiHeadAttention"
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """softmax(q·kᵀ · scale + mask) · v, on [batch, heads, seq, dim]. `scale` defaults to 1 / √dim.
+
+    `mask` broadcasts to [batch, heads, queries, keys]: True means "may attend", and floats are
+    added. A query that may see no key gives zeros. Under `causal` the last query lines up with the
+    last key, as a key-value cache needs. k and v may have fewer heads than q, each shared by a
+    group of q's. `dropout` is always applied to the weights, so pass 0 outside training.
+    """
+    name = "attention"
+    q, k, v = checks.operands(name, q, *(checks.tensor(name, x) for x in (k, v)))
+    is_ranked = q.ndim == k.ndim == v.ndim == 4 and k.shape[1] > 0 and q.shape[3] > 0
+    if (
+        not is_ranked
+        or k.shape[:3] != v.shape[:3]
+        or q.shape[::3] != k.shape[::3]
+        or q.shape[1] % k.shape[1]
+    ):
+        raise ValueError(
+            f"{name}: q {q.shape}, k {k.shape} and v {v.shape} are not (batch, heads, queries, "
+            "dim), (batch, heads, keys, dim) and (batch, heads, keys, dim_v)"
+        )
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    scale = checks.number(name, "scale", scale, -math.inf)
+    if dropout != 0:
+        dropout = checks.number(name, "dropout", dropout, 0, 1)
+    if mask is not None:
+        _check_mask(name, mask, (*q.shape[:3], k.shape[2]))
+        mask = mask if mask.dtype == bool else mask.astype(q.dtype)
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    if k.shape[2] != q.shape[2]:
+        k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    return functional.attention(q, k, v, mask, bool(causal), scale, dropout).swapaxes(1, 2)
+
+
+def _check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:
+    if checks.tensor(name, mask).dtype.kind in "iu":
+        raise TypeError(
+            f"{name}: a mask is bool (True may attend) or float (added), got {mask.dtype}; "
+            "use mask != 0"
+        )
+    if not checks.broadcasts(mask.shape, shape):
+        raise ValueError(
+            f"{name}: a mask of shape {mask.shape} does not broadcast to (batch, heads, queries, "
+            f"keys) = {shape}; for padding of (batch, keys) use mask[:, None, None]"
+        )
+
+
+class KeyValueCache(NamedTuple):
+    """The keys and values so far, as [batch, capacity, heads, dim] with zeros after `length`.
+
+    Its shapes never change and `length` is a tensor, so every step runs the same kernels.
+    """
+
+    keys: Tensor
+    values: Tensor
+    length: Tensor
+
+
+class MultiHeadAttention(Module):
+    """`attention` between projections, from [batch, seq, d_model] to the same shape.
+
+    With `n_kv_heads` below `n_heads`, groups of query heads share keys and values. `rotary` turns
+    the queries and keys, and has the size of one head. `dropout` acts on the weights.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        n_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        n_kv_heads: int | None = None,
+        rotary: RotaryEncoding | None = None,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        self.d_model = checks.count(_NAME, "d_model", d_model)
+        self.n_heads = checks.count(_NAME, "n_heads", n_heads)
+        shared = n_heads if n_kv_heads is None else n_kv_heads
+        self.n_kv_heads = checks.count(_NAME, "n_kv_heads", shared)
+        checks.divides(_NAME, "n_heads", n_heads, "d_model", d_model)
+        checks.divides(_NAME, "n_kv_heads", shared, "n_heads", n_heads)
+        self.d_k, self.dropout = d_model // n_heads, checks.number(_NAME, "dropout", dropout, 0, 1)
+        if rotary is not None and getattr(rotary, "d", None) != self.d_k:
+            raise ValueError(f"{_NAME}: rotary must be a RotaryEncoding({self.d_k}), got {rotary}")
+        linear = functools.partial(
+            Linear, d_model, bias=bias, initializer=initializer, backend=backend
+        )
+        self.query = linear(d_model)
+        self.key, self.value = linear(shared * self.d_k), linear(shared * self.d_k)
+        self.output, self.rotary = linear(d_model), rotary
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        causal: bool = False,
+    ) -> Tensor:
+        """`key` defaults to `query`, and `value` to `key`. For the masks see `attention`."""
+        batch = checks.shaped(_NAME, query, "batch", "seq", self.d_model).shape[0]
+        if key is not None:
+            checks.shaped(_NAME, key, batch, "keys", self.d_model, what="a key")
+        key = query if key is None else key
+        value = key if value is None else checks.shaped(_NAME, value, *key.shape, what="a value")
+        # Under `causal` the last query has the position of the last key.
+        lead = key.shape[1] - query.shape[1] if causal else 0
+        keys, values = self.keys_and_values(key, value, max(-lead, 0))
+        return self.attend(query, keys, values, mask=mask, causal=causal, start=max(lead, 0))
+
+    def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
+        """An empty cache for `batch` sequences of at most `capacity` elements."""
+        sizes = checks.count(_NAME, "batch", batch), checks.count(_NAME, "capacity", capacity)
+        like = self.key.named_params()[0][1].value
+        zeros = Tensor.zeros((*sizes, self.n_kv_heads, self.d_k), like.backend, like.dtype)
+        return KeyValueCache(zeros, zeros, Tensor.zeros((), like.backend, "int64"))
+
+    def forward_cached(
+        self, x: Tensor, cache: KeyValueCache, *, mask: Tensor | None = None
+    ) -> tuple[Tensor, KeyValueCache]:
+        """Causal self-attention of the next elements `x`, and the cache with them added.
+
+        `mask` broadcasts to [batch, heads, seq, capacity]. A full cache raises IndexError.
+        """
+        if not isinstance(cache, KeyValueCache):
+            raise TypeError(f"{_NAME}: expected a cache from new_cache, got {type(cache).__name__}")
+        heads = self.n_kv_heads, self.d_k
+        checks.shaped(_NAME, cache.keys, "batch", "capacity", *heads, what="a cache")
+        batch, capacity = cache.keys.shape[:2]
+        seq = checks.shaped(_NAME, x, batch, "seq", self.d_model).shape[1]
+        places = Tensor.arange(seq, x.backend) + cache.length
+        new_keys, new_values = self.keys_and_values(x, x, cache.length)
+        keys = functional.add_at(f"{_NAME}: the cache is full", cache.keys, places, new_keys)
+        values = functional.add_at(f"{_NAME}: the cache is full", cache.values, places, new_values)
+        seen = Tensor.arange(capacity, x.backend) <= places.expand_dims(1)
+        if mask is not None:
+            _check_mask(_NAME, mask, (batch, self.n_heads, seq, capacity))
+            seen = seen & mask if mask.dtype == bool else where(seen, mask, -math.inf)
+        y = self.attend(x, keys, values, mask=seen, start=cache.length)
+        return y, KeyValueCache(keys, values, cache.length + seq)
+
+    def keys_and_values(
+        self, key: Tensor, value: Tensor, start: int | Tensor = 0
+    ) -> tuple[Tensor, Tensor]:
+        """The first half of `forward`: projections of [batch, seq, n_kv_heads, dim] to keep.
+
+        `start` is the position of the first key, for `rotary`.
+        """
+        keys = self.key(key).reshape(*key.shape[:2], self.n_kv_heads, self.d_k)
+        values = self.value(value).reshape(*value.shape[:2], self.n_kv_heads, self.d_k)
+        if self.rotary is not None:
+            keys = self.rotary(keys.swapaxes(1, 2), start).swapaxes(1, 2)
+        return keys, values
+
+    def attend(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        mask: Tensor | None = None,
+        causal: bool = False,
+        start: int | Tensor = 0,
+    ) -> Tensor:
+        """The second half, on what `keys_and_values` gave, for queries from position `start`."""
+        if isinstance(mask, Tensor) and mask.ndim == 3 and mask.shape[0] > 1:
+            raise ValueError(
+                f"{_NAME}: axis 0 of a mask of shape {mask.shape} could be the batch or the "
+                "heads; use mask[:, None] for the batch, or mask[None] for the heads"
+            )
+        q = self.query(query).reshape(*query.shape[:2], self.n_heads, self.d_k).swapaxes(1, 2)
+        q = q if self.rotary is None else self.rotary(q, start)
+        k, v, dropout = (
+            keys.swapaxes(1, 2),
+            values.swapaxes(1, 2),
+            self.dropout if self.training else 0,
+        )
+        mixed = attention(q, k, v, mask, causal, dropout=dropout)
+        result: Tensor = self.output(mixed.swapaxes(1, 2).reshape(query.shape))
+        return result

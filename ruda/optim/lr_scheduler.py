@@ -1,0 +1,318 @@
+"""Learning-rate schedules. In the formulas k counts the steps from 0."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from ..record import RecorderError
+from ..record.plain import field_of, tree_of
+from ..settings import COUNT, DECAY, FLAG, NOT_NEGATIVE, POSITIVE, WHOLE, Range, check, check_value
+from ..tensor import Tensor, tracing
+from ..tensor.stateful import Stateful
+from ..transaction import Transaction
+
+
+class LrScheduler(Stateful, ABC):
+    """A rate for each step. Pass it to `optim.step`, which advances it when it applies an update.
+
+    A schedule of your own implements `rate_at`.
+    """
+
+    _steps = 0
+    _state: ClassVar[tuple[str, ...]] = ("_steps",)
+
+    @abstractmethod
+    @tracing.traceable
+    def rate_at(self, k: int) -> float:
+        """The rate of step `k`."""
+
+    @property
+    @tracing.effect(tracing.a_float)
+    def rate(self) -> float:
+        """The rate that the next `step` returns."""
+        return float(self.rate_at(self._steps))
+
+    @tracing.effect(tracing.a_float)
+    def step(self) -> float:
+        """The rate to use now. The schedule moves on."""
+        rate = self.rate
+        self._steps += 1
+        return rate
+
+    def _advance(self, transaction: Transaction) -> None:
+        """Add `step` to a transaction, as a native call unless a subclass has its own."""
+        if type(self).step is LrScheduler.step:
+            transaction.add(setattr, self, "_steps", self._steps + 1)
+        else:
+            transaction.add(self.step)
+
+    @tracing.traceable
+    def with_warmup(self, steps: int) -> LrScheduler:
+        """This schedule, after `steps` steps that rise linearly to its first rate."""
+        check_value("with_warmup", "steps", steps, WHOLE)
+        first = self.rate_at(0)
+        ramp = LinearLr(first / (steps + 1), first, max(steps, 1))
+        return SequentialLr([ramp, self], [steps])
+
+    def _parts(self) -> Sequence[LrScheduler]:
+        return ()
+
+    def to_record(self) -> dict[str, Any]:
+        """The position, as plain data. The settings are not part of it."""
+        state = {name.lstrip("_"): getattr(self, name) for name in self._state}
+        parts = [part.to_record() for part in self._parts()]
+        return {"kind": "schedule", "name": type(self).__name__, **state, "parts": parts}
+
+    def load_record(self, record: Any) -> Self:
+        """Go to the position of a record, and return this schedule."""
+        copy.deepcopy(self)._restore(record)  # so that a bad part changes nothing
+        self._restore(record)
+        return self
+
+    def _restore(self, record: Any) -> None:
+        tree, name = tree_of(record, "schedule"), type(self).__name__
+        parts = field_of(tree, "parts", list)
+        if tree.get("name") != name or len(parts) != len(self._parts()):
+            raise RecorderError(f"the record is of a {tree.get('name')}, which is not this {name}")
+        for attribute in self._state:
+            kind = type(getattr(self, attribute))
+            setattr(self, attribute, field_of(tree, attribute.lstrip("_"), kind))
+        if self._steps < 0:
+            raise RecorderError(f"the record of {name} has taken {self._steps} steps")
+        for part, saved in zip(self._parts(), parts):
+            part._restore(saved)
+
+
+def rate_of(lr: Any) -> float:
+    """The rate that `lr` stands for now."""
+    if type(lr) is float and 0 <= lr < math.inf:
+        return lr
+    rate = lr.rate if isinstance(lr, LrScheduler) else lr.item() if isinstance(lr, Tensor) else lr
+    check_value("step", "lr, its first argument,", rate, NOT_NEGATIVE)
+    return float(rate)
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _linear(start: float, end: float, progress: float) -> float:
+    return start + (end - start) * progress
+
+
+@dataclass(eq=False)
+class ConstantLr(LrScheduler):
+    """Always `lr`."""
+
+    lr: float
+
+    def __post_init__(self) -> None:
+        check(self, lr=NOT_NEGATIVE)
+
+    def rate_at(self, k: int) -> float:
+        return self.lr
+
+
+@dataclass(eq=False)
+class LinearLr(LrScheduler):
+    """initial + (final - initial)·min(k, N)/N"""
+
+    initial_lr: float
+    final_lr: float
+    num_iters: int
+
+    def __post_init__(self) -> None:
+        check(self, initial_lr=NOT_NEGATIVE, final_lr=NOT_NEGATIVE, num_iters=COUNT)
+
+    def rate_at(self, k: int) -> float:
+        return max(_linear(self.initial_lr, self.final_lr, min(k / self.num_iters, 1)), 0)
+
+
+@dataclass(eq=False)
+class CosineLr(LrScheduler):
+    """min + (initial - min)(1 + cos(πk/N))/2, then min. `restart` starts over, as Burn does."""
+
+    initial_lr: float
+    num_iters: int
+    min_lr: float = 0.0
+    restart: bool = False
+
+    def __post_init__(self) -> None:
+        check(self, initial_lr=NOT_NEGATIVE, num_iters=COUNT, restart=FLAG)
+        check(self, min_lr=Range("in [0, initial_lr]", lambda x: 0 <= x <= self.initial_lr))
+
+    def rate_at(self, k: int) -> float:
+        k = k % (self.num_iters + 1) if self.restart else min(k, self.num_iters)
+        return _cosine(self.initial_lr, self.min_lr, k / self.num_iters)
+
+
+@dataclass(eq=False)
+class ExponentialLr(LrScheduler):
+    """initial·γᵏ"""
+
+    initial_lr: float
+    gamma: float
+
+    def __post_init__(self) -> None:
+        check(self, initial_lr=NOT_NEGATIVE, gamma=POSITIVE)
+
+    def rate_at(self, k: int) -> float:
+        return self.initial_lr * self.gamma**k
+
+
+@dataclass(eq=False)
+class StepLr(LrScheduler):
+    """initial·γ^(k // step_size)"""
+
+    initial_lr: float
+    step_size: int
+    gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        check(self, initial_lr=NOT_NEGATIVE, step_size=COUNT, gamma=POSITIVE)
+
+    def rate_at(self, k: int) -> float:
+        return self.initial_lr * self.gamma ** (k // self.step_size)
+
+
+@dataclass(eq=False)
+class NoamLr(LrScheduler):
+    """factor·min(s^-½, s·warmup^-1.5)/√size with s = k + 1 (Vaswani et al., 2017)."""
+
+    factor: float
+    warmup_steps: int = 4000
+    model_size: int = 512
+
+    def __post_init__(self) -> None:
+        check(self, factor=NOT_NEGATIVE, warmup_steps=COUNT, model_size=COUNT)
+
+    def rate_at(self, k: int) -> float:
+        shape = min(math.pow(k + 1, -0.5), (k + 1) * math.pow(self.warmup_steps, -1.5))
+        return self.factor * shape / math.sqrt(self.model_size)
+
+
+@dataclass(eq=False)
+class OneCycleLr(LrScheduler):
+    """Up from max_lr/div_factor for `pct_start` of the steps, then down (Smith and Topin, 2017).
+
+    It ends at its first rate divided by `final_div_factor`, and stays there.
+    """
+
+    max_lr: float
+    total_steps: int
+    pct_start: float = 0.3
+    div_factor: float = 25.0
+    final_div_factor: float = 1e4
+    anneal_strategy: str = "cos"
+
+    def __post_init__(self) -> None:
+        check(self, max_lr=NOT_NEGATIVE, total_steps=COUNT, pct_start=DECAY, div_factor=POSITIVE)
+        check(self, final_div_factor=POSITIVE, anneal_strategy=("cos", "linear"))
+
+    def rate_at(self, k: int) -> float:
+        anneal = _cosine if self.anneal_strategy == "cos" else _linear
+        first, peak = self.max_lr / self.div_factor, self.pct_start * self.total_steps - 1
+        if k < peak:
+            return anneal(first, self.max_lr, k / peak)
+        progress = min((k - peak) / (self.total_steps - 1 - peak), 1)
+        return anneal(self.max_lr, first / self.final_div_factor, progress)
+
+
+@dataclass(eq=False)
+class PlateauLr(LrScheduler):
+    """Multiplies the rate by `factor` when `observe` sees no gain more than `patience` times.
+
+    A gain is a change by more than the fraction `threshold` in the direction of `mode`.
+    """
+
+    initial_lr: float
+    mode: str = "min"
+    factor: float = 0.1
+    patience: int = 10
+    threshold: float = 1e-4
+    cooldown: int = 0
+    min_lr: float = 0.0
+    _state = ("_steps", "_lr", "_best", "_bad_count", "_cooling")
+
+    def __post_init__(self) -> None:
+        check(self, initial_lr=NOT_NEGATIVE, mode=("min", "max"), factor=DECAY, patience=WHOLE)
+        check(self, threshold=NOT_NEGATIVE, cooldown=WHOLE, min_lr=NOT_NEGATIVE)
+        self._lr, self._best = float(self.initial_lr), math.inf
+        self._bad_count = self._cooling = 0
+
+    @tracing.refusing
+    def rate_at(self, k: int) -> float:
+        return self._lr
+
+    @tracing.effect(tracing.nothing)
+    def observe(self, metric: float) -> None:
+        """Take note of a validation metric."""
+        loss = float(metric) if self.mode == "min" else -float(metric)
+        margin = abs(self._best) * self.threshold if math.isfinite(self._best) else 0
+        self._bad_count += 1
+        if loss < self._best - margin:
+            self._best, self._bad_count = loss, 0
+        if self._cooling:
+            self._cooling, self._bad_count = self._cooling - 1, 0
+        if self._bad_count > self.patience:
+            self._lr = float(min(self._lr, max(self._lr * self.factor, self.min_lr)))
+            self._cooling, self._bad_count = int(self.cooldown), 0
+
+
+@dataclass(eq=False)
+class _Combined(LrScheduler, ABC):
+    schedulers: Sequence[LrScheduler | float]
+
+    def __post_init__(self) -> None:
+        self._all = [x if isinstance(x, LrScheduler) else ConstantLr(x) for x in self.schedulers]
+        if not self._all:
+            raise ValueError(f"{type(self).__name__}: needs at least one schedule")
+
+    def _parts(self) -> Sequence[LrScheduler]:
+        return self._all
+
+
+@dataclass(eq=False)
+class ComposedLr(_Combined):
+    """The "product", "sum" or "mean" of schedules that step together."""
+
+    reduction: str = "product"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check(self, reduction=("product", "sum", "mean"))
+
+    def rate_at(self, k: int) -> float:
+        rates = [part.rate_at(k) for part in self._all]
+        if self.reduction == "product":
+            return math.prod(rates)
+        return sum(rates) / (len(rates) if self.reduction == "mean" else 1)
+
+
+@dataclass(eq=False)
+class SequentialLr(_Combined):
+    """One schedule after another. At each of `milestones` the next starts from its step 0."""
+
+    milestones: Sequence[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for milestone in self.milestones:
+            check_value("SequentialLr", "each milestone", milestone, WHOLE)
+        rising = all(a < b for a, b in itertools.pairwise(self.milestones))
+        if len(self.milestones) != len(self._all) - 1 or not rising:
+            raise ValueError(
+                f"SequentialLr: {len(self._all)} schedules need {len(self._all) - 1} rising "
+                f"milestones, got {self.milestones}"
+            )
+
+    def rate_at(self, k: int) -> float:
+        phase = bisect.bisect_right(self.milestones, k)
+        return self._all[phase].rate_at(k - [0, *self.milestones][phase])

@@ -1,0 +1,142 @@
+"""Rules that divide by the root of accumulated squares."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...settings import DECAY, FLAG, FRACTION, NOT_NEGATIVE, Range, check
+from ...tensor import Tensor
+from ..simple.base import Buffers, ElementwiseRule, SimpleOptimizer
+from .terms import average, with_l2
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaGrad(ElementwiseRule):
+    """Duchi et al., 2011.
+
+    s += g²;  p -= lr/(1 + (t-1)·lr_decay)·g/(√s + ε)
+    """
+
+    lr_decay: float = 0.0
+    epsilon: float = 1e-5
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        check(self, lr_decay=NOT_NEGATIVE, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+
+    @property
+    def state_names(self) -> Sequence[str]:
+        return ("sum",)
+
+    def scalars(self, lr: float, time: int) -> dict[str, float]:
+        return {"lr": lr / (1 + (time - 1) * self.lr_decay)}
+
+    def update(self, param: Tensor, grad: Tensor, state: Buffers, scalars: Buffers) -> Tensor:
+        grad = with_l2(grad, param, self.weight_decay)
+        state.sum = state.sum + grad * grad
+        return param - grad * scalars.lr / (state.sum.sqrt() + self.epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adadelta(ElementwiseRule):
+    """Zeiler, 2012. Its usual learning rate is 1.
+
+    v = ρv + (1-ρ)g²;  Δ = g·√(u + ε)/√(v + ε);  u = ρu + (1-ρ)Δ²;  p -= lr·Δ
+    """
+
+    rho: float = 0.9
+    epsilon: float = 1e-6
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        check(self, rho=FRACTION, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+
+    @property
+    def state_names(self) -> Sequence[str]:
+        return "square_avg", "delta_avg"
+
+    def update(self, param: Tensor, grad: Tensor, state: Buffers, scalars: Buffers) -> Tensor:
+        grad = with_l2(grad, param, self.weight_decay)
+        state.square_avg = average(state.square_avg, grad * grad, self.rho)
+        delta = grad * ((state.delta_avg + self.epsilon) / (state.square_avg + self.epsilon)).sqrt()
+        state.delta_avg = average(state.delta_avg, delta * delta, self.rho)
+        return param - delta * scalars.lr
+
+
+@dataclass(frozen=True, kw_only=True)
+class RmsProp(ElementwiseRule):
+    """Tieleman and Hinton, 2012. `centered` subtracts the squared moving average of g from v.
+
+    v = αv + (1-α)g²;  buf = μ·buf + g/(√v + ε);  p -= lr·buf
+    """
+
+    alpha: float = 0.99
+    momentum: float = 0.9
+    epsilon: float = 1e-5
+    centered: bool = False
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        check(self, alpha=DECAY, momentum=FRACTION, centered=FLAG)
+        check(self, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+
+    @property
+    def state_names(self) -> Sequence[str]:
+        needed = {"square_avg": True, "grad_avg": self.centered, "buf": self.momentum}
+        return [name for name in needed if needed[name]]
+
+    def update(self, param: Tensor, grad: Tensor, state: Buffers, scalars: Buffers) -> Tensor:
+        grad = with_l2(grad, param, self.weight_decay)
+        variance = state.square_avg = average(state.square_avg, grad * grad, self.alpha)
+        if self.centered:  # rounding can take the difference below 0
+            state.grad_avg = average(state.grad_avg, grad, self.alpha)
+            variance = (variance - state.grad_avg * state.grad_avg).clip(min=0.0)
+        change = grad / (variance.sqrt() + self.epsilon)
+        if self.momentum:
+            change = state.buf = state.buf * self.momentum + change
+        return param - change * scalars.lr
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adafactor(SimpleOptimizer):
+    """Shazeer and Stern, 2018, in PyTorch's form: v is kept as one row and one column.
+
+    u = g/max(√v, ε₁);  p = p(1 - lr·weight_decay) - min(lr, 1/√t)·max(ε₂, rms p)·u/max(1, rms u/d)
+    where v averages g² with weight t^beta_2_decay. ε₁ defaults to the dtype's precision.
+    """
+
+    beta_2_decay: float = -0.8
+    epsilon_1: float | None = None
+    epsilon_2: float = 1e-3
+    d: float = 1.0
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        check(self, beta_2_decay=Range("at most 0", lambda x: x <= 0), epsilon_2=NOT_NEGATIVE)
+        check(self, d=Range("at least 1", lambda x: x >= 1), weight_decay=NOT_NEGATIVE)
+        if self.epsilon_1 is not None:
+            check(self, epsilon_1=NOT_NEGATIVE)
+
+    def step(self, lr: float, tensor: Tensor, grad: Tensor, state: Any) -> tuple[Tensor, Any]:
+        state = {"time": 0, **(state or {})}
+        time = state["time"] = state["time"] + 1
+        decay = 1 - time**self.beta_2_decay
+        floor = float(np.finfo(tensor.dtype).eps if self.epsilon_1 is None else self.epsilon_1)
+
+        def track(name: str, squares: Tensor) -> Tensor:
+            state[name] = result = average(state.get(name, 0.0), squares, decay)
+            return result
+
+        if tensor.ndim > 1:
+            rows = track("row_variance", (grad * grad).mean(-1, keepdims=True))
+            columns = track("column_variance", (grad * grad).mean(-2, keepdims=True))
+            variance = rows * columns / rows.mean(-2, keepdims=True).clip(min=floor)
+        else:
+            variance = track("variance", grad * grad)
+        change, root = grad / variance.clip(min=floor**2).sqrt(), math.sqrt(tensor.size)
+        rate = (tensor.norm() / root).clip(min=self.epsilon_2) * min(lr, time**-0.5)
+        rate = rate / (change.norm() / (root * self.d)).clip(min=1.0)
+        return tensor * (1 - lr * self.weight_decay) - change * rate, state

@@ -1,0 +1,45 @@
+"""Where a step may differ on several ranks. `ruda.distributed` has the other strategies."""
+
+from typing import Any
+
+from ...module import Module, ParamId
+from ...module.visitors import params_of
+from ...tensor import Tensor
+from ..base import M
+from ..collective import distributed
+from ..grads import GradientsParams, summed
+from .fused import ImmediateQueue, UpdateQueue
+from .state import OptimizerState
+
+
+class Strategy:
+    """That of one process, which adds nothing."""
+
+    def states(self, states: OptimizerState) -> OptimizerState:
+        """The state in the form in which this rank keeps it."""
+        return states
+
+    def reduce(
+        self,
+        module: Module,
+        parts: list[GradientsParams],
+        lr: float,
+        unscale: float,
+        measures: bool,
+    ) -> dict[ParamId, Tensor]:
+        """The gradient of each id."""
+        return summed(parts, module)
+
+    def queue(self, module: Module, *arguments: Any) -> UpdateQueue:
+        return (UpdateQueue if type(module).map is Module.map else ImmediateQueue)(*arguments)
+
+    def finish(self, module: M) -> M:
+        """The step's result, whose weights are not to be read yet."""
+        return module
+
+
+def strategy_for(module: Module, is_sharded: bool) -> Strategy:
+    if not (is_sharded or any(param.is_distributed for param in params_of(module))):
+        return Strategy()
+    strategy: Strategy = distributed().strategy_for(module, is_sharded)
+    return strategy

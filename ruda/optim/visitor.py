@@ -1,0 +1,33 @@
+"""The visitors that gather a module's gradients, and that move them."""
+
+from ..autodiff import Gradients
+from ..module import ModuleVisitor, Param, ParamId
+from ..tensor import Backend, Tensor
+from ..tensor.decorator import on_base
+
+
+class GradientsParamsConverter(ModuleVisitor):
+    """Takes each parameter's gradient out of `grads`, and files it in `by_id`."""
+
+    def __init__(self, grads: Gradients, only: set[ParamId] | None) -> None:
+        self.grads, self.only = grads, only
+        self.by_id: dict[ParamId, Tensor] = {}
+
+    def visit_float(self, param: Param) -> None:
+        if self.only is not None and param.id not in self.only:
+            return
+        grad = self.grads.remove(param.value)
+        if grad is not None:
+            self.by_id[param.id] = on_base(grad)
+
+
+class GradientsParamsChangeDevice(ModuleVisitor):
+    """Puts each parameter's gradient, on `backend`, in `moved`."""
+
+    def __init__(self, backend: Backend, grads: dict[ParamId, Tensor]) -> None:
+        self.backend, self.grads = backend, grads
+        self.moved: dict[ParamId, Tensor] = {}
+
+    def visit_float(self, param: Param) -> None:
+        if param.id in self.grads:
+            self.moved[param.id] = self.grads[param.id].to_device(self.backend)

@@ -1,0 +1,62 @@
+"""Element-wise activations."""
+
+import math
+
+from ..functions import where
+from ..ops import composite
+from ..tensor import Tensor
+
+
+def _relu(x: Tensor) -> Tensor:
+    return where(x <= 0.0, 0.0, x)
+
+
+def _relu_backward(grad: Tensor, y: Tensor) -> Tensor:
+    return where(y <= 0.0, 0.0, grad)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    negative = x < 0.0
+    small = where(negative, x, -x).exp()
+    return where(negative, small, 1.0) / (small + 1.0)
+
+
+def _sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
+    return grad * y * (1.0 - y)
+
+
+def _tanh_backward(grad: Tensor, y: Tensor) -> Tensor:
+    return grad * (1.0 - y * y)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    negative = x < 0.0
+    return where(negative, 0.0, x) + where(negative, x, -x).exp().log1p()
+
+
+_CUBIC, _TANH_SCALE = 0.044715, math.sqrt(2 / math.pi)
+
+
+def _normal_cdf(x: Tensor, approximate: bool) -> Tensor:
+    if approximate:
+        return ((x + x * x * x * _CUBIC) * _TANH_SCALE).tanh() * 0.5 + 0.5
+    return (x * math.sqrt(0.5)).erf() * 0.5 + 0.5
+
+
+def _gelu(x: Tensor, approximate: bool) -> Tensor:
+    return x * _normal_cdf(x, approximate)
+
+
+def _gelu_backward(grad: Tensor, x: Tensor, approximate: bool) -> Tensor:
+    cdf = _normal_cdf(x, approximate)
+    if approximate:
+        density = cdf * (1.0 - cdf) * (x * x * (6 * _CUBIC * _TANH_SCALE) + 2 * _TANH_SCALE)
+    else:
+        density = (x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
+    return grad * (cdf + x * density)
+
+
+RELU, RELU_BACKWARD = composite(_relu), composite(_relu_backward)
+SIGMOID, SIGMOID_BACKWARD = composite(_sigmoid), composite(_sigmoid_backward)
+TANH_BACKWARD, SOFTPLUS = composite(_tanh_backward), composite(_softplus)
+GELU, GELU_BACKWARD = composite(_gelu), composite(_gelu_backward)

@@ -1,0 +1,89 @@
+"""`Decorator`: a backend that stands around another one."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from .dispatch import map_results
+from .dtypes import DType
+from .ops import Op
+from .protocol import Array, Backend
+from .tensor import Tensor, make
+
+
+class Decorator(Backend):
+    """Passes everything to `inner`. A subclass overrides `apply` to add its behaviour.
+
+    Each of its tensors holds a tensor of the inner backend. A subclass with settings also
+    overrides `key` and `_with_inner`.
+    """
+
+    def __init__(self, inner: Backend) -> None:
+        if not isinstance(inner, Backend):
+            name = type(self).__name__
+            raise TypeError(f"{name}: expected a backend such as NumpyBackend(), got {inner!r}")
+        self._inner, self._base, self.float_dtype = inner, inner.base, inner.float_dtype
+        self.depth, self.tapes = inner.depth + 1, inner.tapes
+
+    @property
+    def inner(self) -> Backend:
+        return self._inner
+
+    @property
+    def base(self) -> Backend:
+        return self._base
+
+    @property
+    def key(self) -> Hashable:
+        return self._inner
+
+    def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
+        values = [x._value if type(x) is Tensor else x for x in inputs]
+        return map_results(self._wrap, self._inner.apply(op, *values, **attrs))
+
+    def from_numpy(self, array: Array, dtype: DType) -> Tensor:
+        return self._wrap(self._inner.from_numpy(array, dtype))
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        return self._inner.to_numpy(tensor._value)
+
+    def _wrap(self, inner: Tensor) -> Tensor:
+        return make(self, inner, inner.shape, inner.dtype, inner._node)
+
+    def _with_inner(self, inner: Backend) -> Backend:
+        """This decorator around another backend."""
+        return type(self)(inner)
+
+    def _on_device(self, change: Callable[[Backend], Backend]) -> Backend:
+        inner = self._inner._on_device(change)
+        return self if inner is self._inner else self._with_inner(inner)
+
+    def _leaf(self, values: Tensor) -> Tensor:
+        return self._wrap(self._inner._leaf(values))
+
+    def _require_grad(self, tensor: Tensor) -> Tensor:
+        return self._wrap(tensor._value.require_grad())
+
+    def _backward(self, tensor: Tensor, keep_tape: bool) -> Any:
+        return tensor._value.backward(keep_tape)
+
+    def _lift(self, tensor: Tensor) -> Tensor | None:
+        if tensor.backend == self:
+            return tensor
+        inner = self._inner._lift(tensor)
+        return None if inner is None else self._wrap(inner)
+
+    def _receive(self, tensor: Tensor, dtype: DType) -> Tensor:
+        return self._wrap(tensor._move(self._inner, dtype))
+
+    def _export(self, tensor: Tensor) -> Any:
+        return self._inner._export(tensor._value)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._inner})"
+
+
+def on_base(tensor: Tensor) -> Tensor:
+    """The tensor under every decorator."""
+    while tensor.backend.depth:
+        tensor = tensor._value
+    return tensor
