@@ -76,9 +76,8 @@ class Autodiff(Decorator):
         return tensor
 
     def _leaf(self, values: Tensor) -> Tensor:
-        shape, dtype = values.shape, values.dtype
         inner = values if self.depth == 1 else self._inner._leaf(values)
-        return make(self, inner, shape, dtype, TapeNode(shape, dtype))
+        return make(self, inner, values.shape, values.dtype, TapeNode(values.shape, values.dtype))
 
     def _backward(self, tensor: Tensor, keep_tape: bool) -> Gradients:
         if tensor._node is None:

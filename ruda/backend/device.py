@@ -6,6 +6,7 @@ import functools
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from itertools import repeat
 from typing import Any, Protocol
 
 from ..kernel.plan import Plan, Signature
@@ -66,10 +67,11 @@ class Device(Backend):
 
     def _apply_planned(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         signature, arrays, floats = _split(inputs)
-        results = self._op_plan(op, signature, *attrs.items())(arrays, floats)
+        run = self._op_plan(op, signature, *attrs.items())
+        results, (shapes, dtypes) = run(arrays, floats), run.plan.output_forms
         if len(results) == 1:
-            return make(self, results[0], results[0].shape, results[0].dtype)
-        return tuple(map(self._wrap, results))
+            return make(self, results[0], shapes[0], dtypes[0])
+        return tuple(map(make, repeat(self), results, shapes, dtypes))
 
     def _fuse(self, function: Callable[..., Sequence[Tensor]]) -> Fused:
         return Fused(self, function)
@@ -96,7 +98,8 @@ class Fused:
         results = (
             run.observed(self.device, arrays, floats) if thread.observers else run(arrays, floats)
         )
-        return [make(self.device, array, array.shape, array.dtype) for array in results]
+        device, forms = self.device, zip(results, *run.plan.output_forms)
+        return [make(device, array, shape, dtype) for array, shape, dtype in forms]
 
     def __str__(self) -> str:
         return str(self._plans[0][1].plan) if self._plans else "not planned yet"

@@ -82,6 +82,8 @@ class NumpyBackend(Device):
         return Runner(Plan(CpuGraph(self.float_dtype), function, signature), _in_numpy)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
+        if array.size * dtype.itemsize < buffers.SMALLEST:
+            return make(self, np.array(array, dtype, order="C"), array.shape, dtype)
         copy = buffers.allocator(array.shape, dtype)()
         copy[...] = array
         return make(self, copy, array.shape, dtype)

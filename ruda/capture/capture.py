@@ -22,7 +22,7 @@ from ..tensor.stateful import Stateful, changed_in_trace
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
 from .guards import Guard
-from .script import Variable, pack
+from .script import Variable, pack, pack_dict
 from .signature import module_form, snapshot
 from .trace import Scalar, Symbols, Trace
 
@@ -231,6 +231,8 @@ class Capture:
             return call(GradientsParams._of, self.real(value._tensors))
         if (items := trees.children(value)) is None:
             return _real(value) if isinstance(value, Backend) else value
+        if isinstance(value, dict):
+            return call(pack_dict, *(x for key in value for x in (key, self.real(value[key]))))
         packed = call(pack, *map(self.real, items.values()))
         if type(value) is tuple:
             return packed

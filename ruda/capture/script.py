@@ -29,6 +29,10 @@ def pack(*items: Any) -> tuple[Any, ...]:
     return items
 
 
+def pack_dict(*keys_and_values: Any) -> dict[Any, Any]:
+    return dict(zip(keys_and_values[::2], keys_and_values[1::2]))
+
+
 class Call(NamedTuple):
     """`result = function(*args, **kwargs)`. A pure call is dropped if nothing uses its result."""
 
@@ -157,6 +161,8 @@ class Script:
             words = [*map(word, call.args), *(f"{k}={word(x)}" for k, x in call.kwargs.items())]
             if call.function is operator.getitem:
                 return f"{words[0]}[{words[1]}]"
+            if call.function is pack_dict:
+                return f"{{{', '.join(f'{k}: {x}' for k, x in pack_dict(*words).items())}}}"
             if call.function is pack:
                 return f"({''.join(f'{item}, ' for item in words)})"
             return f"{word(call.function)}({', '.join(words)})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 import types
 from typing import Any
 
@@ -75,11 +76,15 @@ def _structure(branch: Branch | int) -> Any:
     return branch.kind, snapshot(branch.items), children
 
 
+_HOLDER_KEY = operator.attrgetter(
+    "_value.backend", "_value.shape", "_value.dtype", "_id", "_mapper"
+)
+
+
 def _leaf_key(leaf: Any) -> Any:
     if type(leaf) is Tensor:
         return leaf.backend, leaf.shape, leaf.dtype, leaf._node is not None
-    value = leaf._value
-    return value.backend, value.shape, value.dtype, leaf._id, type(leaf) is Param and leaf._mapper
+    return _HOLDER_KEY(leaf)
 
 
 def _structure_of(layout: Layout) -> Any:
@@ -107,7 +112,8 @@ def describe(value: Any, inputs: list[Any]) -> Any:
     if isinstance(value, Frozen):
         inputs.append(value)
         layout, leaves = flatten(value)
-        return Module, _structure_of(layout), list(map(_leaf_key, leaves))
+        key = _leaf_key if Tensor in layout.kinds else _HOLDER_KEY
+        return Module, layout.signature or _structure_of(layout), list(map(key, leaves))
     if isinstance(value, np.ndarray):
         inputs.append(value)
         return np.ndarray, value.shape, value.dtype
@@ -124,7 +130,7 @@ def describe(value: Any, inputs: list[Any]) -> Any:
 
 def sharing(inputs: list[Any]) -> list[int]:
     """Which parameters and states several arguments have in common."""
-    holders = [value for value in inputs if isinstance(value, _HOLDERS)]
+    holders = [x for x in inputs if type(x) is not Tensor and isinstance(x, _HOLDERS)]
     if len(holders) < 2:
         return []
     leaves = [leaf for x in holders for leaf in (flatten(x)[1] if isinstance(x, Module) else [x])]

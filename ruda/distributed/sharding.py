@@ -54,7 +54,7 @@ class ShardedState(OptimizerState):
         return whole._reshape((size,))._apply(ops.SLICE, region=(range(start, start + length),))
 
     def fitted(self, id: ParamId, group: ResolvedGroup, path: str, value: Tensor) -> ParamState:
-        if id in self.owners or fused_rule(group, value, value.dtype, value.shape) is None:
+        if id in self.owners or fused_rule(group, value, value.dtype) is None:
             state = super().fitted(id, group, path, value)
             if id not in self.owners:
                 self.owners[id] = self._loads.index(min(self._loads))
@@ -69,7 +69,7 @@ class ShardedState(OptimizerState):
         elif record is not None:
             check_fit(record, group, path, value, is_saved=not live)
             record = _mapped(self.piece, record)
-        state = ParamState(group, path, self.piece(value), record)
+        state = ParamState(id, group, path, self.piece(value), record)
         state.shape = value.shape
         return state
 
@@ -108,16 +108,17 @@ class ShardedQueue(UpdateQueue):
         self._wholes: dict[ParamId, Tensor] = {}
         self._error: Exception | None = None
 
-    def add(self, id: ParamId, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
-        owner, piece = self._states.owners.get(id), self._states.piece
+    def add(self, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
+        id, piece = state.id, self._states.piece
+        owner = self._states.owners.get(id)
         if owner is None:
-            self._pieces[id] = super().add(id, piece(value), piece(grad), state)
+            self._pieces[id] = super().add(piece(value), piece(grad), state)
             self._shapes.append(value.shape)
             return value
         self._wholes[id] = value
         if owner == self._collective.rank:
             try:
-                self._wholes[id] = super().add(id, value, grad, state)
+                self._wholes[id] = super().add(value, grad, state)
             except Exception as error:  # the other ranks would wait for this one
                 self._error = self._error or error
         return value

@@ -29,6 +29,7 @@ class Plan:
         outputs: list[Node] = [tensor._value for tensor in function(*arguments)]
         whole = {node: _whole(graph, node) for node in outputs}
         self.outputs = [whole[node] for node in outputs]
+        self.output_forms = [x.shape for x in outputs], [x.dtype for x in outputs]
         self.steps = fuse(graph, self.outputs)
         touched = [[node.base for node in _touched(step)] for step in self.steps]
         used = dict.fromkeys(base for bases in touched for base in bases)

@@ -170,8 +170,11 @@ class Param:
         return self._with_id(ParamId())
 
 
+_new = object.__new__
+
+
 def make_param(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
-    param = object.__new__(Param)
+    param = _new(Param)
     param._id, param._value, param._mapper = id, tensor, mapper
     return param
 
@@ -184,6 +187,7 @@ class RunningState:
     """
 
     __slots__ = ("_base", "_id", "_pending")
+    _mapper = None  # unlike a `Param`, it has no flags
 
     def __init__(self, tensor: Tensor) -> None:
         self._id, self._base = ParamId(), dispatch.expect_tensor("RunningState", tensor).detach()

@@ -91,7 +91,7 @@ def visit(module: Module, visitor: ModuleVisitor) -> None:
     layout, leaves = flatten(module)
     if not _follows_structure(visitor):
         for leaf in leaves:
-            if type(leaf) is Param and leaf._value.dtype.kind == "f":
+            if type(leaf) is Param and leaf._value._node is not None:  # so it holds floats
                 visitor.visit_float(leaf)
             else:
                 getattr(visitor, f"visit_{_kind(leaf)}")(leaf)
@@ -119,7 +119,7 @@ def transform(module: Module, mapper: ModuleMapper) -> Any:
         return _transform_tree(layout.root, leaves, mapper)
     mapped = [
         mapper.map_float(leaf)
-        if type(leaf) is Param and leaf._value.dtype.kind == "f"
+        if type(leaf) is Param and leaf._value._node is not None  # so it holds floats
         else _map_leaf(mapper, leaf)
         for leaf in leaves
     ]

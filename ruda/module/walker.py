@@ -17,16 +17,21 @@ from .fields import Frozen, FrozenDict, FrozenList
 from .param import Param, ParamId, RunningState
 
 Leaf: TypeAlias = Param | RunningState | Tensor
-_set = object.__setattr__
+# A frozen module refuses `setattr`, and these are quicker than `object.__setattr__`.
+_set_fields, _set_frozen, _set_flat = (
+    vars(Frozen)[name].__set__ for name in ("__dict__", "_is_frozen", "_flat")
+)
 
 
 class Branch:
     """A module or container: its plain items, and a leaf's number or a branch for the rest."""
 
-    __slots__ = ("children", "is_module", "items", "kind", "unchanging")
+    __slots__ = ("_branches", "_leaves", "children", "is_module", "items", "kind", "unchanging")
 
     def __init__(self, kind: type, items: Any, children: list[tuple[Any, Branch | int]]) -> None:
         self.kind, self.items, self.children = kind, items, children
+        self._leaves = [(key, child) for key, child in children if isinstance(child, int)]
+        self._branches = [(key, child) for key, child in children if isinstance(child, Branch)]
         self.is_module = issubclass(kind, Frozen)
         self.unchanging: Any = None  # the value itself, if there is no leaf below it
 
@@ -37,18 +42,20 @@ class Branch:
 
     def make(self, items: Any) -> Any:
         if not self.is_module:
-            return sequence_of(self.kind, items)
+            return FrozenList(items) if self.kind is FrozenList else sequence_of(self.kind, items)
         module: Any = object.__new__(self.kind)
-        _set(module, "__dict__", items)
-        _set(module, "_is_frozen", True)
+        _set_fields(module, items)
+        _set_frozen(module, True)
         return module
 
     def build(self, leaves: Sequence[Any]) -> Any:
         if self.unchanging is not None:
             return self.unchanging
         items = self.items.copy()
-        for key, child in self.children:
-            items[key] = leaves[child] if type(child) is int else child.build(leaves)  # type: ignore[union-attr]
+        for key, at in self._leaves:
+            items[key] = leaves[at]
+        for key, branch in self._branches:
+            items[key] = branch.build(leaves)
         return self.make(items)
 
     def walk(self, path: str = "") -> Iterator[tuple[str, Branch | int]]:
@@ -73,7 +80,8 @@ class Layout:
         self.root, self.kinds = root, list(map(type, leaves))
         self.params = [at for at, kind in enumerate(self.kinds) if kind is Param]
         self.states = [at for at, kind in enumerate(self.kinds) if kind is RunningState]
-        self._ids = {at: leaf._id for at, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+        self._with_id = [at for at, kind in enumerate(self.kinds) if kind is not Tensor]
+        self._ids = [leaves[at]._id for at in self._with_id]
         self.signature: Any = None  # kept here by `ruda.compile`
 
     @functools.cached_property
@@ -87,7 +95,7 @@ class Layout:
 
     @functools.cached_property
     def paths_by_id(self) -> dict[ParamId, list[str]]:
-        return {id: self.places[at] for at, id in self._ids.items()}
+        return {id: self.places[at] for at, id in zip(self._with_id, self._ids)}
 
     def path(self, leaf: int) -> str:
         return self.places[leaf][0]
@@ -95,11 +103,10 @@ class Layout:
     def build(self, leaves: Sequence[Any]) -> Any:
         """The module with these leaves, each of the same type as the one it stands for."""
         module = self.root.build(leaves)
-        for at, id in self._ids.items():
-            if leaves[at]._id is not id and leaves[at]._id != id:
-                return tied(module)  # other ids make another layout
+        if [leaves[at]._id for at in self._with_id] != self._ids:
+            return tied(module)  # other ids make another layout
         if leaves:
-            _set(module, "_flat", (self, leaves))
+            _set_flat(module, (self, leaves))
         return module
 
 
@@ -114,7 +121,7 @@ def flatten(module: Any) -> tuple[Layout, Sequence[Any]]:
         assert root is not None
         flat = Layout(root, walk.leaves, walk.has_copies), walk.leaves
         if walk.leaves and hasattr(module, "_is_frozen"):
-            _set(module, "_flat", flat)
+            _set_flat(module, flat)
     return flat
 
 

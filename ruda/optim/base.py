@@ -12,6 +12,7 @@ from .. import trees
 from ..module import Module, ModuleMapper, Param
 from ..module.visitors import transform
 from ..tensor import Backend, Tensor
+from ..tensor.decorator import moved_to
 from ..tensor.stateful import Stateful
 from ..tensor.tracing import effect
 from .grads import GradientsParams, MultiGradientsParams, consume_traced, parts_of
@@ -30,8 +31,7 @@ class _FollowGradients(ModuleMapper):
     def map_float(self, param: Param) -> Param:
         if not (param.is_trainable and (shares := self.grads._shares(param.id))):
             return param
-        backend = param.value.backend._on_device(lambda _: shares[0].backend)
-        return param.map(lambda value: value._move(backend, value.dtype))
+        return param.map(lambda value: moved_to(shares[0].backend, value))
 
 
 def predict_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:

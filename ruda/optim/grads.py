@@ -80,6 +80,8 @@ class GradientsParams:
 
     def remove(self, id: ParamId) -> Tensor | None:
         """Take the gradient for `id` out, or return None."""
+        if type(id) is ParamId and type(self._by_id) is dict:  # once for each parameter of a step
+            return self._by_id.pop(id, None)
         return self._tensors.pop(_checked_id("remove", id), None)
 
     def register(self, id: ParamId, value: Tensor) -> None:

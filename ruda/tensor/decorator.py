@@ -87,3 +87,10 @@ def on_base(tensor: Tensor) -> Tensor:
     while tensor.backend.depth:
         tensor = tensor._value
     return tensor
+
+
+def moved_to(device: Backend, tensor: Tensor) -> Tensor:
+    """The tensor on another device, under the same decorators and in the same dtype."""
+    if tensor.backend.base is device:
+        return tensor
+    return tensor._move(tensor.backend._on_device(lambda _: device), tensor.dtype)

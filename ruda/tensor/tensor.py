@@ -672,9 +672,12 @@ class Tensor:
         return self
 
 
+_new = object.__new__
+
+
 def make(backend: Backend, value: Any, shape: Shape, dtype: DType, node: Any = None) -> Tensor:
     """A tensor around a backend's own value, without a copy."""
-    tensor = object.__new__(Tensor)
+    tensor = _new(Tensor)
     tensor.backend = backend
     tensor._value = value
     tensor.shape = shape

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from . import emitter
 from .buffers import allocator
 from .program import Native, Program, import_kernel
 
+_SIZE = operator.attrgetter("size")
 Stage = Callable[[tuple[Array, ...]], None]
 _BYTE, _NO_ARRAY = np.dtype("uint8"), np.zeros(0)
 
@@ -65,7 +67,7 @@ class Runner:
     def __call__(
         self, inputs: list[Array], floats: Sequence[float], stages: Sequence[Stage] = ()
     ) -> list[Array]:
-        buffers = [allocate() for allocate in self._allocators]  # the results, then the arena
+        buffers = list(map(operator.call, self._allocators))  # the results, then the arena
         status = np.zeros(2, INT64) if self._checks else _NO_ARRAY
         numbers = np.array(floats, FLOAT64) if floats else _NO_ARRAY
         arrays = (*inputs, numbers, *self._constants, *buffers, status)
@@ -136,14 +138,14 @@ class MultiTensorRunner:
         scales: Tensor | None = None,
     ) -> None:
         arrays = [tensor._value for tensor in tensors]
-        sizes = tuple([array.size for array in arrays[:: self._traced.tensors]])
+        sizes = tuple(map(_SIZE, arrays[:: self._traced.tensors]))
         factors = _NO_ARRAY if scales is None else np.ascontiguousarray(scales._value)
         program, _ = self._program(sizes, numbers.shape[1])
         program.prepare(transaction, (numbers, factors, _NO_ARRAY, *arrays))
 
     def sums(self, tensors: Sequence[Tensor], numbers: Array) -> Tensor:
         arrays = [tensor._value for tensor in tensors]
-        sizes = tuple([array.size for array in arrays[:: self._traced.tensors]])
+        sizes = tuple(map(_SIZE, arrays[:: self._traced.tensors]))
         program, rows = self._program(sizes, numbers.shape[1])
         sums: Array = np.empty(len(rows))
         program((numbers, _NO_ARRAY, sums, *arrays))

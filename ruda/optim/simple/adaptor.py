@@ -14,7 +14,7 @@ from ...module.visitors import params_of, running_states
 from ...record import RecorderError
 from ...settings import check_value
 from ...tensor import Backend, Tensor
-from ...tensor.decorator import on_base
+from ...tensor.decorator import moved_to, on_base
 from ...tensor.observer import observe_kernel, thread
 from ...tensor.tracing import effect, traceable
 from ...transaction import Transaction
@@ -27,7 +27,7 @@ from ..options.average import ExponentialMovingAverage
 from ..options.groups import Groups, ParamGroup
 from ..options.loss_scaler import LossScaler
 from ..options.norms import GradientScale, StepReport
-from .fused import UpdateQueue, take_over
+from .fused import UpdateQueue, fused_rule, take_over
 from .record import OptimizerRecord
 from .state import OptimizerState, ParamState
 from .strategy import Strategy, strategy_for
@@ -223,14 +223,13 @@ class GradAdaptor:
 
     def __init__(self, grads: GradientsParams | MultiGradientsParams) -> None:
         parts_of(grads)  # which refuses anything else
-        self._grads = grads
+        self._grads: Any = grads
+        self._is_multi = isinstance(grads, MultiGradientsParams)
 
     def remove(self, id: ParamId) -> tuple[Tensor, Backend] | None:
         """Take out the gradient for `id` with its backend, or return None."""
-        if isinstance(self._grads, MultiGradientsParams):
-            return self._grads.remove(id)
-        grad = self._grads.remove(id)
-        return None if grad is None else (grad, grad.backend)
+        found: Any = self._grads.remove(id)
+        return found if self._is_multi or found is None else (found, found.backend)  # type: ignore[no-any-return]
 
 
 class SimpleOptimizerMapper(ModuleMapper):
@@ -247,20 +246,39 @@ class SimpleOptimizerMapper(ModuleMapper):
         found = self.grads.remove(id)
         if found is None or not mapper.is_trainable:
             return param
-        (grad, device), backend, value = found, tensor.backend, on_base(tensor)
-        if value.backend is not device:  # a parameter follows its gradient
-            backend, value = backend._on_device(lambda _: device), value._move(device, value.dtype)
+        grad, device = found
+        state = self.states.live.get(id)
+        if (
+            state is not None
+            and state.tensor is tensor  # the last step's result, so only the gradient is new
+            and state.backend is device
+            and state.shape == grad.shape
+            and state.grad_dtype is grad.dtype
+        ):
+            value = state.value
+        else:
+            tensor = moved_to(device, tensor)  # a parameter follows its gradient
+            value = device._contiguous(on_base(tensor))
+            state = self._fitted(id, value, grad)
+        state.value = value = self.updates.add(value, grad, state)
+        state.tensor = tensor = tensor.backend._leaf(value)
+        return make_param(id, tensor, mapper)
 
-        state, group = self.states.live.get(id), self.groups.by_id[id]
-        if not (state and state.fits(group, value, grad)):
-            path = self.groups.paths[id][0]
-            if error := shape_error("step", path, value, grad):
-                raise error
-            if not (state and state.fits(group, value, value)):
-                state = self.new_states[id] = self.states.fitted(id, group, path, value)
-
-        value = self.updates.add(id, value, grad, state)
-        return make_param(id, backend._leaf(value), mapper)
+    def _fitted(self, id: ParamId, value: Tensor, grad: Tensor) -> ParamState:
+        """Check the gradient, and give the state that fits the parameter as it is now."""
+        group, path, state = (
+            self.groups.by_id[id],
+            self.groups.paths[id][0],
+            self.states.live.get(id),
+        )
+        if error := shape_error("step", path, value, grad):
+            raise error
+        if state is None or not state.fits(group, value):
+            state = self.new_states[id] = self.states.fitted(id, group, path, value)
+        state.tensor = None
+        if state.grad_dtype is not grad.dtype:
+            state.fused, state.grad_dtype = fused_rule(group, value, grad.dtype), grad.dtype
+        return state
 
 
 class _DropPendingState(ModuleMapper):

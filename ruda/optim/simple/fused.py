@@ -6,6 +6,8 @@
 
 import copy
 import operator
+import struct
+from collections import defaultdict
 from itertools import repeat
 from sys import getrefcount
 from typing import Any
@@ -63,21 +65,26 @@ class FusedRule:
     """A group's rule as a kernel over rows of (parameter, gradient, result, *buffers)."""
 
     def __init__(self, group: ResolvedGroup, value: Tensor, grad_dtype: DType, traced: Any) -> None:
-        self.group, self.backend, self.grad_dtype = group, value.backend, grad_dtype
+        self.group, self.backend = group, value.backend
         self.kernel = value.backend._multi_tensor_kernel(traced)
         self.scalar_names = list(group.inner.scalars(1.0, 1))
+        self.row = struct.Struct(f"{len(self.scalar_names) + group.unscales}d")
         self.fits_gradient = value.dtype == grad_dtype  # whether the result can take its memory
 
+    def numbers(self, lr: float, time: int, unscale: float) -> bytes:
+        """The kernel's scalars for one row, as float64."""
+        scalars = self.group.inner.scalars(lr * self.group.lr_factor, time)
+        own = map(scalars.__getitem__, self.scalar_names)
+        return self.row.pack(*own, unscale) if self.group.unscales else self.row.pack(*own)
 
-def fused_rule(
-    group: ResolvedGroup, value: Tensor, grad_dtype: DType, shape: Shape
-) -> FusedRule | None:
-    """The kernel for `value`, all or part of a parameter of `shape`. None if it can have none."""
+
+def fused_rule(group: ResolvedGroup, value: Tensor, grad_dtype: DType) -> FusedRule | None:
+    """The kernel for a parameter like `value`, or None if it needs `rule.step` itself."""
     if not (group.is_elementwise and value.backend._has_kernels and value.size):
         return None
     # A user's rule may read the shape. Shapes that give equal traces share a kernel.
     is_own = type(group.inner).__module__.startswith("ruda.")
-    shape, kind = (2,) if is_own else shape, (value.backend, value.dtype, grad_dtype)
+    shape, kind = (2,) if is_own else value.shape, (value.backend, value.dtype, grad_dtype)
     if (kind, shape) not in group.kernels:
         traces = {_trace(group, shape, *kind[1:]) for _ in range(1 if is_own else _TRACES)}
         if len(traces) > 1:
@@ -120,6 +127,10 @@ def _trace(
         raise
 
 
+def _new_batch() -> tuple[list[ParamState], list[Tensor]]:
+    return [], []
+
+
 class UpdateQueue:
     """Collects the updates of a step. Nothing changes before its transaction is committed."""
 
@@ -127,33 +138,29 @@ class UpdateQueue:
         self, lr: float, scale: GradientScale, spare: set[ParamId], transaction: Transaction
     ) -> None:
         self.lr, self.scale, self.spare, self.transaction = lr, scale, spare, transaction
-        # For each kernel: the ids, the dicts with their step counts, and the rows end to end.
-        self._batches: dict[FusedRule, tuple[list[ParamId], list[Any], list[Tensor]]] = {}
+        # For each kernel: the parameters' states, and their rows end to end.
+        self._batches: dict[FusedRule, tuple[list[ParamState], list[Tensor]]]
+        self._batches = defaultdict(_new_batch)
         self.stream: random.Stream | None = None  # a copy for the rules to draw from
 
-    def add(self, id: ParamId, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
+    def add(self, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
         """The new value. On the fused path it is the memory that the launch will fill."""
-        fused, backend = state.fused, grad.backend
-        if fused is None or fused.grad_dtype is not grad.dtype:
-            fused = state.fused = fused_rule(state.group, value, grad.dtype, state.shape)
-            if fused is None:
-                return self._step_now(id, value, grad, state)
-        can_reuse = fused.fits_gradient and id in self.spare
-        result = grad if can_reuse else backend._empty(value.shape, value.dtype)
-        if fused not in self._batches:
-            self._batches[fused] = [], [], []
-        ids, fields, tensors = self._batches[fused]
-        ids.append(id)
-        fields.append(state.fields)
-        tensors += backend._contiguous(value), grad, result
+        fused, result = state.fused, grad
+        if fused is None:
+            return self._step_now(value, grad, state)
+        if not (fused.fits_gradient and state.id in self.spare):
+            result = grad.backend._empty(value.shape, value.dtype)
+        states, tensors = self._batches[fused]
+        states.append(state)
+        tensors += value, grad, result
         tensors += state.buffers
         return result
 
-    def _step_now(self, id: ParamId, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
+    def _step_now(self, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
         group, dtype = state.group, value.dtype
         factors: list[Any] = [self.scale.unscale] if group.unscales else []
         if group.clips_by_norm:
-            factors.append(self.scale.clip_scales([id], grad.backend).reshape(()))
+            factors.append(self.scale.clip_scales([state.id], grad.backend).reshape(()))
         value, grad = _rule_inputs(group, value, grad, state.master, factors)
         self.stream = self.stream or copy.copy(random.stream())
         draws, lr = self.stream.draws, self.lr * group.lr_factor
@@ -183,29 +190,26 @@ class UpdateQueue:
         return module
 
     def _prepare_launches(self, transaction: Transaction) -> None:
-        for fused, (ids, fields, tensors) in self._batches.items():
-            group, times = fused.group, [own["time"] + 1 for own in fields]
-            rows = {}
-            for time in set(times):
-                scalars = group.inner.scalars(self.lr * group.lr_factor, time)
-                rows[time] = [scalars[name] for name in fused.scalar_names]
-                rows[time] += [self.scale.unscale] if group.unscales else []
-            if len(rows) == 1:
-                numbers = np.array([rows[times[0]]], np.float64).repeat(len(times), 0)
-            else:
-                numbers = np.array([rows[time] for time in times], np.float64)
-            scales = self.scale.clip_scales(ids, fused.backend) if group.clips_by_norm else None
+        for fused, (states, tensors) in self._batches.items():
+            group, fields, scales = fused.group, [state.fields for state in states], None
+            times = [own["time"] + 1 for own in fields]
+            rows = {time: fused.numbers(self.lr, time, self.scale.unscale) for time in set(times)}
+            table = b"".join(map(rows.__getitem__, times))
+            numbers = np.ndarray((len(times), fused.row.size // 8), np.float64, table)
+            if group.clips_by_norm:
+                scales = self.scale.clip_scales([state.id for state in states], fused.backend)
             fused.kernel.prepare(transaction, tensors, numbers, scales)
             transaction.add(list, map(operator.setitem, fields, repeat("time"), times))
-        self._batches = {}
+        self._batches.clear()
 
 
 class ImmediateQueue(UpdateQueue):
     """For a module with a `map` of its own, which may read the new weights before it returns."""
 
-    def add(self, id: ParamId, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
+    def add(self, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
         self.spare, draft, launch = set(), copy.copy(state), Transaction()
-        result = super().add(id, value, grad, draft)
+        draft.fused = state.fused
+        result = super().add(value, grad, draft)
         self._prepare_launches(launch)
         launch.commit()  # which writes only to new memory
         self.transaction.add(vars(state).update, vars(draft))

@@ -24,10 +24,15 @@ class ParamState:
     parameter. A fused kernel updates both in place, so nobody else may hold their memory.
     """
 
+    fused: Any
+    grad_dtype: Any
+    tensor: Any
+    value: Any
+
     def __init__(
-        self, group: ResolvedGroup, path: str, value: Tensor, record: AdaptorRecord | None
+        self, id: ParamId, group: ResolvedGroup, path: str, value: Tensor, record: Any
     ) -> None:
-        self.group, self.path = group, path
+        self.id, self.group, self.path = id, group, path
         self.shape, self.dtype, self.backend = value.shape, value.dtype, value.backend
         working, master = dtypes.working(value.dtype), None
         if working != value.dtype:
@@ -43,21 +48,16 @@ class ParamState:
 
     def hold(self, state: Any, master: Tensor | None) -> None:
         self.state, self.master = state, master
-        # For the fused path: the dict with the step count, its tensors, and the kernel last used.
+        # What a kernel needs: the dict with the step count, and the tensors in order.
         self.fields = untagged(state)[0]
         names = () if state is None else self.group.state_names
-        self.buffers = [self.fields[name] for name in names]
-        self.buffers += [] if master is None else [master]
-        self.fused: Any = None
+        self.buffers = [self.fields[name] for name in names] + ([] if master is None else [master])
+        # What the last step found and made, so that the next one need not check it again.
+        self.fused = self.grad_dtype = self.tensor = self.value = None
 
-    def fits(self, group: ResolvedGroup, value: Tensor, grad: Tensor) -> bool:
-        """Whether all is as on the last step, with a gradient like the parameter."""
-        return (
-            self.group is group
-            and self.shape == value.shape == grad.shape
-            and (self.dtype is value.dtype is grad.dtype or self.dtype == value.dtype == grad.dtype)
-            and (self.backend is value.backend or self.backend == value.backend)
-        )
+    def fits(self, group: ResolvedGroup, value: Tensor) -> bool:
+        own = self.group, self.shape, self.dtype, self.backend
+        return own == (group, value.shape, value.dtype, value.backend)
 
     def to_record(self, copy: bool = True) -> AdaptorRecord | None:
         state, master, rule = self.state, self.master, self.group.inner
@@ -71,7 +71,7 @@ class ParamState:
         return AdaptorRecordV1(state, len(self.shape), name, self.path, self.shape, master)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"fields": None, "buffers": None, "fused": None}
+        return vars(self) | dict.fromkeys(("fields", "buffers", "fused", "tensor", "value"))
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         # A tensor's copy is the tensor itself, and two optimizers would then write to it.
@@ -95,7 +95,7 @@ class OptimizerState:
         record = self.live[id].to_record(copy=False) if id in self.live else self.waiting.get(id)
         if record is not None:
             check_fit(record, group, path, value, is_saved=id not in self.live)
-        return ParamState(group, path, value, record)
+        return ParamState(id, group, path, value, record)
 
     def adopt(
         self, new: dict[ParamId, ParamState], groups: Groups, transaction: Transaction
@@ -106,8 +106,9 @@ class OptimizerState:
         transaction.extend((self.waiting.pop, id) for id in new if id in self.waiting)
 
     def follow(self, groups: Groups, transaction: Transaction) -> None:
-        """Note where each parameter now stands, since a record may be matched by path."""
+        """Note new groups, and where each parameter now stands, since records name paths."""
         for id in self.live.keys() & groups.paths.keys():
+            self.live[id].tensor = None
             transaction.add(setattr, self.live[id], "path", groups.paths[id][0])
 
     def _check_ids_match(self, new: dict[ParamId, ParamState], groups: Groups) -> None:
@@ -160,5 +161,5 @@ class OptimizerState:
                 )
             place = groups.by_id[param.id], groups.paths[param.id][0], on_base(param.value)
             check_fit(record, *place, is_saved=True)
-            states.live[param.id] = ParamState(*place, record)
+            states.live[param.id] = ParamState(param.id, *place, record)
         return states
