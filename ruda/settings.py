@@ -1,9 +1,10 @@
 """Checks of settings, so that a bad one raises where it is given."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 Value = TypeVar("Value")
 
@@ -27,9 +28,16 @@ def between(low: float, high: float) -> Range:
 POSITIVE = Range("a number above 0", lambda x: 0 < x < math.inf)
 NOT_NEGATIVE = Range("a number of at least 0", lambda x: 0 <= x < math.inf)
 FRACTION = between(0, 1)
-DECAY = Range("in [0, 1)", lambda x: 0 <= x < 1)
 COUNT, WHOLE = at_least(1), at_least(0)
-FLAG = (False, True)
+
+# For the fields of a dataclass that is `Checked`.
+Positive = Annotated[float, POSITIVE]
+NotNegative = Annotated[float, NOT_NEGATIVE]
+Fraction = Annotated[float, FRACTION]
+Decay = Annotated[float, Range("in [0, 1)", lambda x: 0 <= x < 1)]
+Count = Annotated[int, COUNT]
+Whole = Annotated[int, WHOLE]
+Flag = Annotated[bool, (False, True)]
 
 
 def check_value(
@@ -56,7 +64,13 @@ def check_value(
     return value
 
 
-def check(owner: object, **allowed: Range | tuple[Any, ...]) -> None:
-    """Check each named attribute of `owner` against its range or its choices."""
-    for name, values in allowed.items():
-        check_value(type(owner).__name__, name, getattr(owner, name), values)
+class Checked:
+    """A dataclass whose fields are `Annotated` with a range, or with a tuple of choices."""
+
+    def __post_init__(self) -> None:
+        own = [base for base in type(self).__mro__ if base.__module__.startswith("ruda.")]
+        for name, kind in (item for base in own for item in inspect.get_annotations(base).items()):
+            if hasattr(kind, "__metadata__"):
+                value, is_optional = getattr(self, name), type(None) in get_args(kind.__origin__)
+                if value is not None or not is_optional:
+                    check_value(type(self).__name__, name, value, kind.__metadata__[0])

@@ -128,7 +128,7 @@ def _planner(device: Device) -> Callable[..., Run]:
     @functools.lru_cache(maxsize=1024)
     def plan(op: Op, signature: Signature, *attrs: tuple[str, Any]) -> Run:
         def function(*inputs: Any) -> Sequence[Tensor]:
-            result = dispatch.apply(op, *inputs, **dict(attrs))
+            result = dispatch.apply_all(op, *inputs, **dict(attrs))
             return result if type(result) is tuple else (result,)
 
         return tracing.untraced(device._compile, (function, signature), {})  # type: ignore[no-any-return]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..tensor import Backend, Tensor, concat
+from ..tensor.decorator import moved_to
 from ..tensor.dtypes import DType
 from ..tensor.shapes import Shape
 
@@ -73,11 +74,7 @@ def in_buckets(
             continue
         backend, sizes = first.backend, tuple([entries[at][0] for at in bucket])
         pack, unpack = _plans(backend, tuple([shapes[at] for at in bucket]), sizes, cut)
-        (flat,) = pack(*[_on(backend, tensors[at]) for at in bucket])
+        (flat,) = pack(*[moved_to(backend, tensors[at]) for at in bucket])
         for at, part in zip(bucket, unpack(send(flat))):
-            results[at] = _on(tensors[at].backend, part)
+            results[at] = moved_to(tensors[at].backend, part)
     return results
-
-
-def _on(backend: Backend, tensor: Tensor) -> Tensor:
-    return tensor if tensor.backend is backend else tensor._move(backend, tensor.dtype)

@@ -9,14 +9,13 @@ from __future__ import annotations
 import fnmatch
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..tensor import Tensor
 from ..trees import sequence_of
 from .fields import Frozen, FrozenDict, FrozenList
 from .param import Param, ParamId, RunningState
 
-Leaf: TypeAlias = Param | RunningState | Tensor
 # A frozen module refuses `setattr`, and these are quicker than `object.__setattr__`.
 _set_fields, _set_frozen, _set_flat = (
     vars(Frozen)[name].__set__ for name in ("__dict__", "_is_frozen", "_flat")
@@ -75,7 +74,7 @@ def join(path: str, key: Any) -> str:
 class Layout:
     """The structure of a module and the ids of its leaves, without their values."""
 
-    def __init__(self, root: Branch, leaves: Sequence[Leaf], has_copies: bool) -> None:
+    def __init__(self, root: Branch, leaves: Sequence[Any], has_copies: bool) -> None:
         self.has_copies = has_copies  # of one running state, in the module that was walked
         self.root, self.kinds = root, list(map(type, leaves))
         self.params = [at for at, kind in enumerate(self.kinds) if kind is Param]
@@ -126,7 +125,7 @@ def flatten(module: Any) -> tuple[Layout, Sequence[Any]]:
 
 
 def tied(module: Any) -> Any:
-    """A new module, in which equal copies of a running state are one. Raises if any differ."""
+    """The module with equal copies of a running state as one. Raises if an id has two values."""
     layout, leaves = flatten(module)
     return layout.build(leaves) if layout.has_copies else module
 

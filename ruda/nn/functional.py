@@ -28,34 +28,31 @@ def embedding(name: str, indices: Tensor, weight: Tensor) -> Tensor:
     """weight[indices], where a negative index raises too."""
     indices = indexing.as_indices(name, dispatch.expect_tensor(name, indices), weight)
     rows = indexing.checked(name, indices, weight.shape[0], wrap=False)
-    result: Tensor = dispatch.apply(ops.TAKE, *dispatch.unify(name, (weight, rows))[1])
-    return result
+    return dispatch.apply(ops.TAKE, *dispatch.unify(name, (weight, rows))[1])
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
     if p == 0:
         return x
-    result: Tensor = dispatch.apply(random.DROPOUT, x, *random.key_on(x.backend), p=p)[0]
+    result: Tensor = dispatch.apply_all(random.DROPOUT, x, *random.key_on(x.backend), p=p)[0]
     return result
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    result: Tensor = dispatch.apply(convolution.CONVOLUTION, x, weight, bias, geometry=geometry)
-    return result
+    return dispatch.apply(convolution.CONVOLUTION, x, weight, bias, geometry=geometry)
 
 
 def conv_transpose(x: Tensor, weight: Tensor, shape: Shape, geometry: Geometry) -> Tensor:
     """The adjoint of `conv` for inputs of `shape`."""
     op = convolution.CONVOLUTION_INPUT_BACKWARD
-    result: Tensor = dispatch.apply(op, x, weight, shape=shape, geometry=geometry)
-    return result
+    return dispatch.apply(op, x, weight, shape=shape, geometry=geometry)
 
 
 def normalize(
     x: Tensor, axes: Shape, gamma: Tensor | None, beta: Tensor | None, epsilon: float, center: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(x - mean) / √(variance + epsilon) · gamma + beta, the mean, and the biased variance."""
-    results: tuple[Tensor, Tensor, Tensor] = dispatch.apply(
+    results: tuple[Tensor, Tensor, Tensor] = dispatch.apply_all(
         norms.NORMALIZE, x, gamma, beta, axes=axes, epsilon=epsilon, center=center
     )
     return results
@@ -63,7 +60,7 @@ def normalize(
 
 def max_pool(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:
     op = reductions.MAX_POOL
-    result: Tensor = dispatch.apply(op, x, size=size, stride=stride, dilation=dilation)[0]
+    result: Tensor = dispatch.apply_all(op, x, size=size, stride=stride, dilation=dilation)[0]
     return result
 
 
@@ -86,5 +83,5 @@ def add_at(name: str, x: Tensor, places: Tensor, values: Tensor) -> Tensor:
     """`x` with `values` added at `places` of axis 1. A place outside it raises IndexError."""
     places = indexing.checked(name, places, x.shape[1], wrap=False)
     inputs = dispatch.unify(name, (values.swapaxes(0, 1), places))[1]
-    spread: Tensor = dispatch.apply(ops.ADD_ROWS, *inputs, shape=x.shape[1::-1] + x.shape[2:])
+    spread = dispatch.apply(ops.ADD_ROWS, *inputs, shape=x.shape[1::-1] + x.shape[2:])
     return x + spread.swapaxes(0, 1)

@@ -1,35 +1,31 @@
 """Gradient clipping."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Annotated
 
-from ..settings import POSITIVE, check
+from ..settings import Checked, Positive
 from ..tensor import Tensor, dtypes
 
 
 @dataclass(frozen=True)
-class GradientClipping:
+class GradientClipping(Checked):
     """Limits gradients by `value`, by `norm` or by `global_norm`."""
 
-    kind: str
-    limit: float
-
-    def __post_init__(self) -> None:
-        check(self, kind=("value", "norm", "global_norm"), limit=POSITIVE)
+    kind: Annotated[str, ("value", "norm", "global_norm")]
+    limit: Positive
 
     @staticmethod
-    def value(limit: float) -> GradientClipping:
+    def value(limit: float) -> "GradientClipping":
         """Clamp each element to [-limit, limit]."""
         return GradientClipping("value", limit)
 
     @staticmethod
-    def norm(limit: float) -> GradientClipping:
+    def norm(limit: float) -> "GradientClipping":
         """Scale each tensor by min(1, limit/‖g‖), as Burn does."""
         return GradientClipping("norm", limit)
 
     @staticmethod
-    def global_norm(limit: float) -> GradientClipping:
+    def global_norm(limit: float) -> "GradientClipping":
         """Scale all tensors by min(1, limit/(‖all‖ + 1e-6)), as PyTorch does."""
         return GradientClipping("global_norm", limit)
 

@@ -1,7 +1,5 @@
 """Learning-rate schedules. In the formulas k counts the steps from 0."""
 
-from __future__ import annotations
-
 import bisect
 import copy
 import itertools
@@ -9,11 +7,23 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from ..record import RecorderError
 from ..record.plain import field_of, tree_of
-from ..settings import COUNT, DECAY, FLAG, NOT_NEGATIVE, POSITIVE, WHOLE, Range, check, check_value
+from ..settings import (
+    NOT_NEGATIVE,
+    WHOLE,
+    Checked,
+    Count,
+    Decay,
+    Flag,
+    NotNegative,
+    Positive,
+    Whole,
+    between,
+    check_value,
+)
 from ..tensor import Tensor, tracing
 from ..tensor.stateful import Stateful
 from ..transaction import Transaction
@@ -54,14 +64,14 @@ class LrScheduler(Stateful, ABC):
             transaction.add(self.step)
 
     @tracing.traceable
-    def with_warmup(self, steps: int) -> LrScheduler:
+    def with_warmup(self, steps: int) -> "LrScheduler":
         """This schedule, after `steps` steps that rise linearly to its first rate."""
         check_value("with_warmup", "steps", steps, WHOLE)
         first = self.rate_at(0)
         ramp = LinearLr(first / (steps + 1), first, max(steps, 1))
         return SequentialLr([ramp, self], [steps])
 
-    def _parts(self) -> Sequence[LrScheduler]:
+    def _parts(self) -> "Sequence[LrScheduler]":
         return ()
 
     def to_record(self) -> dict[str, Any]:
@@ -108,45 +118,39 @@ def _linear(start: float, end: float, progress: float) -> float:
 
 
 @dataclass(eq=False)
-class ConstantLr(LrScheduler):
+class ConstantLr(LrScheduler, Checked):
     """Always `lr`."""
 
-    lr: float
-
-    def __post_init__(self) -> None:
-        check(self, lr=NOT_NEGATIVE)
+    lr: NotNegative
 
     def rate_at(self, k: int) -> float:
         return self.lr
 
 
 @dataclass(eq=False)
-class LinearLr(LrScheduler):
+class LinearLr(LrScheduler, Checked):
     """initial + (final - initial)·min(k, N)/N"""
 
-    initial_lr: float
-    final_lr: float
-    num_iters: int
-
-    def __post_init__(self) -> None:
-        check(self, initial_lr=NOT_NEGATIVE, final_lr=NOT_NEGATIVE, num_iters=COUNT)
+    initial_lr: NotNegative
+    final_lr: NotNegative
+    num_iters: Count
 
     def rate_at(self, k: int) -> float:
         return max(_linear(self.initial_lr, self.final_lr, min(k / self.num_iters, 1)), 0)
 
 
 @dataclass(eq=False)
-class CosineLr(LrScheduler):
+class CosineLr(LrScheduler, Checked):
     """min + (initial - min)(1 + cos(πk/N))/2, then min. `restart` starts over, as Burn does."""
 
-    initial_lr: float
-    num_iters: int
+    initial_lr: NotNegative
+    num_iters: Count
     min_lr: float = 0.0
-    restart: bool = False
+    restart: Flag = False
 
     def __post_init__(self) -> None:
-        check(self, initial_lr=NOT_NEGATIVE, num_iters=COUNT, restart=FLAG)
-        check(self, min_lr=Range("in [0, initial_lr]", lambda x: 0 <= x <= self.initial_lr))
+        super().__post_init__()
+        check_value("CosineLr", "min_lr", self.min_lr, between(0, self.initial_lr))
 
     def rate_at(self, k: int) -> float:
         k = k % (self.num_iters + 1) if self.restart else min(k, self.num_iters)
@@ -154,44 +158,35 @@ class CosineLr(LrScheduler):
 
 
 @dataclass(eq=False)
-class ExponentialLr(LrScheduler):
+class ExponentialLr(LrScheduler, Checked):
     """initial·γᵏ"""
 
-    initial_lr: float
-    gamma: float
-
-    def __post_init__(self) -> None:
-        check(self, initial_lr=NOT_NEGATIVE, gamma=POSITIVE)
+    initial_lr: NotNegative
+    gamma: Positive
 
     def rate_at(self, k: int) -> float:
         return self.initial_lr * self.gamma**k
 
 
 @dataclass(eq=False)
-class StepLr(LrScheduler):
+class StepLr(LrScheduler, Checked):
     """initial·γ^(k // step_size)"""
 
-    initial_lr: float
-    step_size: int
-    gamma: float = 0.1
-
-    def __post_init__(self) -> None:
-        check(self, initial_lr=NOT_NEGATIVE, step_size=COUNT, gamma=POSITIVE)
+    initial_lr: NotNegative
+    step_size: Count
+    gamma: Positive = 0.1
 
     def rate_at(self, k: int) -> float:
         return self.initial_lr * self.gamma ** (k // self.step_size)
 
 
 @dataclass(eq=False)
-class NoamLr(LrScheduler):
+class NoamLr(LrScheduler, Checked):
     """factor·min(s^-½, s·warmup^-1.5)/√size with s = k + 1 (Vaswani et al., 2017)."""
 
-    factor: float
-    warmup_steps: int = 4000
-    model_size: int = 512
-
-    def __post_init__(self) -> None:
-        check(self, factor=NOT_NEGATIVE, warmup_steps=COUNT, model_size=COUNT)
+    factor: NotNegative
+    warmup_steps: Count = 4000
+    model_size: Count = 512
 
     def rate_at(self, k: int) -> float:
         shape = min(math.pow(k + 1, -0.5), (k + 1) * math.pow(self.warmup_steps, -1.5))
@@ -199,22 +194,18 @@ class NoamLr(LrScheduler):
 
 
 @dataclass(eq=False)
-class OneCycleLr(LrScheduler):
+class OneCycleLr(LrScheduler, Checked):
     """Up from max_lr/div_factor for `pct_start` of the steps, then down (Smith and Topin, 2017).
 
     It ends at its first rate divided by `final_div_factor`, and stays there.
     """
 
-    max_lr: float
-    total_steps: int
-    pct_start: float = 0.3
-    div_factor: float = 25.0
-    final_div_factor: float = 1e4
-    anneal_strategy: str = "cos"
-
-    def __post_init__(self) -> None:
-        check(self, max_lr=NOT_NEGATIVE, total_steps=COUNT, pct_start=DECAY, div_factor=POSITIVE)
-        check(self, final_div_factor=POSITIVE, anneal_strategy=("cos", "linear"))
+    max_lr: NotNegative
+    total_steps: Count
+    pct_start: Decay = 0.3
+    div_factor: Positive = 25.0
+    final_div_factor: Positive = 1e4
+    anneal_strategy: Annotated[str, ("cos", "linear")] = "cos"
 
     def rate_at(self, k: int) -> float:
         anneal = _cosine if self.anneal_strategy == "cos" else _linear
@@ -226,24 +217,23 @@ class OneCycleLr(LrScheduler):
 
 
 @dataclass(eq=False)
-class PlateauLr(LrScheduler):
+class PlateauLr(LrScheduler, Checked):
     """Multiplies the rate by `factor` when `observe` sees no gain more than `patience` times.
 
     A gain is a change by more than the fraction `threshold` in the direction of `mode`.
     """
 
-    initial_lr: float
-    mode: str = "min"
-    factor: float = 0.1
-    patience: int = 10
-    threshold: float = 1e-4
-    cooldown: int = 0
-    min_lr: float = 0.0
+    initial_lr: NotNegative
+    mode: Annotated[str, ("min", "max")] = "min"
+    factor: Decay = 0.1
+    patience: Whole = 10
+    threshold: NotNegative = 1e-4
+    cooldown: Whole = 0
+    min_lr: NotNegative = 0.0
     _state = ("_steps", "_lr", "_best", "_bad_count", "_cooling")
 
     def __post_init__(self) -> None:
-        check(self, initial_lr=NOT_NEGATIVE, mode=("min", "max"), factor=DECAY, patience=WHOLE)
-        check(self, threshold=NOT_NEGATIVE, cooldown=WHOLE, min_lr=NOT_NEGATIVE)
+        super().__post_init__()
         self._lr, self._best = float(self.initial_lr), math.inf
         self._bad_count = self._cooling = 0
 
@@ -267,10 +257,11 @@ class PlateauLr(LrScheduler):
 
 
 @dataclass(eq=False)
-class _Combined(LrScheduler, ABC):
+class _Combined(LrScheduler, Checked, ABC):
     schedulers: Sequence[LrScheduler | float]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._all = [x if isinstance(x, LrScheduler) else ConstantLr(x) for x in self.schedulers]
         if not self._all:
             raise ValueError(f"{type(self).__name__}: needs at least one schedule")
@@ -283,11 +274,7 @@ class _Combined(LrScheduler, ABC):
 class ComposedLr(_Combined):
     """The "product", "sum" or "mean" of schedules that step together."""
 
-    reduction: str = "product"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check(self, reduction=("product", "sum", "mean"))
+    reduction: Annotated[str, ("product", "sum", "mean")] = "product"
 
     def rate_at(self, k: int) -> float:
         rates = [part.rate_at(k) for part in self._all]

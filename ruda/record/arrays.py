@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ruda.record.errors import RecorderError, brief
-
-Array = NDArray[Any]
+from ruda.tensor import dtypes
+from ruda.tensor.protocol import Array as Array
 
 # The names that Burn and safetensors both use. Each spells bool in a way of its own.
 SHORT_NAMES = {
@@ -31,14 +30,10 @@ def dtype_named(name: object) -> np.dtype[Any]:
     """The native dtype for one of `DTYPE_NAMES`."""
     if not isinstance(name, str) or name not in DTYPE_NAMES:
         raise RecorderError(f"dtype {brief(name)} is not one of {', '.join(DTYPE_NAMES)}")
-    if name != "bfloat16":
-        return np.dtype(name)
     try:
-        import ml_dtypes
+        return dtypes.resolve(name)
     except ImportError as error:
-        raise RecorderError("bfloat16 needs ml_dtypes: pip install ml_dtypes") from error
-    bfloat16: type[np.generic] = ml_dtypes.bfloat16
-    return np.dtype(bfloat16)
+        raise RecorderError(str(error)) from error
 
 
 def element_count(shape: Any) -> int:

@@ -1,6 +1,7 @@
 """The module tree, as the foreign formats take and return it."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ruda.record.arrays import StoredArray
@@ -13,7 +14,7 @@ ID_PATTERN = re.compile(r"[0-9a-v]{12}[02468acegikmoqsu]")
 
 def kind_of(tree: Any) -> str | None:
     """What a tree says that it is."""
-    kind = tree.get("kind") if type(tree) is dict else None
+    kind = tree.get("kind") if isinstance(tree, Mapping) else None
     return kind if type(kind) is str else None
 
 

@@ -67,12 +67,15 @@ def _lift_all(name: str, inputs: Sequence[Any]) -> tuple[Backend, list[Any]]:
     return backend, lifted
 
 
-def apply(op: Op, *inputs: Any, **attrs: Any) -> Any:
-    """Apply an op to checked inputs, on their backend."""
+def apply_all(op: Op, *inputs: Any, **attrs: Any) -> Any:
+    """Apply an op to checked inputs, on their backend. Some composites give a tuple."""
     backend, lifted = unify(op.name, inputs)
     if thread.observers:
         return observe_op(backend, op, lifted, attrs)
     return backend.apply(op, *lifted, **attrs)
+
+
+apply: Callable[..., core.Tensor] = apply_all  # for the ops with one result
 
 
 def create(backend: Backend, op: Op, *numbers: Any, **attrs: Any) -> core.Tensor:
@@ -149,8 +152,7 @@ def binary(op: Op, a: Any, b: Any) -> core.Tensor:
     if type(a) is type(b):
         shapes.broadcast(op.name, a.shape, b.shape)
     _check_dtype(op, (a if type(a) is core.Tensor else b).dtype)
-    general: core.Tensor = apply(op, a, b)
-    return general
+    return apply(op, a, b)
 
 
 def _check_dtype(op: Op, dtype: DType) -> None:

@@ -26,8 +26,7 @@ def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
         if_true = Tensor(if_true, backend, kinds.get(type(if_true)))
     branches = dispatch.promoted("where", (if_true, if_false))
     shapes.broadcast("where", condition.shape, *[x.shape for x in branches if type(x) is Tensor])
-    result: Tensor = dispatch.apply(ops.WHERE, condition, *branches)
-    return result
+    return dispatch.apply(ops.WHERE, condition, *branches)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
@@ -73,8 +72,7 @@ def _several(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def assemble(parts: list[Tensor], regions: Iterable[Region], shape: Shape) -> Tensor:
     """Zeros of `shape` with each part in its region. The regions do not overlap."""
-    result: Tensor = dispatch.apply(ops.ASSEMBLE, *parts, shape=shape, regions=tuple(regions))
-    return result
+    return dispatch.apply(ops.ASSEMBLE, *parts, shape=shape, regions=tuple(regions))
 
 
 def pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:

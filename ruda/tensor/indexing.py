@@ -58,7 +58,7 @@ def index(x: Tensor, key: Any) -> Tensor:
     rest = [axis for axis in range(x.ndim) if axis not in arrays]
     rows = _flat_rows("index", list(arrays.values()), [x.shape[axis] for axis in arrays])
     table = x.transpose([*arrays, *rest]).flatten(0, len(arrays) - 1)
-    picked: Tensor = dispatch.apply(ops.TAKE, table, rows)
+    picked = dispatch.apply(ops.TAKE, table, rows)
     places = [at for at, item in enumerate(items) if type(item) in (int, Tensor)]
     if places[-1] - places[0] >= len(places):
         return picked  # as in NumPy, index arrays that stand apart put their axes first
@@ -127,8 +127,7 @@ def _positions(name: str, x: Tensor, indices: Any, axis: int) -> Tensor:
 
 
 def gather(x: Tensor, indices: Any, axis: int) -> Tensor:
-    result: Tensor = dispatch.apply(ops.TAKE, x.flatten(), _positions("gather", x, indices, axis))
-    return result
+    return dispatch.apply(ops.TAKE, x.flatten(), _positions("gather", x, indices, axis))
 
 
 def scatter_add(x: Tensor, indices: Any, values: Any, axis: int) -> Tensor:
@@ -139,5 +138,5 @@ def scatter_add(x: Tensor, indices: Any, values: Any, axis: int) -> Tensor:
     if shapes.broadcast("scatter_add", values.shape, positions.shape) != positions.shape:
         raise ValueError(f"scatter_add: values {values.shape} exceed indices {positions.shape}")
     values = values.broadcast_to(positions.shape)
-    added: Tensor = dispatch.apply(ops.ADD_ROWS, values, positions, shape=(x.size,))
+    added = dispatch.apply(ops.ADD_ROWS, values, positions, shape=(x.size,))
     return dispatch.binary(ops.ADD, x, added._reshape(x.shape))

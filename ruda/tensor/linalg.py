@@ -14,8 +14,7 @@ from .tensor import Tensor
 
 def contract(equation: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """A two-operand einsum whose operands are known to fit."""
-    result: Tensor = dispatch.apply(ops.CONTRACT, a, b, bias, labels=_terms(equation))
-    return result
+    return dispatch.apply(ops.CONTRACT, a, b, bias, labels=_terms(equation))
 
 
 @functools.cache

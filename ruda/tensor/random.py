@@ -212,7 +212,7 @@ def draw(size: Axes, distribution: Distribution, backend: Backend, dtype: DTypeL
             raise ValueError(f"random: [{a}, {b}) is empty or does not fit {dtype}")
     spread = float(b - a if kind == "uniform" else b)
     working = FLOAT64 if whole or (dtype == FLOAT64 and kind != "bernoulli") else FLOAT32
-    result: Tensor = dispatch.apply(
+    result = dispatch.apply(
         SAMPLE, *key_on(backend), float(a), spread, kind=kind, shape=shape, dtype=working
     )
     result = (result.floor().clip(max=b - 1) if whole else result).astype(dtype)

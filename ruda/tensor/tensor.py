@@ -201,8 +201,7 @@ class Tensor:
 
     def _apply(self, op: Op, **attrs: Any) -> Tensor:
         apply = dispatch.apply if thread.observers else self.backend.apply
-        result: Tensor = apply(op, self, **attrs)
-        return result
+        return apply(op, self, **attrs)
 
     # Autodiff
 

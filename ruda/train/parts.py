@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,12 @@ from ..module.records import abridged
 from ..module.visitors import named_modules
 from ..optim import LBFGS, GradientsAccumulator, GradientsParamsRecord, Optimizer, OptimizerRecord
 from ..record import RecorderError
+from ..record.modules import kind_of
 
 
 def plain_record(part: Any) -> Any:
     record = part.to_record()
     return record.to_tree() if hasattr(record, "to_tree") else record
-
-
-def kind_of(tree: Any) -> Any:
-    return tree.get("kind") if isinstance(tree, Mapping) else None
 
 
 def check_same(what: str, saved: Iterable[str], given: Iterable[str]) -> None:

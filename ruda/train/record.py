@@ -12,10 +12,11 @@ from ..optim import LBFGS, GradientsAccumulator
 from ..record import MsgpackRecorder, RecorderError
 from ..record.errors import attempting
 from ..record.files import FilePath
+from ..record.modules import kind_of
 from ..record.plain import field_of, tree_of
 from ..tensor import random_state, set_random_state
 from ..tensor.random import Stream
-from .parts import check_parameters, check_same, kind_of, load_part, merged_window, plain_record
+from .parts import check_parameters, check_same, load_part, merged_window, plain_record
 from .ranks import Ranks
 from .running import running_record, with_running
 

@@ -11,7 +11,7 @@ from ...module import Module, Param
 from ...module.visitors import named_leaves, paths_by_id, replace_values
 from ...record import RecorderError
 from ...record.plain import field_of, tree_of
-from ...settings import FRACTION, check
+from ...settings import FRACTION, check_value
 from ...tensor import Tensor, dtypes, tracing
 from ...tensor.decorator import on_base
 from ...tensor.stateful import Stateful
@@ -37,7 +37,7 @@ class ExponentialMovingAverage(Stateful, Generic[M]):
 
     def __init__(self, module: M, decay: float = 0.999, warmup: bool = False) -> None:
         self.decay, self.warmup, self._updates = decay, warmup, 0
-        check(self, decay=FRACTION)
+        check_value("ExponentialMovingAverage", "decay", decay, FRACTION)
         self._latest, self._values = module, _tensors(module)
 
     def _check(self, values: Mapping[str, Any], error: type[Exception] = ValueError) -> None:

@@ -10,7 +10,7 @@ from ...module import Module, Param, ParamId
 from ...module.records import abridged
 from ...module.visitors import paths_by_id
 from ...module.walker import matches
-from ...settings import NOT_NEGATIVE, check
+from ...settings import NOT_NEGATIVE, check_value
 from ..base import UpdateRule
 from ..grad_clipping import GradientClipping
 
@@ -45,7 +45,7 @@ class ParamGroup:
                 )
         self.rule, self.lr_factor, self.grad_clipping = rule, lr_factor, grad_clipping
         self._settings = settings
-        check(self, lr_factor=NOT_NEGATIVE)
+        check_value("ParamGroup", "lr_factor", lr_factor, NOT_NEGATIVE)
 
     def _wants(self, paths: Sequence[str], param: Param, was_member: bool) -> bool:
         def wants(selector: Any) -> Any:

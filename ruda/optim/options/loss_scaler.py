@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from ...record import RecorderError
 from ...record.plain import field_of, tree_of
-from ...settings import COUNT, POSITIVE, check, check_value
+from ...settings import COUNT, POSITIVE, check_value
 from ...tensor import Tensor, dtypes, tracing
 from ...tensor.stateful import Stateful
 from ...transaction import Transaction
@@ -21,9 +21,8 @@ class LossScaler(Stateful):
 
     def __init__(self, initial_scale: float = 65536.0, growth_interval: int = 2000) -> None:
         check_value("LossScaler", "initial_scale", initial_scale, POSITIVE)
-        self.growth_interval = growth_interval
+        self.growth_interval = check_value("LossScaler", "growth_interval", growth_interval, COUNT)
         self._scale, self._clean_steps = float(initial_scale), 0
-        check(self, growth_interval=COUNT)
 
     @property
     @tracing.effect(tracing.a_float)

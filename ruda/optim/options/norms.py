@@ -12,6 +12,7 @@ from ...module import Module, ModuleVisitor, Param, ParamId
 from ...module.records import abridged
 from ...module.visitors import visit
 from ...tensor import Backend, Tensor, concat, stack, where
+from ...tensor.decorator import moved_to
 from ...tensor.dtypes import FLOAT64, DType
 from ...tensor.observer import observe_kernel
 from ...tensor.protocol import MultiTensorKernel
@@ -58,12 +59,12 @@ class GradientScale:
         if (scales := self._clip_scales.get(tuple(ids))) is not None:
             return scales
         joined, places = self._joined
-        return _on(backend, joined[[places[id] for id in ids]])
+        return moved_to(backend, joined[[places[id] for id in ids]])
 
     @functools.cached_property
     def _joined(self) -> tuple[Tensor, dict[ParamId, int]]:
         parts, ids = list(self._clip_scales.values()), [id for x in self._clip_scales for id in x]
-        joined = concat([_on(parts[0].backend, part) for part in parts])
+        joined = concat([moved_to(parts[0].backend, part) for part in parts])
         return joined, {id: at for at, id in enumerate(ids)}
 
     def measure(self, module: Module, grads: dict[ParamId, Tensor], groups: Groups) -> None:
@@ -75,11 +76,13 @@ class GradientScale:
         backend, sums = next(iter(batches.values()))[0].backend, []
         for (_, dtype, _), batch in batches.items():
             for factor in (1.0, _SHRINK) if dtype == FLOAT64 else (1.0,):
-                sums.append(_on(backend, _square_sums(batch, factor)))
+                sums.append(moved_to(backend, _square_sums(batch, factor)))
         plan = _norm_plan(backend, tuple([kind[:2] for kind in batches]))
         self.norm, *scales = plan(self.unscale, *sums)
         for kind, scale in zip([kind for kind in batches if kind[0].clips_by_norm], scales):
-            self._clip_scales[tuple(sorter.batches[kind])] = _on(batches[kind][0].backend, scale)
+            self._clip_scales[tuple(sorter.batches[kind])] = moved_to(
+                batches[kind][0].backend, scale
+            )
 
     def trips(self, guard: str | None, module: Module, grads: dict[ParamId, Tensor]) -> bool:
         """Whether the guard skips this step. The guard "raise" raises instead."""
@@ -104,10 +107,6 @@ class _BatchSorter(ModuleVisitor):
         if grad is not None and param._mapper.is_trainable:
             kind = self.groups[param._id], grad.dtype, id(grad.backend)
             self.batches.setdefault(kind, {})[param._id] = grad
-
-
-def _on(backend: Backend, tensor: Tensor) -> Tensor:
-    return tensor if tensor.backend is backend else tensor._move(backend, FLOAT64)
 
 
 def _squares(tensors: list[Tensor], scalars: Sequence[Any]) -> Tensor:

@@ -3,29 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from ...settings import DECAY, FLAG, FRACTION, NOT_NEGATIVE, Range, check
+from ...settings import NOT_NEGATIVE, Checked, Decay, Flag, Fraction, NotNegative, Range
 from ...tensor import Tensor
 from ..simple.base import Buffers, ElementwiseRule, SimpleOptimizer
 from .terms import average, with_l2
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaGrad(ElementwiseRule):
+class AdaGrad(ElementwiseRule, Checked):
     """Duchi et al., 2011.
 
     s += g²;  p -= lr/(1 + (t-1)·lr_decay)·g/(√s + ε)
     """
 
-    lr_decay: float = 0.0
-    epsilon: float = 1e-5
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        check(self, lr_decay=NOT_NEGATIVE, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+    lr_decay: NotNegative = 0.0
+    epsilon: NotNegative = 1e-5
+    weight_decay: NotNegative = 0.0
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -41,18 +38,15 @@ class AdaGrad(ElementwiseRule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adadelta(ElementwiseRule):
+class Adadelta(ElementwiseRule, Checked):
     """Zeiler, 2012. Its usual learning rate is 1.
 
     v = ρv + (1-ρ)g²;  Δ = g·√(u + ε)/√(v + ε);  u = ρu + (1-ρ)Δ²;  p -= lr·Δ
     """
 
-    rho: float = 0.9
-    epsilon: float = 1e-6
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        check(self, rho=FRACTION, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+    rho: Fraction = 0.9
+    epsilon: NotNegative = 1e-6
+    weight_decay: NotNegative = 0.0
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -67,21 +61,17 @@ class Adadelta(ElementwiseRule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RmsProp(ElementwiseRule):
+class RmsProp(ElementwiseRule, Checked):
     """Tieleman and Hinton, 2012. `centered` subtracts the squared moving average of g from v.
 
     v = αv + (1-α)g²;  buf = μ·buf + g/(√v + ε);  p -= lr·buf
     """
 
-    alpha: float = 0.99
-    momentum: float = 0.9
-    epsilon: float = 1e-5
-    centered: bool = False
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        check(self, alpha=DECAY, momentum=FRACTION, centered=FLAG)
-        check(self, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+    alpha: Decay = 0.99
+    momentum: Fraction = 0.9
+    epsilon: NotNegative = 1e-5
+    centered: Flag = False
+    weight_decay: NotNegative = 0.0
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -101,24 +91,18 @@ class RmsProp(ElementwiseRule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adafactor(SimpleOptimizer):
+class Adafactor(SimpleOptimizer, Checked):
     """Shazeer and Stern, 2018, in PyTorch's form: v is kept as one row and one column.
 
     u = g/max(√v, ε₁);  p = p(1 - lr·weight_decay) - min(lr, 1/√t)·max(ε₂, rms p)·u/max(1, rms u/d)
     where v averages g² with weight t^beta_2_decay. ε₁ defaults to the dtype's precision.
     """
 
-    beta_2_decay: float = -0.8
-    epsilon_1: float | None = None
-    epsilon_2: float = 1e-3
-    d: float = 1.0
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        check(self, beta_2_decay=Range("at most 0", lambda x: x <= 0), epsilon_2=NOT_NEGATIVE)
-        check(self, d=Range("at least 1", lambda x: x >= 1), weight_decay=NOT_NEGATIVE)
-        if self.epsilon_1 is not None:
-            check(self, epsilon_1=NOT_NEGATIVE)
+    beta_2_decay: Annotated[float, Range("at most 0", lambda x: x <= 0)] = -0.8
+    epsilon_1: Annotated[float | None, NOT_NEGATIVE] = None
+    epsilon_2: NotNegative = 1e-3
+    d: Annotated[float, Range("at least 1", lambda x: x >= 1)] = 1.0
+    weight_decay: NotNegative = 0.0
 
     def step(self, lr: float, tensor: Tensor, grad: Tensor, state: Any) -> tuple[Tensor, Any]:
         state = {"time": 0, **(state or {})}

@@ -6,22 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...settings import DECAY, FLAG, NOT_NEGATIVE, check
+from ...settings import Checked, Decay, Flag, NotNegative
 from ...tensor import Tensor, maximum, where
 from ..simple.base import Buffers, ElementwiseRule, SimpleOptimizer
 from .terms import average, with_l2
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Moments(ElementwiseRule):
+class _Moments(ElementwiseRule, Checked):
     """m and v are moving averages of g and g²."""
 
-    beta_1: float = 0.9
-    beta_2: float = 0.999
-    epsilon: float = 1e-8
-
-    def __post_init__(self) -> None:
-        check(self, beta_1=DECAY, beta_2=DECAY, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+    beta_1: Decay = 0.9
+    beta_2: Decay = 0.999
+    epsilon: NotNegative = 1e-8
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -44,12 +41,8 @@ class Adam(_Moments):
     """
 
     epsilon: float = 1e-5
-    amsgrad: bool = False
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check(self, amsgrad=FLAG)
+    amsgrad: Flag = False
+    weight_decay: NotNegative = 0.0
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -73,12 +66,8 @@ class AdamW(Adam):
     p = p(1 - lr·weight_decay) - lr·m̂/(√v̂ + ε). Cautious decay needs p and m of one sign.
     """
 
-    weight_decay: float = 1e-4
-    cautious_weight_decay: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check(self, cautious_weight_decay=FLAG)
+    weight_decay: NotNegative = 1e-4
+    cautious_weight_decay: Flag = False
 
     def scalars(self, lr: float, time: int) -> dict[str, float]:
         return super().scalars(lr, time) | {"keep": 1 - lr * self.weight_decay}
@@ -97,12 +86,8 @@ class NAdam(_Moments):
     p -= lr·(μₜ₊₁m/(1 - μ₁…μₜ₊₁) + (1-μₜ)g/(1 - μ₁…μₜ))/(√v̂ + ε)
     """
 
-    weight_decay: float = 0.0
-    momentum_decay: float = 4e-3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check(self, momentum_decay=NOT_NEGATIVE)
+    weight_decay: NotNegative = 0.0
+    momentum_decay: NotNegative = 4e-3
 
     def _mu(self, time: int) -> float:
         return self.beta_1 * (1 - math.pow(0.96, time * self.momentum_decay) / 2)
@@ -137,7 +122,7 @@ class RAdam(_Moments):
     p -= lr·m̂ while the variance is unreliable (ρₜ ≤ 5), then p -= lr·m̂·rₜ·√(1-β₂ᵗ)/(√v + ε)
     """
 
-    weight_decay: float = 0.0
+    weight_decay: NotNegative = 0.0
 
     def scalars(self, lr: float, time: int) -> dict[str, float]:
         step, rest = lr / (1 - self.beta_1**time), self.beta_2**time
@@ -161,7 +146,7 @@ class Adamax(_Moments):
     u = max(β₂u, |g| + ε);  p -= lr·m̂/u
     """
 
-    weight_decay: float = 0.0
+    weight_decay: NotNegative = 0.0
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -175,23 +160,19 @@ class Adamax(_Moments):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adan(ElementwiseRule):
+class Adan(ElementwiseRule, Checked):
     """Xie et al., 2022. With Δ the change of g, m, d and n average g, Δ and (g + β₂Δ)².
 
     u = (m̂ + β₂d̂)/(√n̂ + ε);  p = (p - lr·u)/(1 + lr·weight_decay), or with `no_prox`
     p = p(1 - lr·weight_decay) - lr·u
     """
 
-    beta_1: float = 0.98
-    beta_2: float = 0.92
-    beta_3: float = 0.99
-    epsilon: float = 1e-8
-    weight_decay: float = 0.0
-    no_prox: bool = False
-
-    def __post_init__(self) -> None:
-        check(self, beta_1=DECAY, beta_2=DECAY, beta_3=DECAY, no_prox=FLAG)
-        check(self, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+    beta_1: Decay = 0.98
+    beta_2: Decay = 0.92
+    beta_3: Decay = 0.99
+    epsilon: NotNegative = 1e-8
+    weight_decay: NotNegative = 0.0
+    no_prox: Flag = False
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -219,19 +200,16 @@ class Adan(ElementwiseRule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lamb(SimpleOptimizer):
+class Lamb(SimpleOptimizer, Checked):
     """Adam with a trust ratio for each tensor (You et al., 2019).
 
     u = m̂/(√v̂ + ε) + weight_decay·p;  p -= lr·u·‖p‖/‖u‖, with a ratio of 1 if either norm is 0
     """
 
-    beta_1: float = 0.9
-    beta_2: float = 0.999
-    epsilon: float = 1e-6
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        check(self, beta_1=DECAY, beta_2=DECAY, epsilon=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+    beta_1: Decay = 0.9
+    beta_2: Decay = 0.999
+    epsilon: NotNegative = 1e-6
+    weight_decay: NotNegative = 0.0
 
     def step(self, lr: float, tensor: Tensor, grad: Tensor, state: Any) -> tuple[Tensor, Any]:
         state = state or {"time": 0, "moment_1": 0.0, "moment_2": 0.0}

@@ -1,14 +1,12 @@
 """L-BFGS, which optimizes a whole module at once."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Self
+from typing import Annotated, Any, Generic, Self
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from ...module.must_use import must_use
 from ...module.visitors import replace_values
 from ...record import RecorderError
 from ...record.plain import field_of, tree_of
-from ...settings import COUNT, NOT_NEGATIVE, check
+from ...settings import COUNT, Checked, Count, NotNegative
 from ...tensor import Tensor, concat, dtypes, tracing
 from ...tensor.decorator import on_base
 from ...tensor.stateful import Stateful
@@ -71,28 +69,25 @@ class _Problem(Generic[M]):
 
 
 @dataclass(eq=False, kw_only=True)
-class LBFGS(Stateful):
+class LBFGS(Stateful, Checked):
     """Limited-memory BFGS (Liu and Nocedal, 1989). `line_search` is None or "strong_wolfe".
 
     One `step` makes up to `max_iter` iterations and about `max_eval` calls of the closure, by
     default 5/4 as many.
     """
 
-    max_iter: int = 20
-    history_size: int = 100
-    tolerance_grad: float = 1e-7
-    tolerance_change: float = 1e-9
-    max_eval: int | None = None
-    line_search: str | None = None
+    max_iter: Count = 20
+    history_size: Count = 100
+    tolerance_grad: NotNegative = 1e-7
+    tolerance_change: NotNegative = 1e-9
+    max_eval: Annotated[int | None, COUNT] = None
+    line_search: Annotated[str | None, (None, "strong_wolfe")] = None
 
     def __post_init__(self) -> None:
-        check(self, max_iter=COUNT, history_size=COUNT, line_search=(None, "strong_wolfe"))
-        check(self, tolerance_grad=NOT_NEGATIVE, tolerance_change=NOT_NEGATIVE)
-        if self.max_eval is not None:
-            check(self, max_eval=COUNT)
+        super().__post_init__()
         self._state: dict[str, Any] = {"shapes": {}, "history": [], "last": None}
 
-    def init(self) -> LBFGS:
+    def init(self) -> Self:
         """An optimizer with these settings and no state, as `init` gives for a rule."""
         return dataclasses.replace(self)
 

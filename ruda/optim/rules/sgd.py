@@ -3,31 +3,30 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from ...settings import COUNT, DECAY, FLAG, FRACTION, NOT_NEGATIVE, POSITIVE, check
+from ...settings import Checked, Count, Decay, Flag, Fraction, NotNegative, Positive
 from ...tensor import Tensor
 from ..simple.base import Buffers, ElementwiseRule, SimpleOptimizer
 from .terms import average, with_l2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sgd(ElementwiseRule):
+class Sgd(ElementwiseRule, Checked):
     """Gradient descent, with momentum if it is not 0.
 
     v = g at first, then μv + (1 - dampening)g;  p -= lr·(g + μv if nesterov else v)
     """
 
-    momentum: float = 0.0
-    dampening: float = 0.0
-    nesterov: bool = False
-    weight_decay: float = 0.0
+    momentum: Fraction = 0.0
+    dampening: Fraction = 0.0
+    nesterov: Flag = False
+    weight_decay: NotNegative = 0.0
 
     def __post_init__(self) -> None:
-        check(self, momentum=FRACTION, dampening=FRACTION, weight_decay=NOT_NEGATIVE)
-        check(self, nesterov=FLAG)
+        super().__post_init__()
         if self.nesterov and not self.momentum:
             raise ValueError("Sgd: nesterov needs a momentum above 0")
 
@@ -51,18 +50,15 @@ class Sgd(ElementwiseRule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lion(ElementwiseRule):
+class Lion(ElementwiseRule, Checked):
     """Chen et al., 2023, with decoupled decay.
 
     p -= lr·(sign(β₁m + (1-β₁)g) + weight_decay·p);  m = β₂m + (1-β₂)g
     """
 
-    beta_1: float = 0.9
-    beta_2: float = 0.99
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        check(self, beta_1=DECAY, beta_2=DECAY, weight_decay=NOT_NEGATIVE)
+    beta_1: Decay = 0.9
+    beta_2: Decay = 0.99
+    weight_decay: NotNegative = 0.0
 
     @property
     def state_names(self) -> Sequence[str]:
@@ -75,7 +71,7 @@ class Lion(ElementwiseRule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Muon(SimpleOptimizer):
+class Muon(SimpleOptimizer, Checked):
     """Momentum made orthogonal by Newton-Schulz steps (Jordan et al., 2024). For matrices only.
 
     p = p(1 - lr·weight_decay) - lr·r·X. `adjust_lr` chooses r: "original" is √max(1, rows/cols)
@@ -83,17 +79,16 @@ class Muon(SimpleOptimizer):
     `Linear`; "match_rms_adamw" is 0.2·√max(rows, cols).
     """
 
-    momentum: float = 0.95
-    nesterov: bool = True
+    momentum: Fraction = 0.95
+    nesterov: Flag = True
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
-    ns_steps: int = 5
-    epsilon: float = 1e-7
-    weight_decay: float = 0.0
-    adjust_lr: str = "original"
+    ns_steps: Count = 5
+    epsilon: Positive = 1e-7
+    weight_decay: NotNegative = 0.0
+    adjust_lr: Annotated[str, ("original", "original_transposed", "match_rms_adamw")] = "original"
 
     def __post_init__(self) -> None:
-        check(self, momentum=FRACTION, ns_steps=COUNT, epsilon=POSITIVE, weight_decay=NOT_NEGATIVE)
-        check(self, nesterov=FLAG, adjust_lr=("original", "original_transposed", "match_rms_adamw"))
+        super().__post_init__()
         if np.shape(self.ns_coefficients) != (3,) or not np.isfinite(self.ns_coefficients).all():
             raise ValueError(f"Muon: ns_coefficients must be 3 numbers, got {self.ns_coefficients}")
 

@@ -229,7 +229,7 @@ class GradAdaptor:
     def remove(self, id: ParamId) -> tuple[Tensor, Backend] | None:
         """Take out the gradient for `id` with its backend, or return None."""
         found: Any = self._grads.remove(id)
-        return found if self._is_multi or found is None else (found, found.backend)  # type: ignore[no-any-return]
+        return found if self._is_multi or found is None else (found, found.backend)
 
 
 class SimpleOptimizerMapper(ModuleMapper):

@@ -1,14 +1,12 @@
 """`OptimizerChoice`: one of two rules, chosen at run time."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from ...module import ParamId
-from ...settings import check
+from ...settings import Checked
 from ...tensor import Backend, Tensor
 from .base import SimpleOptimizer
 from .record import AdaptorRecord, BranchMismatchError, OptimizerChoiceState, OptimizerRecord
@@ -45,27 +43,27 @@ def _unwrap_all(side: str, records: Records) -> OptimizerRecord:
 
 
 @dataclass(frozen=True)
-class OptimizerChoice(SimpleOptimizer):
+class OptimizerChoice(SimpleOptimizer, Checked):
     """Holds one rule, tagged "left" or "right", and tags its state alike.
 
     The wrap and unwrap functions change only the tag: no tensor is read, copied or cast.
     """
 
-    side: str
+    side: Annotated[str, ("left", "right")]
     rule: SimpleOptimizer
 
     def __post_init__(self) -> None:
-        check(self, side=("left", "right"))
+        super().__post_init__()
         if not isinstance(self.rule, SimpleOptimizer):
             raise TypeError(f"OptimizerChoice: expected a rule such as Adam(), got {self.rule!r}")
 
     @staticmethod
-    def left(rule: SimpleOptimizer) -> OptimizerChoice:
+    def left(rule: SimpleOptimizer) -> "OptimizerChoice":
         """`rule` as the left choice."""
         return OptimizerChoice("left", rule)
 
     @staticmethod
-    def right(rule: SimpleOptimizer) -> OptimizerChoice:
+    def right(rule: SimpleOptimizer) -> "OptimizerChoice":
         """`rule` as the right choice."""
         return OptimizerChoice("right", rule)
 

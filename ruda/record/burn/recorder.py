@@ -5,7 +5,7 @@ import io
 import os
 import zlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgpack
 
@@ -18,7 +18,7 @@ from ruda.record.files import FilePath, open_regular, replacing
 from ruda.record.modules import kind_of
 from ruda.record.packing import bin_header, unpack
 from ruda.record.plain import PRECISIONS, Precision, prepare
-from ruda.settings import check
+from ruda.settings import Checked
 
 _ELEMENT_TYPES = {
     "full": ("f32", "i32"),
@@ -31,7 +31,7 @@ _MAX_EXPANSION, _ALWAYS_EXPANDED = 100, 2**22
 
 
 @dataclass(frozen=True)
-class BurnRecorder:
+class BurnRecorder(Checked):
     """Reads the modules and optimizers of Burn 0.13 to 0.21, and writes those of 0.21.
 
     Args:
@@ -39,10 +39,7 @@ class BurnRecorder:
             of a module, and nothing else.
     """
 
-    precision: Precision = "full"
-
-    def __post_init__(self) -> None:
-        check(self, precision=PRECISIONS)
+    precision: Annotated[Precision, PRECISIONS] = "full"
 
     def save(self, record: object, path: FilePath) -> None:
         """Write a module or an optimizer, gzipped if `path` ends in ".gz"."""

@@ -3,7 +3,7 @@
 import io
 import os
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgpack
 import numpy as np
@@ -16,15 +16,18 @@ from ruda.record.native.array_loader import ArrayLoader
 from ruda.record.native.frames import FrameReader, FrameWriter
 from ruda.record.packing import MAX_CHUNK, unpack
 from ruda.record.plain import MAX_DEPTH, PRECISIONS, SCALARS, Precision, prepare
-from ruda.settings import Range, check
+from ruda.settings import Checked, Range
 
 # msgpack extension codes. The first three describe data that follows in chunks.
 _ARRAY, _NUMPY_SCALAR, _BYTES, _BIG_INTEGER, _TUPLE = 1, 2, 3, 4, 5
 _TUPLE_MARK = msgpack.ExtType(_TUPLE, b"")
 
 
+_CHUNK_SIZES = Range(f"from 8 to {MAX_CHUNK}", lambda x: 8 <= x <= MAX_CHUNK, is_integer=True)
+
+
 @dataclass(frozen=True)
-class MsgpackRecorder:
+class MsgpackRecorder(Checked):
     """Saves and loads any plain tree in ruda's format, with checksums over every byte.
 
     Args:
@@ -33,13 +36,9 @@ class MsgpackRecorder:
         chunk_size: the most bytes of an array that are converted and written at once.
     """
 
-    precision: Precision = "full"
+    precision: Annotated[Precision, PRECISIONS] = "full"
     _: KW_ONLY
-    chunk_size: int = 2**20
-
-    def __post_init__(self) -> None:
-        sizes = Range(f"from 8 to {MAX_CHUNK}", lambda x: 8 <= x <= MAX_CHUNK, is_integer=True)
-        check(self, precision=PRECISIONS, chunk_size=sizes)
+    chunk_size: Annotated[int, _CHUNK_SIZES] = 2**20
 
     def save(self, record: object, path: FilePath) -> None:
         """Write a tree, or an object with `to_tree()`. On failure, `path` is as it was."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from ruda.record import formats, modules
 from ruda.record.arrays import Array, StoredArray
@@ -14,13 +14,13 @@ from ruda.record.errors import RecorderError, attempting, brief, expect
 from ruda.record.files import FilePath, open_regular, replacing
 from ruda.record.plain import PRECISIONS, Precision, prepare
 from ruda.record.safetensors import library, shards
-from ruda.settings import COUNT, check
+from ruda.settings import COUNT, Checked
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
-class SafetensorsRecorder:
+class SafetensorsRecorder(Checked):
     """Saves and loads the parameters of a module as safetensors.
 
     A path that ends in ".index.json" is saved as an index with shards beside it.
@@ -35,16 +35,14 @@ class SafetensorsRecorder:
             gets a shard to itself.
     """
 
-    precision: Precision = "full"
+    precision: Annotated[Precision, PRECISIONS] = "full"
     _: KW_ONLY
-    layout: Literal["ruda", "burn", "pytorch"] | None = None
+    layout: Annotated[Literal["ruda", "burn", "pytorch"] | None, (None, *modules.LAYOUTS)] = None
     rename: Mapping[str, str] = field(default_factory=dict, hash=False)
-    max_shard_bytes: int | None = None
+    max_shard_bytes: Annotated[int | None, COUNT] = None
 
     def __post_init__(self) -> None:
-        check(self, precision=PRECISIONS, layout=(None, *modules.LAYOUTS))
-        if self.max_shard_bytes is not None:
-            check(self, max_shard_bytes=COUNT)
+        super().__post_init__()
         if not isinstance(self.rename, Mapping):
             raise TypeError(f"rename must map patterns to replacements, not {self.rename!r}")
         try:
