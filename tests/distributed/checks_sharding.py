@@ -21,6 +21,7 @@ from tests.distributed.helpers import (
     samples,
     share,
 )
+from tests.optim.test_own_rules import DecaysMatrices, Noisy
 
 
 def mixed(**options):
@@ -115,3 +116,20 @@ def check_sharding_errors_reach_every_rank(collective, folder):
     model = model.replace(a=model.a.set_distributed(None))
     with raises(ValueError, match="not replicated on the same ranks"):
         model = optim.step(0.1, model, gradients(model, a=[1, 1]))
+
+
+def check_a_rule_sees_whole_shapes_and_its_noise_is_the_same_on_all_ranks(collective, folder):
+    values = {"matrix": np.ones((5, 3)), "vector": np.ones(4)}
+    for sharded in (False, True):
+        model = replicate(Weights(**values), collective)
+        new = DecaysMatrices().init(sharded=sharded).step(0.25, model, gradients(model, **values))
+        assert (set(new.matrix.value.numpy().flat), new.vector.value.tolist()) == (
+            {0.25},
+            [0.75] * 4,
+        )
+        optim, seen = Noisy().init(sharded=sharded), set()
+        for _ in range(2):
+            new = optim.step(0.0, model, gradients(model, **values))
+            assert_equal_on_all(collective, (bits(new), state_bits(optim)))
+            seen.update(new.vector.value.tolist())
+        assert len(seen) == 8

@@ -275,3 +275,31 @@ def test_the_summary(backend):
         "  seen: [2] float32 running state",
         "  mask: [1] bool constant",
     ]
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda m: m.replace(k=2),
+        lambda m: m.replace(layers=[m.layers[0], m.head]),
+        copy.copy,
+    ],
+)
+def test_a_derived_module_has_running_state_of_its_own(backend, derive):
+    x, head = Tensor([[0.0], [2.0]], backend), nn.Linear(1, 1, backend=backend)
+    norm = nn.BatchNorm(1, backend=backend)
+    model = Holder(layers=[norm], tied=norm, head=head, k=1)
+    model.tied(x)
+    other = derive(model)
+    other.layers[0](x)
+    assert model.tied.running_mean.value.item() == pytest.approx(0.1)
+    assert other.tied.running_mean.value.item() == pytest.approx(0.19)
+    assert other.head is head and other.tied.running_mean.id == norm.running_mean.id
+
+
+def test_a_layer_and_its_variant_still_tie_in_one_module(backend):
+    norm = nn.BatchNorm(1, backend=backend)
+    model = Holder(slow=norm, fast=norm.replace(momentum=0.5))
+    model.fast(Tensor([[0.0], [2.0]], backend))
+    assert model.slow.running_mean is model.fast.running_mean
+    assert model.into_record()["slow.running_mean"] == 0.5

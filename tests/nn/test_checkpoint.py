@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import weakref
 
@@ -126,3 +127,23 @@ def test_a_function_that_changes_is_reported(backend, second):
     y = checkpoint(lambda x: next(runs)(x), Tensor(normal(4), backend).require_grad())
     with pytest.raises(RuntimeError, match="checkpoint: the second run"):
         y.backward()
+
+
+def test_dataclasses_go_in_and_out(backend):
+    @dataclasses.dataclass
+    class Pair:
+        x: Tensor
+        scale: float
+
+    hidden = []
+
+    def function(pair):
+        inner = (pair.x * pair.scale).exp()
+        hidden.append(weakref.ref(inner.inner().into_primitive()))
+        return Pair(inner * inner, 0.5)
+
+    x = Tensor([0.0, 1.0], backend).require_grad()
+    result = checkpoint(function, Pair(x, 0.5))
+    assert (type(result), result.scale, hidden[0]()) == (Pair, 0.5, None)
+    assert x.grad(result.x.backward()).tolist() == pytest.approx([1, 2.718282])
+    assert len(hidden) == 2

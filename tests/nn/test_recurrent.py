@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ruda import Tensor, nn
+from ruda import Module, Tensor, nn
+from ruda.module import ModuleMapper
 from tests.nn.helpers import check_layer
 from tests.oracles import normal
 
@@ -65,3 +66,41 @@ def test_an_empty_sequence_keeps_the_state(backend):
     state = Tensor(normal(2, 3), backend)
     y, last = nn.Gru(4, 3, backend=backend)(Tensor.zeros((2, 0, 4), backend), state)
     assert y.shape == (2, 0, 3) and (last == state).all()
+
+
+class Doubled(nn.Linear):
+    def __init__(self, layer):
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+class Twice(Module):
+    def __init__(self, layer):
+        self.layer = layer
+
+    def forward(self, x):
+        assert x.ndim == 2
+        return self.layer(x) * 2
+
+
+@pytest.mark.parametrize("kind", ["Rnn", "Lstm", "Gru", "BiLstm", "BiGru"])
+@pytest.mark.parametrize("swap", [Doubled, Twice])
+@pytest.mark.parametrize("which", ["input_transform", "hidden_transform", "transform"])
+def test_a_gates_layer_that_a_mapper_swapped_is_called(backend, kind, swap, which):
+    def mapped(change):
+        class Swap(ModuleMapper):
+            def map_module(self, path, module):
+                return change(module) if path.endswith(which) else module
+
+        return layer.map(Swap())
+
+    def doubled_weights(x):
+        return x.replace(weight=x.weight.map(lambda w: w * 2), bias=x.bias.map(lambda b: b * 2))
+
+    layer, x = getattr(nn, kind)(3, 2, backend=backend), Tensor(normal(2, 4, 3), backend)
+    mask = Tensor([[True] * 4, [True, True, False, False]], backend)
+    got, wanted = (mapped(change)(x, mask=mask)[0] for change in (swap, doubled_weights))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+    assert not np.allclose(got, layer(x, mask=mask)[0], atol=1e-2)

@@ -260,17 +260,16 @@ class SimpleOptimizerMapper(ModuleMapper):
             tensor = moved_to(device, tensor)  # a parameter follows its gradient
             value = device._contiguous(on_base(tensor))
             state = self._fitted(id, value, grad)
-        state.value = value = self.updates.add(value, grad, state)
-        state.tensor = tensor = tensor.backend._leaf(value)
+        value = self.updates.add(value, grad, state)
+        tensor = tensor.backend._leaf(value)
+        # In this order, so that no interrupt can pair the old tensor with the new value.
+        state.tensor, state.value = tensor, value
         return make_param(id, tensor, mapper)
 
     def _fitted(self, id: ParamId, value: Tensor, grad: Tensor) -> ParamState:
         """Check the gradient, and give the state that fits the parameter as it is now."""
-        group, path, state = (
-            self.groups.by_id[id],
-            self.groups.paths[id][0],
-            self.states.live.get(id),
-        )
+        group, path = self.groups.by_id[id], self.groups.paths[id][0]
+        state = self.states.live.get(id)
         if error := shape_error("step", path, value, grad):
             raise error
         if state is None or not state.fits(group, value):

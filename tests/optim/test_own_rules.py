@@ -1,0 +1,95 @@
+"""An `ElementwiseRule` of your own does in the adaptor what its `step` does."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import ruda
+from ruda import Distribution, Tensor
+from ruda.optim import ElementwiseRule, GradientClipping, OptimizerChoice
+from tests.module.helpers import assert_identical, weights
+from tests.optim.helpers import gradients, noise, run, step, stored
+
+SHAPES = {"scalar": (), "one": (1,), "vector": (3,), "matrix": (4, 2), "again": (3,), "no": (0, 2)}
+
+
+class DecaysMatrices(ElementwiseRule):
+    def update(self, param, grad, state, scalars):
+        return (param * 0.5 if param.ndim >= 2 else param) - scalars.lr * grad
+
+
+class DividesByRows(ElementwiseRule):
+    state_names = ("total", "rate")
+
+    def update(self, param, grad, state, scalars):
+        state.total, state.rate = state.total + grad, scalars.lr
+        return param - state.total / (param.shape[0] if param.ndim else 7)
+
+
+@dataclass(frozen=True)
+class Noisy(ElementwiseRule):
+    state_names = ("last",)
+
+    def update(self, param, grad, state, scalars):
+        state.last = Tensor.random(param.shape, Distribution.normal(), param.backend)
+        return param - scalars.lr * grad + state.last
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda rule: rule, OptimizerChoice.right], ids=["plain", "choice"]
+)
+@pytest.mark.parametrize(
+    "rule", [DecaysMatrices(), DividesByRows(), Noisy()], ids=lambda x: type(x).__name__
+)
+def test_the_adaptor_gives_what_the_rules_step_gives(backend, rule, wrap):
+    start, *sequence = noise(SHAPES, 4)
+    clipping = GradientClipping.norm(0.5)
+    ruda.seed(1)
+    model = run(wrap(rule).init(grad_clipping=clipping), weights(backend, **start), sequence)
+    ruda.seed(1)
+    tensors, states = {name: Tensor(x, backend.inner) for name, x in start.items()}, {}
+    for grads in sequence:
+        for name in SHAPES:
+            grad = clipping.clip_gradient(Tensor(grads[name], backend.inner))
+            tensors[name], states[name] = rule.step(0.01, tensors[name], grad, states.get(name))
+    for name, param in model.named_params():
+        np.testing.assert_allclose(param.value.numpy(), tensors[name].numpy(), 1e-5, 1e-6)
+
+
+def test_noise_is_fresh_on_each_step_and_resumes_exactly(backend):
+    model, optim, moves = weights(backend, w=[0.0, 0.0]), Noisy().init(), set()
+    for _ in range(3):
+        before, model = model, step(optim, 0.0, model, w=[0.0, 0.0])
+        moves.update((model.w.value - before.w.value).tolist())
+    assert len(moves) == 6
+    state = ruda.random_state()
+    resumed = Noisy().init().load_record(stored(optim.to_record()), model)
+    assert ruda.random_state() == state
+    wanted = step(optim, 0.1, model, w=[1.0, 1.0])
+    ruda.set_random_state(state)
+    assert_identical(step(resumed, 0.1, model, w=[1.0, 1.0]), wanted)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, shape: rng.normal(),
+        lambda rng, shape: rng.normal(size=shape),
+        lambda rng, shape: float(rng.choice([-1, 1])),
+        lambda rng, shape: random.random(),
+    ],
+)
+def test_noise_from_another_generator_raises_with_the_remedy(backend, draw):
+    rng = np.random.default_rng(0)
+
+    class Foreign(ElementwiseRule):
+        def update(self, param, grad, state, scalars):
+            return param + draw(rng, param.shape)
+
+    model = weights(backend, w=[1.0, 2.0])
+    grads = gradients(model, w=[1.0, 1.0])
+    with pytest.raises(TypeError, match=r"Tensor\.random"):
+        model = Foreign().init().step(0.1, model, grads)
+    assert len(grads) == 1
