@@ -64,11 +64,16 @@ def check_value(
     return value
 
 
+def is_built_in(code: Any) -> bool:
+    """Whether a class or a function is ruda's own, and not a user's."""
+    return str(code.__module__).startswith("ruda.")
+
+
 class Checked:
     """A dataclass whose fields are `Annotated` with a range, or with a tuple of choices."""
 
     def __post_init__(self) -> None:
-        own = [base for base in type(self).__mro__ if base.__module__.startswith("ruda.")]
+        own = [base for base in type(self).__mro__ if is_built_in(base)]
         for name, kind in (item for base in own for item in inspect.get_annotations(base).items()):
             if hasattr(kind, "__metadata__"):
                 value, is_optional = getattr(self, name), type(None) in get_args(kind.__origin__)

@@ -3,7 +3,10 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
 from typing import Any
+
+import numpy as np
 
 
 class Opaque:
@@ -18,11 +21,25 @@ def children(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if isinstance(value, dict):
         return value
-    if not hasattr(type(value), "__dataclass_fields__") or isinstance(value, Opaque):
+    if not _is_dataclass(value):
         return None
     names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    # `__post_init__` may have added attributes that are not fields.
-    return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+    items = {name: getattr(value, name) for name in names}
+    # Of the attributes that are not fields, a container may well lead back to the dataclass.
+    for name, item in getattr(value, "__dict__", {}).items():
+        if not (isinstance(item, list | tuple | dict | np.ndarray) or _is_dataclass(item)):
+            items[name] = item
+    return items
+
+
+def unwalked(value: Any, items: dict[Any, Any]) -> list[Any]:
+    """The attributes of a dataclass that are not among its `children`. `rebuild` shares them."""
+    fields = getattr(value, "__dict__", {}) if _is_dataclass(value) else {}
+    return [item for name, item in fields.items() if name not in items]
+
+
+def _is_dataclass(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, (Opaque, Enum))
 
 
 def rebuild(like: Any, items: Iterable[Any]) -> Any:
@@ -51,11 +68,12 @@ def map_leaves(
     return rebuild(tree, [map_leaves(function, item, is_leaf) for item in items.values()])
 
 
-def nodes(tree: Any) -> Iterator[Any]:
-    """The tree and everything in it, containers included."""
+def nodes(tree: Any, _ancestors: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The tree and everything in it, containers included. A way back is not followed."""
     yield tree
-    for child in (children(tree) or {}).values():
-        yield from nodes(child)
+    if id(tree) not in _ancestors:
+        for child in (children(tree) or {}).values():
+            yield from nodes(child, (*_ancestors, id(tree)))
 
 
 def copied(tree: Any) -> Any:

@@ -20,6 +20,7 @@ from ruda.optim import (
     Lamb,
     MultiGradientsParams,
     OptimizerChoice,
+    Sgd,
 )
 from tests.module.helpers import assert_identical, weights
 from tests.optim.helpers import descend, gradients, step
@@ -99,6 +100,32 @@ def test_a_map_of_your_own_can_read_the_new_weights(backend):
     model = step(optim, 1.0, model, **{"inner.w": [-1.0, 1.0]})
     assert model.inner.w.value.tolist() == pytest.approx([0.8, 0.6])
     assert optim.to_record()[model.inner.w.id].state["time"] == 1
+
+
+@pytest.mark.parametrize("rule", [Sgd(), Lamb()], ids=["fused", "tensor"])
+def test_walks_written_as_in_burn_that_repeat_a_tie_and_miss_a_field(backend, rule):
+    class Plain(Module):
+        def __init__(self):
+            self.a = self.b = weights(backend, w=[1.0])
+            self.c = weights(backend, w=[2.0])
+
+    class ByHand(Plain):
+        def visit(self, visitor):
+            self.a.visit(visitor)
+            self.b.visit(visitor)
+
+        def map(self, mapper):
+            return self.replace(a=self.a.map(mapper), b=self.b.map(mapper))
+
+    results = []
+    for model in (Plain(), ByHand()):
+        window, optim = GradientsAccumulator(), rule.init()
+        for _ in range(2):
+            loss = model.a.w.value * model.b.w.value * model.c.w.value
+            window.accumulate(model, GradientsParams.from_grads(loss.backward(), model))
+            model = optim.step(0.1, model, window.grads())
+        results.append([part.w.value.item() for part in (model.a, model.b, model.c)])
+    assert results[0] == results[1] and results[0][2] < 2
 
 
 @pytest.mark.parametrize("rule", [Adam(), Lamb()], ids=["fused", "tensor"])

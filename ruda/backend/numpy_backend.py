@@ -16,6 +16,7 @@ from ..kernel.graph import is_fusable
 from ..kernel.multi_tensor import Traced
 from ..kernel.plan import Plan, Signature
 from ..tensor import Op, Tensor, dispatch, ops, random, tracing
+from ..tensor.composites import reductions
 from ..tensor.dtypes import DType
 from ..tensor.protocol import Array, MultiTensorKernel
 from ..tensor.references import ONE_HOLDER
@@ -24,7 +25,7 @@ from .device import Device, Run
 from .primitives import IN_NUMPY
 
 
-def _thresholds() -> dict[Op, int]:
+def _thresholds() -> dict[Op, float]:
     """For each op that gains from a plan, the number of elements from which it does."""
     # One plain pass is about as fast in NumPy until it is worth a second core.
     single = [op for op in ops.PRIMITIVES.values() if op.kind == "elementwise"]
@@ -33,7 +34,8 @@ def _thresholds() -> dict[Op, int]:
     several = [op for op in ops.COMPOSITES.values() if op not in IN_NUMPY]
     # NumPy has no such op, or would take a hundred passes over memory.
     always = [ops.ERF, random.SAMPLE, random.DROPOUT]
-    sizes = ((single, 2**15), (slow, 2**10), (several, 2**8), (always, 0))
+    never = [ops.CHECK_INDEX, reductions.CUMPROD]  # their plans would only call NumPy
+    sizes = ((single, 2**15), (slow, 2**10), (several, 2**8), (always, 0), (never, math.inf))
     return {op: size for group, size in sizes for op in group}
 
 
@@ -71,7 +73,7 @@ class NumpyBackend(Device):
             arrays.append(value)
         if largest >= _PLANNED_FROM.get(op, math.inf) and _gains_from_plan(op, inputs, attrs):
             return self._apply_planned(op, inputs, attrs)
-        if op not in IN_NUMPY and op in CpuGraph.kernels:
+        if op in CpuGraph.kernels and (op not in IN_NUMPY or op not in _PLANNED_FROM):
             return self._apply_planned(op, inputs, attrs)
         if op not in IN_NUMPY or (may_be_half and dispatch.needs_widening(op, inputs)):
             return tracing.untraced(dispatch.decomposed, (self, op, inputs, attrs), {})

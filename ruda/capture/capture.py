@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from operator import getitem
 from typing import Any
@@ -16,23 +15,29 @@ from ..module.param import make_param
 from ..module.walker import flatten
 from ..optim import GradientsParams
 from ..optim.grads import CONSUMED
+from ..settings import is_built_in
 from ..tensor import Backend, Tensor, dtypes
 from ..tensor.decorator import on_base
-from ..tensor.stateful import Stateful, changed_in_trace
+from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
-from .guards import Guard
+from .attributes import Attributes, check_unchanged
 from .script import Variable, pack, pack_dict
-from .signature import module_form, snapshot
+from .signature import module_form
 from .trace import Scalar, Symbols, Trace
 
 _INPUTS = (float, np.floating, np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
 
 
 class Capture:
-    """Implements `tracing.Capture`."""
+    """Implements `tracing.Capture`.
 
-    def __init__(self, array_backend: Backend | None) -> None:
+    A user's override of an effect is an effect too, unless this trace `enters_overrides`.
+    """
+
+    def __init__(self, array_backend: Backend | None, enters_overrides: bool) -> None:
+        self.attributes, self._enters_overrides = Attributes(), enters_overrides
+        self.overriders: list[Stateful] = []  # the objects whose overrides became effects
         self.symbols, self._array_backend = Symbols(), array_backend
         self.script = self.symbols.script
         self._traces: dict[Backend, Trace] = {}
@@ -41,17 +46,14 @@ class Capture:
         self._states: list[tuple[RunningState, Variable]] = []
         self._gradients: list[tuple[GradientsParams, Variable]] = []
         self._proxies: dict[int, Any] = {}  # by the `id` of what they stand for
-        self._reads: dict[tuple[int, str], tuple[Stateful, Any]] = {}
+        # For each module from a user's code: its check, and the script's position just after it.
+        self._predictions: list[tuple[Variable, int]] = []
         self._follows_effect = False
 
-    def close(self) -> list[Guard]:
-        """End the trace, and return guards for the attributes that it read."""
+    def close(self) -> None:
         self.symbols.close()
+        self.attributes.take_back()
         self._known, self._states, self._gradients, self._proxies = {}, [], [], {}
-        return [
-            Guard(f"{type(owner).__name__}.{name}", functools.partial(getattr, owner, name))
-            for (_, name), (owner, _) in self._reads.items()
-        ]
 
     # What the rest of ruda asks of a trace
 
@@ -82,13 +84,20 @@ class Capture:
         return Scalar(self.symbols, self.script.variable())
 
     def read(self, owner: Stateful, name: str) -> None:
-        value = snapshot(vars(owner)[name])
-        self._reads.setdefault((id(owner), name), (owner, value))
-        if self._follows_effect:  # which has not run yet, and may change it
-            self.script.effect(_check_attribute, owner, name, value)
+        value = self.attributes.read(owner, name)
+        if self._follows_effect:  # only a replay shows whether that effect changes it
+            self.script.effect(check_unchanged, owner, name, value)
+
+    def write(self, owner: Stateful, name: str, value: Any) -> None:
+        if not isinstance(getattr(type(owner), name, None), property):  # a setter is traced
+            self.script.effect(object.__setattr__, owner, name, self.real(value))
+            self.attributes.write(owner, name, value)
 
     def call(self, function: Callable[..., Any], predict: Callable[..., Any], *given: Any) -> Any:
         args, kwargs = given
+        is_override = not is_built_in(function)
+        if is_override and self._enters_overrides:
+            return function(*args, **kwargs)
         if any(isinstance(value, Module) for value in trees.nodes((args, kwargs))):
             self._write_states()
         real_args = [self.real(value) for value in args]
@@ -98,24 +107,28 @@ class Capture:
             return function(*args, **kwargs)
         result = self.script.effect(function, *real_args, **real_kwargs)
         self._proxies, self._follows_effect = {}, True
+        self.overriders += args[:1] if is_override else ()
         if isinstance(prediction, Module):  # a step has taken the pending statistics
             for state, real in self._states:
                 state._base = self._tensor(state._base, self.script.call(getattr, real, "_value"))
-        return self._result(prediction, result)
+        return self._result(prediction, result, is_override)
 
-    def _result(self, prediction: Any, real: Variable) -> Any:
+    def _result(self, prediction: Any, real: Variable, is_override: bool = False) -> Any:
         if isinstance(prediction, tuple):
             parts = [self.script.call(getitem, real, at) for at in range(len(prediction))]
             return tuple(map(self._result, prediction, parts))
         if isinstance(prediction, Scalar):
-            return Scalar(self.symbols, real)
+            return Scalar(self.symbols, self.script.call(float, real) if is_override else real)
         if isinstance(prediction, GradientsParams):
             return self._know(prediction, real)
         if isinstance(prediction, Module):
             tensors = [x if type(x) is Tensor else x._value for x in flatten(prediction)[1]]
             form, backends = module_form(prediction), [_real(x.backend) for x in tensors]
             leaves = self.script.call(_leaves_as_predicted, real, form, backends)
-            return self._module(prediction, real, leaves)
+            proxy = self._module(prediction, real, leaves)
+            if is_override or type(prediction).map is not Module.map:
+                self._predictions.append((leaves, self.script.position))
+            return proxy
         return prediction if prediction is None else self._proxy(prediction, real)
 
     # From real values to proxies
@@ -185,9 +198,13 @@ class Capture:
 
     def finish(self, result: Any) -> None:
         """End the script. Gradients that were passed in are left as the function left them."""
-        for (_, name), (owner, value) in list(self._reads.items()):
-            if snapshot(vars(owner).get(name)) != value:
-                raise changed_in_trace(owner, name)
+        self.attributes.check_only_assigned()
+        # Reading a plain field leaves no step, so a module is checked if anything came after it.
+        has_constants = any(map(_is_constant, trees.nodes(result)))
+        end = self.script.position
+        for check, position in self._predictions:
+            if has_constants or position != end:
+                self.script.effect(len, check)  # any use keeps it from being dropped
         self._write_states()
         for grads, real in self._gradients:
             is_consumed = isinstance(grads._by_id, Exception)
@@ -239,19 +256,17 @@ class Capture:
         return call(trees.rebuild, trees.rebuild(value, [None] * len(items)), packed)
 
 
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not value.backend.base._is_symbolic
+    return isinstance(value, int | float | str | np.ndarray | np.generic)
+
+
 def _real(backend: Backend) -> Backend:
     return backend._on_device(lambda x: x.device if isinstance(x, Trace) else x)
 
 
 # What the steps of a replay call
-
-
-def _check_attribute(owner: Stateful, name: str, expected: Any) -> None:
-    if snapshot(getattr(owner, name)) != expected:
-        raise CaptureError(
-            f"the compiled function reads {type(owner).__name__}.{name} after a call that changed "
-            "it. Read it before that call, or outside the compiled function"
-        )
 
 
 def _leaves_as_predicted(module: Any, form: Any, backends: list[Backend]) -> list[Any]:

@@ -19,6 +19,7 @@ from ..tensor import Backend, Tensor, tracing
 from ..tensor.observer import thread
 from ..tensor.tracing import CaptureError
 from . import checking
+from .attributes import has_containers
 from .capture import Capture
 from .guards import Guards
 from .script import Script
@@ -96,20 +97,31 @@ class Compiled(Generic[Arguments, Result]):
         return "\n".join([*(x if len(x) <= 100 else x[:97] + "..." for x in lines), "", *plans])
 
     def _trace(self, key: Any, args: Any, kwargs: Any) -> _Replay:
-        arguments = list(trees.nodes((args, kwargs)))
-        guards = Guards(self._function, arguments)
-        capture = Capture(_first_backend([*arguments, *guards.values()]))
-        try:
-            tracing.current.capture = capture
-            self._run_on_proxies(capture, args, kwargs)
-        finally:
-            tracing.current.capture = None
-            reads = capture.close()
+        arguments, first_error = list(trees.nodes((args, kwargs))), None
+        # A user's `step` may return or do something else than ruda's. If the function then fails on
+        # the predicted result, a second trace goes through that `step`.
+        while True:
+            guards = Guards(self._function, arguments)
+            backend = _first_backend([*arguments, *guards.values()])
+            capture = Capture(backend, enters_overrides=first_error is not None)
+            try:
+                tracing.current.capture = capture
+                self._run_on_proxies(capture, args, kwargs)
+                break
+            except Exception as error:
+                if first_error is not None:
+                    raise error from first_error
+                if not capture.overriders or any(map(has_containers, capture.overriders)):
+                    raise
+                first_error = error
+            finally:
+                tracing.current.capture = None
+                capture.close()
         if capture.symbols.alive:
             gc.collect()
             if capture.symbols.alive:
                 raise CaptureError(ESCAPED)
-        guards.settle(reads)
+        guards.settle(capture.attributes.guards)
         return _Replay(key, guards, capture.script, self._check)
 
     def _run_on_proxies(self, capture: Capture, args: Any, kwargs: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..tensor import Backend, Op, Tensor
+from ..tensor import Backend, Op, Tensor, dispatch
 from ..tensor.observer import observe_op
 
 
@@ -75,10 +75,14 @@ class Segment:
 
     def __call__(self, anchor: Tensor, *arguments: Any) -> list[Tensor]:
         """Apply the ops one by one, on the backend of `anchor`."""
-        values = dict(zip(self.inputs, arguments))
+        values, backend = dict(zip(self.inputs, arguments)), anchor.backend
+        is_outside = not self.device._has_kernels  # ruda's devices widen half precision themselves
         for results, op, inputs, attrs in self.ops:
             operands = [values[value] if type(value) is Variable else value for value in inputs]
-            computed = observe_op(anchor.backend, op, operands, attrs)
+            if is_outside and dispatch.needs_widening(op, operands):
+                computed = dispatch.decomposed(backend, op, operands, attrs)
+            else:
+                computed = observe_op(backend, op, operands, attrs)
             values.update(zip(results, computed if type(computed) is tuple else (computed,)))
         return [values[variable] for variable in self.outputs]
 
@@ -89,10 +93,11 @@ class Script:
         self.steps: list[Call | Segment] = []
         self.result: Any = None
         self._open: Segment | None = None
-        self._numbers = itertools.count()
+        self.position = 0  # the number of variables so far
 
     def variable(self) -> Variable:
-        return Variable(next(self._numbers))
+        self.position += 1
+        return Variable(self.position - 1)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Variable:
         return self._add(Call(self.variable(), function, args, {}, is_pure=True))
@@ -126,11 +131,10 @@ class Script:
         for step in reversed(self.steps):
             if isinstance(step, Segment):
                 step.keep_only(needed)
-            if (
-                step.outputs
-                if isinstance(step, Segment)
-                else not step.is_pure or step.result in needed
-            ):
+                is_needed = bool(step.outputs)
+            else:
+                is_needed = not step.is_pure or step.result in needed
+            if is_needed:
                 needed.update(step.inputs)
                 kept.append(step)
         self.steps, self.result = kept[::-1], result

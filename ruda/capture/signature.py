@@ -66,7 +66,8 @@ def snapshot(value: Any, depth: int = 0) -> Any:
         return Same(value), len(value)
     if (items := trees.children(value)) is None:
         return Same(value), snapshot(getattr(value, "__dict__", None), depth + 1)
-    return type(value), tuple(items), [snapshot(child, depth + 1) for child in items.values()]
+    parts = [*items.values(), *trees.unwalked(value, items)]
+    return type(value), tuple(items), [snapshot(part, depth + 1) for part in parts]
 
 
 def _structure(branch: Branch | int) -> Any:
@@ -124,7 +125,8 @@ def describe(value: Any, inputs: list[Any]) -> Any:
         inputs.append(value)
         return kind, [(id, _leaf_key(grad)) for id, grad in value._tensors.items()]
     if (items := trees.children(value)) is not None:
-        return (kind, tuple(items)), [describe(child, inputs) for child in items.values()]
+        keys = [describe(child, inputs) for child in items.values()]
+        return (kind, tuple(items)), keys + list(map(snapshot, trees.unwalked(value, items)))
     return snapshot(value)
 
 

@@ -10,15 +10,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..module import ParamId
+from ..module import Module, ParamId
 from ..module.visitors import replace_values
 from ..optim import AdaptorRecord, Collective, CollectiveError
 from ..optim.base import M, map_tensors
 from ..optim.options.groups import ResolvedGroup
-from ..optim.simple.fused import UpdateQueue, fused_rule
+from ..optim.simple.fused import StepInputs, UpdateQueue
 from ..optim.simple.restore import check_fit, check_rule
+from ..optim.simple.rule_kernel import fused_rule
 from ..optim.simple.state import OptimizerState, ParamState
 from ..tensor import Tensor, concat, ops
+from ..tensor.decorator import on_base
 from ..tensor.shapes import Shape
 from .agreement import check_same, exchange
 from .buckets import in_buckets
@@ -100,20 +102,19 @@ class ShardedState(OptimizerState):
 class ShardedQueue(UpdateQueue):
     """Updates this rank's share. The module gets the whole new weights only in `finish`."""
 
-    def __init__(self, states: ShardedState, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, states: ShardedState, inputs: StepInputs) -> None:
+        super().__init__(inputs)
         self._states, self._collective = states, states.collective
         self._pieces: dict[ParamId, Tensor] = {}
-        self._shapes: list[Shape] = []
+        self._old: dict[ParamId, Tensor] = {}  # which stand in the module until `finish`
         self._wholes: dict[ParamId, Tensor] = {}
         self._error: Exception | None = None
 
     def add(self, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
         id, piece = state.id, self._states.piece
-        owner = self._states.owners.get(id)
+        owner, self._old[id] = self._states.owners.get(id), value
         if owner is None:
             self._pieces[id] = super().add(piece(value), piece(grad), state)
-            self._shapes.append(value.shape)
             return value
         self._wholes[id] = value
         if owner == self._collective.rank:
@@ -125,6 +126,12 @@ class ShardedQueue(UpdateQueue):
 
     def finish(self, module: M) -> M:
         collective, owners = self._collective, self._states.owners
+        for path, param in module.named_params() if type(module).map is not Module.map else ():
+            if param.id in self._old and on_base(param.value) is not self._old[param.id]:
+                raise ValueError(
+                    f"step: {type(module).__name__}.map changes {path}, whose new value a sharded "
+                    "step has only at its end; change it after the step"
+                )
         if self._wholes:
             problems = exchange(collective, "a sharded step", self._error and str(self._error))
             for rank, problem in enumerate(problems):
@@ -133,7 +140,7 @@ class ShardedQueue(UpdateQueue):
         module = super().finish(module)
         self.transaction.commit()  # the other ranks need this one's share
         self.transaction.clear()
-        pieces, shapes = list(self._pieces.values()), self._shapes
+        pieces, shapes = list(self._pieces.values()), [self._old[id].shape for id in self._pieces]
         values = dict(zip(self._pieces, self._states.joined(pieces, shapes)))
         for root in sorted({owners[id] for id in self._wholes}):
             own = {id: x for id, x in self._wholes.items() if owners[id] == root}

@@ -1,14 +1,13 @@
 """What a step adds for a module that is replicated on several ranks."""
 
 import functools
-from typing import Any
 
 from ..module import Module, Param, ParamId
 from ..module.records import abridged
 from ..module.visitors import params_of, paths_by_id, replace_values, running_states
 from ..optim import Collective, CollectiveError, GradientsParams, ReduceOperation
 from ..optim.base import M
-from ..optim.simple.fused import UpdateQueue
+from ..optim.simple.fused import StepInputs, UpdateQueue
 from ..optim.simple.state import OptimizerState
 from ..optim.simple.strategy import Strategy
 from ..tensor import Backend, Tensor, random
@@ -100,10 +99,10 @@ class DataParallel(Strategy):
             )
         return self._paths[id][0], params[id].value.backend.base
 
-    def queue(self, module: Module, *arguments: Any) -> UpdateQueue:
+    def queue(self, module: Module, inputs: StepInputs) -> UpdateQueue:
         if isinstance(self._states, ShardedState):
-            return ShardedQueue(self._states, *arguments)
-        queue = super().queue(module, *arguments)
+            return ShardedQueue(self._states, inputs)
+        queue = super().queue(module, inputs)
         # A rule with noise must add the same on every rank.
         queue.stream = random.Stream.from_tree(self._first_stream)
         return queue

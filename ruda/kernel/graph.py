@@ -87,7 +87,7 @@ class KernelTable(dict[Op, Lowering]):
         self.takes_half: set[Op] = set()
 
     def of(self, op: Op, takes_half: bool = False) -> Callable[[Lowering], Lowering]:
-        """A kernel never gets an empty tensor. Unless it `takes_half`, it gets those in float32."""
+        """A kernel never gets an empty tensor, and gets half precision only if it `takes_half`."""
 
         def add(lowering: Lowering) -> Lowering:
             self[op] = lowering

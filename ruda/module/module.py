@@ -103,7 +103,7 @@ class Module(Frozen, metaclass=_Freezing):
                 f"replace: {type(self).__name__} has no field {min(unknown)!r}; "
                 f"it has {', '.join(vars(self))}"
             )
-        result: Self = with_own_states(_rebuild(type(self), vars(self) | fields))
+        result: Self = with_own_states(_rebuild(type(self), vars(self) | fields), self)
         return result
 
     @must_use

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
 from .. import trees
@@ -27,13 +28,13 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
     """
     if not callable(function):
         raise TypeError(f"checkpoint: expected a module or a function, got {function!r}")
-    return _Segment(function, args, kwargs).run(args, kwargs)  # type: ignore[no-any-return]
+    return _Segment(function, args, kwargs).run()  # type: ignore[no-any-return]
 
 
 class _Segment:
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.function = function
-        self.arguments = trees.copied((args, kwargs))  # a list may change before backward
+        self.arguments = _mapped(lambda x: x, (args, kwargs))  # a list may change before backward
         leaves: list[Any] = []
         for item in trees.nodes([getattr(function, "__self__", function), args, kwargs]):
             leaves += flatten(item)[1] if isinstance(item, Frozen) else [item]
@@ -42,9 +43,9 @@ class _Segment:
         self.pending = {leaf: leaf._pending for leaf in leaves if type(leaf) is RunningState}
         self.keys: list[Any] = []
 
-    def run(self, args: Any, kwargs: Any) -> Any:
+    def run(self) -> Any:
         with _keys(self.keys, key_log.replayed):
-            result, outputs, used = self._call(args, kwargs)
+            result, outputs, used = self._call(lambda x: x)
         if key_log.noted is not None:  # an enclosing checkpoint replays these too
             key_log.noted += self.keys
         if not used:
@@ -66,13 +67,14 @@ class _Segment:
             )
 
         fresh = {id(x): cut(at, x) for at, x in enumerate(outputs)}
-        return trees.map_leaves(lambda x: fresh.get(id(x), x), result)
+        return _mapped(lambda x: fresh.get(id(x), x), result)
 
     def _call(
-        self, args: Any, kwargs: Any
+        self, prepare: Callable[[Any], Any]
     ) -> tuple[Any, list[Tensor], dict[TapeNode, list[TapeNode]]]:
         """The result, the tracked tensors that it adds, and the nodes that use each source."""
         start = TapeNode((), FLOAT32).order  # later nodes have lower numbers
+        args, kwargs = _mapped(prepare, self.arguments)
         result = self.function(*args, **kwargs)
         tracked = [x for x in trees.nodes(result) if type(x) is Tensor and x._node]
         outputs = [x for x in tracked if x._node.order < start]
@@ -103,7 +105,7 @@ class _Segment:
     def _second_tape(self, grads: list[Tensor | None]) -> tuple[TapeNode, dict[TapeNode, TapeNode]]:
         """A root that feeds `grads` to a new run, whose tape ends in stand-ins for the sources."""
         with _keys(None, _replay(self.keys)), _rewound(self.pending):
-            _, outputs, used = self._call(*trees.map_leaves(_disguised, self.arguments))
+            _, outputs, used = self._call(_disguised)
         if [x.shape for x in outputs] != self.shapes:
             raise _differs("returned other shapes")
         stand_ins = {source: TapeNode(source.shape, source.dtype) for source in used}
@@ -112,6 +114,21 @@ class _Segment:
         for source, leaf in stand_ins.items():
             leaf.order = source.order  # a node is finished only after all newer ones
         return TapeNode((), FLOAT32, [x._node for x in outputs], lambda _: grads), stand_ins
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`trees.map_leaves`, except that a dataclass is copied only along the way to tracked tensors.
+
+    Its identity may matter to the function, and so may the classes of what it holds.
+    """
+
+    def is_kept(part: Any) -> bool:
+        is_special = isinstance(part, dict) and type(part) is not dict
+        return is_special or not any(type(x) is Tensor and x._node for x in trees.nodes(part))
+
+    return trees.map_leaves(
+        lambda x: trees.map_leaves(function, x, is_leaf=is_kept), tree, is_dataclass
+    )
 
 
 def _disguised(x: Any) -> Any:

@@ -130,10 +130,15 @@ def tied(module: Any) -> Any:
     return layout.build(leaves) if layout.has_copies else module
 
 
-def with_own_states(module: Any) -> Any:
-    """The module with copies of its running states. What holds none stays the same object."""
+def with_own_states(module: Any, source: Any) -> Any:
+    """`module` with copies of the running states that it shares with `source`.
+
+    What holds none of them stays the same object.
+    """
     layout, leaves = flatten(module)
-    new: dict[Branch | int, Any] = {at: leaves[at]._copy() for at in layout.states}
+    shared = set(map(id, flatten(source)[1])) if layout.states else ()
+    new: dict[Branch | int, Any]
+    new = {at: leaves[at]._copy() for at in layout.states if id(leaves[at]) in shared}
 
     def rebuilt(node: Branch | int, value: Any) -> Any:
         if isinstance(node, Branch) and node not in new:

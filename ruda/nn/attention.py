@@ -134,7 +134,9 @@ class MultiHeadAttention(Module):
         # Under `causal` the last query has the position of the last key.
         lead = key.shape[1] - query.shape[1] if causal else 0
         keys, values = self.keys_and_values(key, value, max(-lead, 0))
-        return self.attend(query, keys, values, mask=mask, causal=causal, start=max(lead, 0))
+        return self.forward_projected(
+            query, keys, values, mask=mask, causal=causal, start=max(lead, 0)
+        )
 
     def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
         """An empty cache for `batch` sequences of at most `capacity` elements."""
@@ -164,7 +166,7 @@ class MultiHeadAttention(Module):
         if mask is not None:
             _check_mask(_NAME, mask, (batch, self.n_heads, seq, capacity))
             seen = seen & mask if mask.dtype == bool else where(seen, mask, -math.inf)
-        y = self.attend(x, keys, values, mask=seen, start=cache.length)
+        y = self.forward_projected(x, keys, values, mask=seen, start=cache.length)
         return y, KeyValueCache(keys, values, cache.length + seq)
 
     def keys_and_values(
@@ -174,13 +176,12 @@ class MultiHeadAttention(Module):
 
         `start` is the position of the first key, for `rotary`.
         """
-        keys = self.key(key).reshape(*key.shape[:2], self.n_kv_heads, self.d_k)
-        values = self.value(value).reshape(*value.shape[:2], self.n_kv_heads, self.d_k)
+        keys, values = self._heads(self.key(key)), self._heads(self.value(value))
         if self.rotary is not None:
             keys = self.rotary(keys.swapaxes(1, 2), start).swapaxes(1, 2)
         return keys, values
 
-    def attend(
+    def forward_projected(
         self,
         query: Tensor,
         keys: Tensor,
@@ -196,13 +197,14 @@ class MultiHeadAttention(Module):
                 f"{_NAME}: axis 0 of a mask of shape {mask.shape} could be the batch or the "
                 "heads; use mask[:, None] for the batch, or mask[None] for the heads"
             )
-        q = self.query(query).reshape(*query.shape[:2], self.n_heads, self.d_k).swapaxes(1, 2)
+        q = self._heads(self.query(query)).swapaxes(1, 2)
         q = q if self.rotary is None else self.rotary(q, start)
-        k, v, dropout = (
-            keys.swapaxes(1, 2),
-            values.swapaxes(1, 2),
-            self.dropout if self.training else 0,
-        )
-        mixed = attention(q, k, v, mask, causal, dropout=dropout)
+        k, v = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+        if mask is not None:
+            _check_mask(_NAME, mask, (*q.shape[:3], k.shape[2]))
+        mixed = attention(q, k, v, mask, causal, dropout=self.dropout if self.training else 0)
         result: Tensor = self.output(mixed.swapaxes(1, 2).reshape(query.shape))
         return result
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:2], x.shape[2] // self.d_k, self.d_k)

@@ -31,7 +31,7 @@ def number(name: str, setting: str, value: Any, low: float = 0, high: float = ma
 
 
 def choice(name: str, setting: str, value: Any, *options: str) -> str:
-    return str(check_value(name, setting, value, options))
+    return options[options.index(check_value(name, setting, value, options))]
 
 
 def divides(name: str, setting: str, part: int, other: str, whole: int) -> None:

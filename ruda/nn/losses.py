@@ -99,9 +99,8 @@ def _by_class(
         kept = targets != checks.count(name, "ignore_index", ignore_index, -(2**63))
         targets = where(kept, targets, 0)
     targets = indexing.checked(name, targets, classes, wrap=False)
-    losses: Tensor = dispatch.apply_all(CROSS_ENTROPY, *dispatch.unify(name, (logits, targets))[1])[
-        0
-    ]
+    _, inputs = dispatch.unify(name, (logits, targets))
+    losses: Tensor = dispatch.apply_all(CROSS_ENTROPY, *inputs)[0]
     counts = None
     if factors is not None:
         counts = dispatch.apply(ops.TAKE, factors, targets)

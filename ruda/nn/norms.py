@@ -12,6 +12,14 @@ class _Norm(Module):
         self.size = checks.count(type(self).__name__, "the size", size)
         self.epsilon = checks.number(type(self).__name__, "epsilon", epsilon)
 
+    def _by_last_axis(self, x: Tensor, gamma: Param, beta: Param | None) -> list[Any]:
+        x, *factors = checks.operands(type(self).__name__, x, gamma, beta)
+        checks.last_axis(type(self).__name__, x, self.size)
+        return [
+            x,
+            *(f if f is None or f.shape == x.shape[-1:] else f.reshape(self.size) for f in factors),
+        ]
+
     def _by_channel(self, x: Tensor, gamma: Param | None, beta: Param | None) -> list[Any]:
         values = checks.operands(type(self).__name__, x, gamma, beta)
         if x.shape[1:2] != (self.size,):
@@ -33,8 +41,7 @@ class LayerNorm(_Norm):
         self.beta = Param(Tensor.zeros(d, backend)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x, gamma, beta = checks.operands("LayerNorm", x, self.gamma, self.beta)
-        checks.last_axis("LayerNorm", x, self.size)
+        x, gamma, beta = self._by_last_axis(x, self.gamma, self.beta)
         return functional.normalize(x, (x.ndim - 1,), gamma, beta, self.epsilon, center=True)[0]
 
 
@@ -46,8 +53,7 @@ class RmsNorm(_Norm):
         self.gamma = Param(Tensor.ones(d, backend))
 
     def forward(self, x: Tensor) -> Tensor:
-        x, gamma = checks.operands("RmsNorm", x, self.gamma)
-        checks.last_axis("RmsNorm", x, self.size)
+        x, gamma, _ = self._by_last_axis(x, self.gamma, None)
         return functional.normalize(x, (x.ndim - 1,), gamma, None, self.epsilon, center=False)[0]
 
 

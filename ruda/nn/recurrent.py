@@ -94,9 +94,8 @@ class _OneWay(Module):
         _check_input(name, x, self.d_input, mask)
         (batch, seq, _), gates = x.shape, [getattr(self, gate) for gate in self._gates]
         if state is None:
-            parts = [Tensor.zeros((batch, self.d_hidden), x.backend, x.dtype)] * (
-                1 + self._has_cell
-            )
+            zeros = Tensor.zeros((batch, self.d_hidden), x.backend, x.dtype)
+            parts = [zeros, zeros] if self._has_cell else [zeros]
         else:
             parts = _state_parts(name, state, self._has_cell, batch, self.d_hidden)
         x, _, *parts = checks.operands(name, x, self.named_params()[0][1], *parts)
@@ -114,11 +113,10 @@ class _OneWay(Module):
                 outputs[-1] = where(is_real, new[0], 0.0)
                 new = [where(is_real, after, before) for after, before in zip(new, parts)]
             parts = new
-        y = (
-            stack(outputs, 1)
-            if seq
-            else Tensor.zeros((batch, 0, self.d_hidden), x.backend, x.dtype)
-        )
+        if seq:
+            y = stack(outputs, 1)
+        else:
+            y = Tensor.zeros((batch, 0, self.d_hidden), x.backend, x.dtype)
         return y, LstmState(*parts) if self._has_cell else parts[0]
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
@@ -193,15 +191,19 @@ class _TwoWay(Module):
         """
         name, has_cell = type(self).__name__, self._kind is Lstm
         states: list[Any] = [None, None]
+        d_hidden: int | str = "d_hidden"
         if isinstance(self.onward, _OneWay):  # otherwise a mapper has wrapped it
+            d_hidden = self.onward.d_hidden
             _check_input(name, x, self.onward.d_input, mask)
         if state is not None:
-            parts = _state_parts(name, state, has_cell, 2, x.shape[0], "d_hidden")
+            parts = _state_parts(name, state, has_cell, 2, x.shape[0], d_hidden)
             states = [LstmState(*pair) for pair in zip(*parts)] if has_cell else list(parts[0])
-        ahead, last = self.onward(x, states[0], mask=mask)
-        back, first = self.reverse(
-            x.flip(1), states[1], mask=None if mask is None else mask.flip(1)
-        )
+        if mask is None:  # a wrapper need not take one
+            ahead, last = self.onward(x, states[0])
+            back, first = self.reverse(x.flip(1), states[1])
+        else:
+            ahead, last = self.onward(x, states[0], mask=mask)
+            back, first = self.reverse(x.flip(1), states[1], mask=mask.flip(1))
         state = LstmState(*map(stack, zip(last, first))) if has_cell else stack([last, first])
         return concat([ahead, back.flip(1)], 2), state
 

@@ -81,11 +81,13 @@ class _DecoderLayer(Module):
         if self.norm_first:
             attended, own = self.self_attn.forward_cached(self.norm_1(x), own, mask=mask)
             x = x + self.dropout(attended)
-            x = x + self.dropout(self.cross_attn.attend(self.norm_2(x), *memory, mask=memory_mask))
+            attended = self.cross_attn.forward_projected(self.norm_2(x), *memory, mask=memory_mask)
+            x = x + self.dropout(attended)
             return x + self.dropout(self.pwff(self.norm_3(x))), (own, *memory)
         attended, own = self.self_attn.forward_cached(x, own, mask=mask)
         x = self.norm_1(x + self.dropout(attended))
-        x = self.norm_2(x + self.dropout(self.cross_attn.attend(x, *memory, mask=memory_mask)))
+        attended = self.cross_attn.forward_projected(x, *memory, mask=memory_mask)
+        x = self.norm_2(x + self.dropout(attended))
         return self.norm_3(x + self.dropout(self.pwff(x))), (own, *memory)
 
     def foreign_layout(self, layout: str) -> ForeignLayout:

@@ -19,6 +19,7 @@ from .grads import (
     unknown_gradients,
 )
 from .grads_record import GradientsParamsRecord, in_background
+from .visitor import visit_all
 
 
 def _predict_accumulate(self: Any, module: Module, grads: Any, *args: Any, **kwargs: Any) -> None:
@@ -58,9 +59,9 @@ class GradientsAccumulator(Stateful):
         new = summed(parts, module)
         check_gradients("accumulate", module, new)
         check_gradients("accumulate", module, self._sums)
-        # An empty micro-batch may have NaN gradients.
-        visitor = ModuleGradsAccumulator(dict(self._sums), new if weight else {}, float(weight))
-        module.visit(visitor)
+        new = dict(new) if weight else {}  # an empty micro-batch may have NaN gradients
+        visitor = ModuleGradsAccumulator(dict(self._sums), new, float(weight))
+        visit_all(module, visitor)
         was_reduced = self._is_reduced or not self._count
         window = {
             "_sums": visitor.grads,
@@ -120,7 +121,7 @@ class ModuleGradsAccumulator(ModuleVisitor):
         self.grads, self.grads_new, self.weight = grads, grads_new, weight
 
     def visit_float(self, param: Param) -> None:
-        new, old = self.grads_new.get(param.id), self.grads.get(param.id)
+        new, old = self.grads_new.pop(param.id, None), self.grads.get(param.id)
         if new is not None:
             new = new.astype(dtypes.working(new.dtype))
             new = new if self.weight == 1 else new * self.weight

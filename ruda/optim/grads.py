@@ -15,7 +15,7 @@ from ..tensor.decorator import on_base
 from ..transaction import Transaction
 from .collective import Collective, ReduceOperation, distributed
 from .grads_record import GradientsParamsRecord, in_background
-from .visitor import GradientsParamsChangeDevice, GradientsParamsConverter
+from .visitor import GradientsParamsChangeDevice, GradientsParamsConverter, visit_all
 
 
 def _predict_reduction(self: GradientsParams, *args: Any, **kwargs: Any) -> GradientsParams:
@@ -107,7 +107,7 @@ class GradientsParams:
     def to_device(self, backend: Backend, module: Module) -> GradientsParams:
         """Move the gradients of the module's parameters, and return this object."""
         base = dispatch.place("to_device", backend).base
-        module.visit(visitor := GradientsParamsChangeDevice(base, self._tensors))
+        visit_all(module, visitor := GradientsParamsChangeDevice(base, self._tensors))
         self._tensors.update(visitor.moved)
         return self
 
@@ -179,7 +179,7 @@ def _take(grads: Gradients, module: Module, only: set[ParamId] | None) -> Gradie
             "the inner Autodiff, such as a derivative, whose share these gradients would lack. "
             "Use loss.inner().backward()"
         )
-    module.visit(visitor := GradientsParamsConverter(grads, only))
+    visit_all(module, visitor := GradientsParamsConverter(grads, only))
     return GradientsParams._of(visitor.by_id)
 
 

@@ -59,7 +59,7 @@ class LrScheduler(Stateful, ABC):
     def _advance(self, transaction: Transaction) -> None:
         """Add `step` to a transaction, as a native call unless a subclass has its own."""
         if type(self).step is LrScheduler.step:
-            transaction.add(setattr, self, "_steps", self._steps + 1)
+            transaction.add(vars(self).update, {"_steps": self._steps + 1})
         else:
             transaction.add(self.step)
 

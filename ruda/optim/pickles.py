@@ -7,6 +7,7 @@ from typing import Any
 from .options.groups import Groups
 from .simple.record import AdaptorRecordV1, tagged
 from .simple.state import OptimizerState
+from .simple.strategy import Strategy
 
 _OLD_FILES = (
     "accumulator adaptor average choice clipping gradients gradients_record groups lbfgs records "
@@ -43,6 +44,6 @@ def upgraded(old: dict[str, Any]) -> dict[str, Any]:
         "_param_groups": old["_groups"],
         "_groups": groups.with_members(old["_members"]),
         "_states": OptimizerState(records),
-        "_strategy": None,
+        "_strategy": Strategy(),
         "_last_module": None,
     }

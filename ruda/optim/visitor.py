@@ -1,9 +1,19 @@
 """The visitors that gather a module's gradients, and that move them."""
 
 from ..autodiff import Gradients
-from ..module import ModuleVisitor, Param, ParamId
+from ..module import Module, ModuleVisitor, Param, ParamId
 from ..tensor import Backend, Tensor
 from ..tensor.decorator import on_base
+
+
+def visit_all(module: Module, visitor: ModuleVisitor) -> None:
+    """`module.visit`, and then what an override of it may have left out.
+
+    Each visitor here ignores a parameter that it has seen.
+    """
+    module.visit(visitor)
+    if type(module).visit is not Module.visit:
+        Module.visit(module, visitor)
 
 
 class GradientsParamsConverter(ModuleVisitor):
@@ -29,5 +39,5 @@ class GradientsParamsChangeDevice(ModuleVisitor):
         self.moved: dict[ParamId, Tensor] = {}
 
     def visit_float(self, param: Param) -> None:
-        if param.id in self.grads:
+        if param.id in self.grads and param.id not in self.moved:
             self.moved[param.id] = self.grads[param.id].to_device(self.backend)

@@ -88,7 +88,7 @@ class Backend(ABC):
 
         return Autodiff(self)
 
-    # The end of each question that a `Decorator` passes inward
+    # A `Decorator` passes these to its inner backend. Here is what a device does.
 
     def _on_device(self, change: Callable[[Backend], Backend]) -> Backend:
         """The same decorators around `change(device)`."""

@@ -142,10 +142,150 @@ def test_an_attribute_that_the_function_reads_is_never_stale(backend):
         )
 
 
-@pytest.mark.parametrize("method", ["tick", "note"])
-def test_a_change_outside_step_refuses(method):
-    with pytest.raises(CaptureError, match=r"changes Counting\.(count|log)"):
-        ruda.compile(lambda optim: getattr(optim, method)())(Counting(Sgd()))
+def test_a_change_in_place_outside_step_refuses():
+    with pytest.raises(CaptureError, match=r"changes Counting\.log in place"):
+        ruda.compile(lambda optim: optim.note())(Counting(Sgd()))
+
+
+class Lazy(Lookahead):
+    __slots__ = ("ticks",)
+    count, gain = 0, 1.0
+
+    def __init__(self, inner=None):
+        self.inner, self.ticks = inner or Sgd().init(), 0
+
+    def step(self, lr, module, grads):
+        self.count += 1  # which starts as an attribute of the class
+        return self.inner.step(lr * self.gain / self.count, module, grads)
+
+    def first_rate(self):
+        if hasattr(self, "started"):
+            return 0.5
+        self.started = True
+        return 0.0
+
+    def tick(self):
+        self.ticks += 1
+        return self.ticks
+
+
+def set_gain(model, optim):
+    optim.gain = 3.0
+    return descend(model, optim, 0.5)
+
+
+def reset_count(model, optim):
+    optim.count = 1
+    return descend(model, optim, 0.5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda model, optim: descend(model, optim, 1 / (1 + optim.count)),
+        lambda model, optim: descend(model, optim, optim.first_rate()),
+        lambda model, optim: descend(model, optim, 1 / optim.tick()),
+        lambda model, optim: descend(model, Lazy(optim.inner), 0.5),
+        set_gain,
+        reset_count,
+    ],
+)
+def test_attributes_that_traced_code_reads_and_assigns(backend, function):
+    def run(wrap):
+        model, optim, step = Weight(1.0, backend), Lazy(), wrap(function)
+        for _ in range(4):
+            model = step(model, optim)
+        return model.w.value.item(), optim.count, optim.ticks, optim.gain
+
+    got, wanted = both(run)
+    assert got == pytest.approx(wanted)
+
+
+def test_a_failed_trace_takes_its_assignments_back(backend):
+    optim = Lazy()
+    with pytest.raises(CaptureError, match="no value"):
+        ruda.compile(lambda optim, x: (optim.tick(), optim.first_rate(), x.item()))(
+            optim, Tensor(1.0, backend)
+        )
+    assert (optim.ticks, hasattr(optim, "started")) == (0, False)
+
+
+def test_a_step_that_returns_more_than_the_module(backend):
+    class Measuring(OptimizerAdaptor):
+        def step(self, lr, module, grads):
+            size = grads.get(module.w.id).abs().sum()
+            return super().step(lr, module, grads), size
+
+    @ruda.compile
+    def step(model, optim, x):
+        model, size = optim.step(0.5, model, gradients(model.w.value * x, model))
+        return model, size * 2
+
+    model, optim = Weight(1.0, backend), Measuring(Sgd())
+    for x in (1.0, -3.0):
+        model, size = step(model, optim, Tensor(x, backend))
+    assert (model.w.value.item(), size.item(), step.traces) == (2, 6, 1)
+
+
+def test_an_optimizer_and_a_schedule_may_be_frozen_dataclasses(backend):
+    @dataclasses.dataclass(frozen=True)
+    class Falling(LrScheduler):
+        lr: float
+
+        def rate_at(self, k):
+            return self.lr / (k + 1)
+
+    @dataclasses.dataclass(frozen=True)
+    class Halved(Lookahead):
+        inner: Optimizer
+
+        def step(self, lr, module, grads):
+            return self.inner.step(lr / 2, module, grads)
+
+    step, model, lr = ruda.compile(descend), Weight(1.0, backend), Falling(1.0)
+    optim = Halved(Sgd().init())
+    model = step(step(model, optim.inner, lr), optim.inner, lr)
+    assert step(model, optim, 1.0).w.value.item() == -1
+
+
+@pytest.mark.parametrize("use", [lambda m, x: x * m.p, lambda m, x: m.p], ids=["op", "result"])
+def test_reading_a_setting_that_a_step_has_changed_raises(backend, use):
+    class Annealing(Lookahead):
+        def step(self, lr, module, grads):
+            module = self.inner.step(lr, module, grads)
+            return module.replace(dropout=module.dropout.replace(p=module.dropout.p / 2))
+
+    optim, (x, y) = Annealing(Sgd().init()), batch(0, backend)
+    assert ruda.compile(train_step)(Net(backend), optim, 0.1, x, y)[0].dropout.p == 0.125
+    with pytest.raises(CaptureError, match="built otherwise"):
+        ruda.compile(lambda m: use(train_step(m, optim, 0.1, x, y)[0].dropout, x))(Net(backend))
+
+
+def test_an_outside_backend_gets_half_precision_widened(device):
+    class Narrow(Spy):
+        def apply(self, op, *inputs, **attrs):
+            seen.append((op.name, inputs[0].dtype.name if op.name == "softmax" else None))
+            return super().apply(op, *inputs, **attrs)
+
+    seen = []
+    result = ruda.compile(nn.softmax)(Tensor([1.0, 1.0], Narrow(device), "float16"))
+    assert (result.tolist(), result.dtype) == ([0.5, 0.5], np.float16)
+    assert [dtype for name, dtype in seen if name == "softmax"] == ["float32"]
+
+
+def test_attributes_of_a_dataclass_that_are_not_fields(backend):
+    @dataclasses.dataclass
+    class Config:
+        size: int
+
+        def __post_init__(self):
+            self.names, self.itself, self.gains = np.array(["a"]), self, [2.0]
+
+    config, x = Config(3), Tensor(1.0, backend)
+    function = ruda.compile(lambda config: x * config.size * config.gains[0])
+    assert (function(config).item(), function(config).item(), function.traces) == (6, 6, 1)
+    config.gains[0] = 5.0
+    assert function(config).item() == 15
 
 
 def test_a_method_that_is_not_an_effect_refuses(backend):

@@ -7,7 +7,16 @@ from pytest import raises
 
 from ruda import Autodiff, NumpyBackend
 from ruda.distributed import CollectiveError, replicate
-from ruda.optim import Adam, AdamW, GradientClipping, Lamb, Muon, ParamGroup, Sgd
+from ruda.optim import (
+    Adam,
+    AdamW,
+    ExponentialMovingAverage,
+    GradientClipping,
+    Lamb,
+    Muon,
+    ParamGroup,
+    Sgd,
+)
 from ruda.optim.base import tensors_in
 from ruda.record import MsgpackRecorder
 from tests.distributed.helpers import (
@@ -133,3 +142,22 @@ def check_a_rule_sees_whole_shapes_and_its_noise_is_the_same_on_all_ranks(collec
             assert_equal_on_all(collective, (bits(new), state_bits(optim)))
             seen.update(new.vector.value.tolist())
         assert len(seen) == 8
+
+
+def check_a_sharded_step_checks_everything_before_it_writes(collective, folder):
+    class Clamped(Weights):
+        def map(self, mapper):
+            new = super().map(mapper)
+            return new.replace(a=new.a.map(lambda value: value.clip(max=2.0)))
+
+    other = ExponentialMovingAverage(Weights(b=[1]))
+    for kind, average, message in (
+        (Weights, other, "moving average"),
+        (Clamped, None, "after the"),
+    ):
+        model, optim = kind(a=[1, 3]), Adam().init(sharded=True, average=average)
+        model = replicate(model, collective)
+        grads = gradients(model, a=[1, 1])
+        with raises(ValueError, match=message):
+            model = optim.step(0.1, model, grads)
+        assert (len(grads), len(optim.to_record())) == (1, 0)

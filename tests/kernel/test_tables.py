@@ -9,7 +9,7 @@ from ruda.kernel.cpu import kernels as cpu
 from ruda.kernel.cpu.program import Native
 from ruda.kernel.cuda import handwritten
 from ruda.kernel.cuda import kernels as cuda
-from ruda.tensor import Op
+from ruda.tensor import Op, ops
 from ruda.tensor.dispatch import apply_all
 
 # Both add 1 to the second result, which tells them from the decomposition.
@@ -80,3 +80,10 @@ def test_a_composite_reaches_the_plan_whole():
     compiled = ruda.compile(lambda x: x.cumprod(0))
     assert compiled(Tensor([1.0, 2.0, 3.0], NumpyBackend())).tolist() == [1, 2, 6]
     assert compiled.explain().endswith("cumprod (3,) -> (3,)")
+
+
+def test_an_entry_for_an_op_that_numpy_has_runs_in_eager_code(monkeypatch):
+    asked = []
+    monkeypatch.setitem(cpu.KERNELS, ops.CUMSUM, lambda graph, x, axis: asked.append(x.shape))
+    assert Tensor.ones(37, NumpyBackend(7)).cumsum(0).tolist()[-1] == 37
+    assert asked == [(37,)]

@@ -303,3 +303,8 @@ def test_a_layer_and_its_variant_still_tie_in_one_module(backend):
     model.fast(Tensor([[0.0], [2.0]], backend))
     assert model.slow.running_mean is model.fast.running_mean
     assert model.into_record()["slow.running_mean"] == 0.5
+
+
+def test_replace_keeps_a_layer_from_elsewhere_as_it_is(backend):
+    norm = nn.BatchNorm(4, backend=backend)
+    assert Net(backend).replace(norm=norm).norm is norm

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import gc
 import weakref
@@ -147,3 +148,19 @@ def test_dataclasses_go_in_and_out(backend):
     assert (type(result), result.scale, hidden[0]()) == (Pair, 0.5, None)
     assert x.grad(result.x.backward()).tolist() == pytest.approx([1, 2.718282])
     assert len(hidden) == 2
+
+
+def test_both_runs_get_the_same_dataclass_and_what_it_holds(backend):
+    @dataclasses.dataclass(eq=False)
+    class Task:
+        counts: dict
+        x: object = None
+        parent: object = None
+
+    task = Task(collections.defaultdict(lambda: 3.0))
+    task.parent, gains, x = task, {task: 2.0}, Tensor(1.0, backend).require_grad()
+    y = checkpoint(lambda task, x: x * gains.get(task, 1.0) * task.counts["a"], task, x)
+    assert (y.item(), x.grad(y.backward()).item()) == (6, 6)
+    holder = Task(task.counts, x)
+    holder.x = checkpoint(lambda holder: holder.x**2 * holder.counts["b"], holder)
+    assert x.grad(holder.x.backward()).item() == 6

@@ -25,9 +25,11 @@ from ruda.optim import (
     Lamb,
     Lion,
     LossScaler,
+    LrScheduler,
     ParamGroup,
 )
 from ruda.record import MsgpackRecorder
+from ruda.transaction import Transaction
 from tests.module.helpers import Net, batch
 from tests.optim.helpers import gradients
 from tests.optim.test_own_rules import Noisy
@@ -167,6 +169,30 @@ def test_an_interrupt_on_any_line_of_a_steady_run():
         if not was_hit:
             break
     assert position > 100
+
+
+def test_no_python_runs_in_the_commit_for_subclasses_of_the_options(monkeypatch):
+    class Schedule(LrScheduler):
+        def rate_at(self, k):
+            return 0.1
+
+    class Average(ExponentialMovingAverage):
+        pass
+
+    class Scaler(LossScaler):
+        pass
+
+    def watched(transaction):
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+        commit(transaction)
+        sys.setprofile(None)
+
+    model, lr, called, commit = Net(BACKEND), Schedule(), [], Transaction.commit
+    optim = Adam().init(average=Average(model), loss_scaler=Scaler())
+    grads = GradientsParams.from_grads(model(batch(BACKEND)).backward(), model)
+    monkeypatch.setattr(Transaction, "commit", watched)
+    model = optim.step(lr, model, grads)
+    assert (set(called), lr.to_record()["steps"]) == ({commit.__code__}, 1)
 
 
 def reaches(attempt, position):

@@ -1,5 +1,6 @@
 """An `ElementwiseRule` of your own does in the adaptor what its `step` does."""
 
+import copy
 import random
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import pytest
 
 import ruda
 from ruda import Distribution, Tensor
-from ruda.optim import ElementwiseRule, GradientClipping, OptimizerChoice
+from ruda.optim import ElementwiseRule, GradientClipping, OptimizerChoice, SimpleOptimizer
 from tests.module.helpers import assert_identical, weights
 from tests.optim.helpers import gradients, noise, run, step, stored
 
@@ -93,3 +94,24 @@ def test_noise_from_another_generator_raises_with_the_remedy(backend, draw):
     with pytest.raises(TypeError, match=r"Tensor\.random"):
         model = Foreign().init().step(0.1, model, grads)
     assert len(grads) == 1
+
+
+def test_a_rule_that_reshapes_its_parameter(backend):
+    class Flat(ElementwiseRule):
+        def update(self, param, grad, state, scalars):
+            return (param.flatten() - scalars.lr * grad.flatten()).reshape(param.shape)
+
+    model = weights(backend, scalar=1.0, vector=[1.0], matrix=[[1.0, 2.0]])
+    model = step(Flat().init(), 0.5, model, scalar=2.0, vector=[2.0], matrix=[[2.0, 2.0]])
+    assert [x.value.tolist() for _, x in model.named_params()] == [0, [0], [[0, 1]]]
+
+
+def test_an_optimizer_whose_state_holds_a_numpy_array_can_be_copied(backend):
+    class Counting(SimpleOptimizer):
+        def step(self, lr, tensor, grad, state):
+            counts = np.ones(1) + (0 if state is None else state["counts"])
+            return tensor - grad * float(counts[0]), {"counts": counts}
+
+    optim = Counting().init()
+    model = step(optim, 0.0, weights(backend, w=[0.0]), w=[1.0])
+    assert step(copy.deepcopy(optim), 0.0, model, w=[1.0]).w.value.tolist() == [-3]

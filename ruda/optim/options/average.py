@@ -33,7 +33,7 @@ class ExponentialMovingAverage(Stateful, Generic[M]):
     min(decay, (1 + n)/(10 + n)).
     """
 
-    _due: M | None = None  # the module of a step that was applied, until it is averaged in
+    _pending: M | None = None  # the module of a step that was applied, until it is averaged in
 
     def __init__(self, module: M, decay: float = 0.999, warmup: bool = False) -> None:
         self.decay, self.warmup, self._updates = decay, warmup, 0
@@ -50,22 +50,25 @@ class ExponentialMovingAverage(Stateful, Generic[M]):
         if paths_by_id(module) is not paths_by_id(self._latest):
             self._check(_tensors(module))
 
-    def _follow(self, module: M, transaction: Transaction) -> None:
-        """Note a step's module, whose weights exist only once the transaction is committed."""
+    def _check_step(self, module: M) -> None:
         self._catch_up()
         self._check_module(module)
-        transaction.add(setattr, self, "_due", module)
+
+    def _follow(self, module: M, transaction: Transaction) -> None:
+        """Note a step's module, whose weights exist only once the transaction is committed."""
+        transaction.add(vars(self).update, {"_pending": module})
 
     def _catch_up(self) -> None:
         """The step calls this. If an interrupt cuts it short, the next use of the average does."""
-        if self._due is not None and self._due is not self._latest:
-            self.update(self._due)
-        self._due = None
+        if (module := self._pending) is not None:
+            if type(self).update is not ExponentialMovingAverage.update:
+                self._pending = None  # an override may use the average, and would come back here
+            self.update(module)
 
     @tracing.effect(tracing.nothing)
     def update(self, module: M) -> None:
         """Move the average towards the weights of `module`."""
-        if module is not self._due:
+        if module is not self._pending:
             self._catch_up()
         values, count = _tensors(module), self._updates + 1
         self._check_module(module)
@@ -75,7 +78,7 @@ class ExponentialMovingAverage(Stateful, Generic[M]):
                 new = values[path].astype(dtypes.working(values[path].dtype))
                 old = self._values[path]._move(new.backend, new.dtype)
                 values[path] = old + (new - old) * float(rate)
-        vars(self).update(_latest=module, _values=values, _updates=count)
+        vars(self).update(_latest=module, _values=values, _updates=count, _pending=None)
 
     def model(self) -> M:
         """The averaged model, as `valid()` gives it."""
@@ -99,5 +102,5 @@ class ExponentialMovingAverage(Stateful, Generic[M]):
         self._check(arrays, RecorderError)
         backends = {path: tensor.backend for path, tensor in self._values.items()}
         self._values = {path: Tensor(x, backends[path], x.dtype) for path, x in arrays.items()}
-        self._updates, self._due = updates, None
+        self._updates, self._pending = updates, None
         return self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ...module import Module, Param, ParamId
@@ -87,7 +87,7 @@ class ResolvedGroup:
         self.clips_by_norm = self.clipping is not None and self.clipping.kind != "value"
         self.is_elementwise = self.rule._is_elementwise()
         self.state_names = tuple(self.inner.state_names) if self.is_elementwise else ()
-        self.kernels: dict[Any, Any] = {}  # kept here by `simple.fused`
+        self.kernels: dict[Hashable, Any] = {}  # kept here by `simple.rule_kernel`
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"kernels": {}}  # compiled code cannot be pickled
@@ -104,8 +104,9 @@ class Groups:
         unscales: bool,
     ) -> None:
         self._groups = groups
+        self._asks_functions = any(callable(x) for group in groups for x in group._selectors)
         self.resolved = [ResolvedGroup(x, rule, clipping, unscales) for x in [*groups, _THE_REST]]
-        self.clip_by_norm = any(group.clips_by_norm for group in self.resolved)
+        self.needs_norms = any(group.clips_by_norm for group in self.resolved)
         self.paths: dict[ParamId, list[str]] = {}
         self.by_id: dict[ParamId, ResolvedGroup] = {}
         self.members: dict[str, int] = {}  # the number of each path's group, for the record
@@ -116,8 +117,8 @@ class Groups:
         return other
 
     def following(self, module: Module) -> Groups:
-        """These groups for `module`. The selectors are asked again only if paths or ids change."""
-        if (paths := paths_by_id(module)) is self.paths:
+        """These groups for `module`. Only a function can choose otherwise for the same paths."""
+        if (paths := paths_by_id(module)) is self.paths and not self._asks_functions:
             return self
         other, numbers = self.with_members({}), set()
         for path, param in module.named_params():

@@ -84,7 +84,7 @@ class GradientScale:
                 batches[kind][0].backend, scale
             )
 
-    def trips(self, guard: str | None, module: Module, grads: dict[ParamId, Tensor]) -> bool:
+    def guard_skips(self, guard: str | None, module: Module, grads: dict[ParamId, Tensor]) -> bool:
         """Whether the guard skips this step. The guard "raise" raises instead."""
         if guard is None or self.norm is None or math.isfinite(self.norm):
             return False

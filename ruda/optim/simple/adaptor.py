@@ -10,7 +10,7 @@ from typing import Any, Self
 from ...module import Module, ModuleMapper, Param, ParamId, RunningState
 from ...module.must_use import must_use
 from ...module.param import make_param
-from ...module.visitors import params_of, running_states
+from ...module.visitors import params_of, running_states, transform
 from ...record import RecorderError
 from ...settings import check_value
 from ...tensor import Backend, Tensor
@@ -27,8 +27,9 @@ from ..options.average import ExponentialMovingAverage
 from ..options.groups import Groups, ParamGroup
 from ..options.loss_scaler import LossScaler
 from ..options.norms import GradientScale, StepReport
-from .fused import UpdateQueue, fused_rule, take_over
+from .fused import StepInputs, UpdateQueue, contiguous_and_spare
 from .record import OptimizerRecord
+from .rule_kernel import fused_rule
 from .state import OptimizerState, ParamState
 from .strategy import Strategy, strategy_for
 
@@ -111,18 +112,21 @@ class OptimizerAdaptor(Optimizer):
 
     def _step_common(self, lr: float | LrScheduler, module: M, parts: list[GradientsParams]) -> M:
         """Each stage only reads, or adds its changes to the transaction."""
-        rate, transaction, groups = rate_of(lr), Transaction(), self._groups.following(module)
-        strategy = self._strategy
-        if module is not self._last_module:
-            strategy = strategy_for(module, self._is_sharded)
+        rate, transaction = rate_of(lr), Transaction()
+        groups, strategy = self._groups, self._strategy
+        if is_new := module is not self._last_module or not groups.paths:
+            groups, strategy = groups.following(module), strategy_for(module, self._is_sharded)
         states = strategy.states(self._states)
-        if groups is not self._groups:
+        if is_new:
             states.follow(groups, transaction)
+        if self._average:
+            self._average._check_step(module)
 
         # Gather and measure the gradients.
         scale = GradientScale(1 / self._scaler.loss_scale if self._scaler else 1.0)
-        measures = bool(groups.clip_by_norm or self._guard or self._reports_norm)
-        grads, spare = take_over(strategy.reduce(module, parts, rate, scale.unscale, measures))
+        measures = bool(groups.needs_norms or self._guard or self._reports_norm)
+        grads = strategy.reduce(module, parts, rate, scale.unscale, measures)
+        grads, spare = contiguous_and_spare(grads)
         if measures:
             scale.measure(module, grads, groups)
         for part in parts:
@@ -130,16 +134,18 @@ class OptimizerAdaptor(Optimizer):
 
         # Skip or map.
         running = running_states(module)
-        if is_skipped := scale.trips(self._guard, module, grads):
+        if is_skipped := scale.guard_skips(self._guard, module, grads):
             check_gradients("step", module, grads)
             result = module.map(_DropPendingState(running))
         else:
-            updates = strategy.queue(module, rate, scale, spare, transaction)
+            updates = strategy.queue(module, StepInputs(rate, scale, spare, transaction))
             remaining = GradAdaptor(GradientsParams._of(grads))
             mapper = SimpleOptimizerMapper(states, groups, remaining, updates)
             result = module.map(mapper)
-            if grads:
+            if grads:  # of no parameter here, or of one that an override of `map` left out
                 check_gradients("step", module, grads)
+                mapper.mapped.clear()
+                result = transform(result, mapper)
             if mapper.new_states:
                 states.adopt(mapper.new_states, groups, transaction)
             result = updates.finish(result)
@@ -224,12 +230,11 @@ class GradAdaptor:
     def __init__(self, grads: GradientsParams | MultiGradientsParams) -> None:
         parts_of(grads)  # which refuses anything else
         self._grads: Any = grads
-        self._is_multi = isinstance(grads, MultiGradientsParams)
 
     def remove(self, id: ParamId) -> tuple[Tensor, Backend] | None:
         """Take out the gradient for `id` with its backend, or return None."""
         found: Any = self._grads.remove(id)
-        return found if self._is_multi or found is None else (found, found.backend)
+        return (found, found.backend) if type(found) is Tensor else found
 
 
 class SimpleOptimizerMapper(ModuleMapper):
@@ -240,22 +245,23 @@ class SimpleOptimizerMapper(ModuleMapper):
     ) -> None:
         self.states, self.groups, self.grads, self.updates = states, groups, grads, updates
         self.new_states: dict[ParamId, ParamState] = {}
+        self.mapped: dict[ParamId, Param] = {}  # an override of `map` may bring a tie twice
 
     def map_float(self, param: Param) -> Param:
         id, tensor, mapper = param.consume()
         found = self.grads.remove(id)
         if found is None or not mapper.is_trainable:
-            return param
+            return self.mapped.get(id, param)
         grad, device = found
         state = self.states.live.get(id)
         if (
             state is not None
-            and state.tensor is tensor  # the last step's result, so only the gradient is new
+            and state.last_tensor is tensor  # so only the gradient is new
             and state.backend is device
             and state.shape == grad.shape
             and state.grad_dtype is grad.dtype
         ):
-            value = state.value
+            value = state.last_value
         else:
             tensor = moved_to(device, tensor)  # a parameter follows its gradient
             value = device._contiguous(on_base(tensor))
@@ -263,8 +269,9 @@ class SimpleOptimizerMapper(ModuleMapper):
         value = self.updates.add(value, grad, state)
         tensor = tensor.backend._leaf(value)
         # In this order, so that no interrupt can pair the old tensor with the new value.
-        state.tensor, state.value = tensor, value
-        return make_param(id, tensor, mapper)
+        state.last_tensor, state.last_value = tensor, value
+        self.mapped[id] = param = make_param(id, tensor, mapper)
+        return param
 
     def _fitted(self, id: ParamId, value: Tensor, grad: Tensor) -> ParamState:
         """Check the gradient, and give the state that fits the parameter as it is now."""
@@ -274,7 +281,7 @@ class SimpleOptimizerMapper(ModuleMapper):
             raise error
         if state is None or not state.fits(group, value):
             state = self.new_states[id] = self.states.fitted(id, group, path, value)
-        state.tensor = None
+        state.last_tensor = None
         if state.grad_dtype is not grad.dtype:
             state.fused, state.grad_dtype = fused_rule(group, value, grad.dtype), grad.dtype
         return state

@@ -6,32 +6,36 @@
 
 import copy
 import operator
-import struct
 from collections import defaultdict
 from itertools import repeat
 from sys import getrefcount
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import trees
-from ...kernel import multi_tensor
 from ...module import ParamId
-from ...tensor import Tensor, dtypes, random, where
-from ...tensor.dtypes import DType
+from ...tensor import Tensor, random
 from ...tensor.references import ONE_HOLDER
-from ...tensor.shapes import Shape
 from ...transaction import Transaction
-from ..base import M, TracedScalars
-from ..options.groups import ResolvedGroup
+from ..base import M
 from ..options.norms import GradientScale
-from .record import tagged, untagged
+from .rule_kernel import FusedRule, rule_inputs
 from .state import ParamState
 
-_TRACES = 8  # of a user's rule, so that even a coin that it tosses in Python is likely to show
+
+class StepInputs(NamedTuple):
+    """What all the updates of one step share."""
+
+    lr: float
+    scale: GradientScale
+    spare: set[ParamId]  # the gradients whose memory may take the new weights
+    transaction: Transaction
 
 
-def take_over(grads: dict[ParamId, Tensor]) -> tuple[dict[ParamId, Tensor], set[ParamId]]:
+def contiguous_and_spare(
+    grads: dict[ParamId, Tensor],
+) -> tuple[dict[ParamId, Tensor], set[ParamId]]:
     """The gradients, contiguous, and the ids of those whose memory may take the new weights."""
     spare = {
         id
@@ -46,87 +50,6 @@ def take_over(grads: dict[ParamId, Tensor]) -> tuple[dict[ParamId, Tensor], set[
     return own, spare
 
 
-def _rule_inputs(
-    group: ResolvedGroup, value: Tensor, grad: Tensor, master: Tensor | None, factors: list[Any]
-) -> tuple[Tensor, Tensor]:
-    """The parameter and the unscaled, clipped gradient, as the rule sees them."""
-    working = dtypes.working(value.dtype)
-    if master is not None:  # stale wherever the user has changed the weights
-        value = where(master.astype(value.dtype) == value, master, value.astype(working))
-    grad = grad.astype(working)
-    for factor in factors:
-        grad = grad * (factor.astype(working) if isinstance(factor, Tensor) else factor)
-    if group.clipping and not group.clips_by_norm:
-        grad = group.clipping.clip_gradient(grad)
-    return value, grad
-
-
-class FusedRule:
-    """A group's rule as a kernel over rows of (parameter, gradient, result, *buffers)."""
-
-    def __init__(self, group: ResolvedGroup, value: Tensor, grad_dtype: DType, traced: Any) -> None:
-        self.group, self.backend = group, value.backend
-        self.kernel = value.backend._multi_tensor_kernel(traced)
-        self.scalar_names = list(group.inner.scalars(1.0, 1))
-        self.row = struct.Struct(f"{len(self.scalar_names) + group.unscales}d")
-        self.fits_gradient = value.dtype == grad_dtype  # whether the result can take its memory
-
-    def numbers(self, lr: float, time: int, unscale: float) -> bytes:
-        """The kernel's scalars for one row, as float64."""
-        scalars = self.group.inner.scalars(lr * self.group.lr_factor, time)
-        own = map(scalars.__getitem__, self.scalar_names)
-        return self.row.pack(*own, unscale) if self.group.unscales else self.row.pack(*own)
-
-
-def fused_rule(group: ResolvedGroup, value: Tensor, grad_dtype: DType) -> FusedRule | None:
-    """The kernel for a parameter like `value`, or None if it needs `rule.step` itself."""
-    if not (group.is_elementwise and value.backend._has_kernels and value.size):
-        return None
-    # A user's rule may read the shape. Shapes that give equal traces share a kernel.
-    is_own = type(group.inner).__module__.startswith("ruda.")
-    shape, kind = (2,) if is_own else value.shape, (value.backend, value.dtype, grad_dtype)
-    if (kind, shape) not in group.kernels:
-        traces = {_trace(group, shape, *kind[1:]) for _ in range(1 if is_own else _TRACES)}
-        if len(traces) > 1:
-            raise TypeError(
-                f"{type(group.inner).__name__}.update is traced once, but does something else on "
-                "each call. Draw noise with Tensor.random, and compute what changes in scalars()"
-            )
-        if (traced := traces.pop()) is not None and (kind, traced) not in group.kernels:
-            group.kernels[kind, traced] = FusedRule(group, value, grad_dtype, traced)
-        group.kernels[kind, shape] = group.kernels.get((kind, traced))
-    result: FusedRule | None = group.kernels[kind, shape]
-    return result
-
-
-def _trace(
-    group: ResolvedGroup, shape: Shape, dtype: DType, grad_dtype: DType
-) -> multi_tensor.Traced | None:
-    """`rule.step` on one row. None if it draws random numbers, which a kernel would not renew."""
-    working, names = dtypes.working(dtype), list(group.inner.scalars(1.0, 1))
-    masters = [] if working == dtype else [working]
-
-    def update(tensors: list[Tensor], scalars: list[Tensor]) -> dict[int, Tensor]:
-        value, grad, _, *buffers = tensors
-        master = buffers.pop() if masters else None
-        value, grad = _rule_inputs(group, value, grad, master, scalars[len(names) :])
-        rate: Any = TracedScalars(zip(names, [scalar.astype(working) for scalar in scalars]))
-        state = tagged({"time": 0, **dict(zip(group.state_names, buffers))}, group.sides)
-        value, state = group.rule.step(rate, value, grad, state)
-        buffers = [untagged(state)[0][name] for name in group.state_names]
-        return dict(enumerate([value.astype(dtype), *buffers, *(value for _ in masters)], 2))
-
-    row = [dtype, grad_dtype, dtype, *(working for _ in group.state_names), *masters]
-    scalars, probe = len(names) + group.unscales + group.clips_by_norm, random.Stream(0)
-    try:
-        with random.using(probe):
-            return multi_tensor.trace(update, row, scalars, shape)
-    except TypeError:
-        if probe.draws:
-            return None
-        raise
-
-
 def _new_batch() -> tuple[list[ParamState], list[Tensor]]:
     return [], []
 
@@ -134,10 +57,8 @@ def _new_batch() -> tuple[list[ParamState], list[Tensor]]:
 class UpdateQueue:
     """Collects the updates of a step. Nothing changes before its transaction is committed."""
 
-    def __init__(
-        self, lr: float, scale: GradientScale, spare: set[ParamId], transaction: Transaction
-    ) -> None:
-        self.lr, self.scale, self.spare, self.transaction = lr, scale, spare, transaction
+    def __init__(self, inputs: StepInputs) -> None:
+        self.lr, self.scale, self.spare, self.transaction = inputs
         # For each kernel: the parameters' states, and their rows end to end.
         self._batches: dict[FusedRule, tuple[list[ParamState], list[Tensor]]]
         self._batches = defaultdict(_new_batch)
@@ -161,7 +82,7 @@ class UpdateQueue:
         factors: list[Any] = [self.scale.unscale] if group.unscales else []
         if group.clips_by_norm:
             factors.append(self.scale.clip_scales([state.id], grad.backend).reshape(()))
-        value, grad = _rule_inputs(group, value, grad, state.master, factors)
+        value, grad = rule_inputs(group, value, grad, state.master, factors)
         self.stream = self.stream or copy.copy(random.stream())
         draws, lr = self.stream.draws, self.lr * group.lr_factor
         try:  # on a copy of the containers, in case the rule assigns to them and then fails
@@ -199,6 +120,7 @@ class UpdateQueue:
             if group.clips_by_norm:
                 scales = self.scale.clip_scales([state.id for state in states], fused.backend)
             fused.kernel.prepare(transaction, tensors, numbers, scales)
+            # A loop in C that sets each step count, since a transaction may run no Python.
             transaction.add(list, map(operator.setitem, fields, repeat("time"), times))
         self._batches.clear()
 

@@ -10,11 +10,13 @@ from ...module.records import abridged
 from ...record import RecorderError
 from ...tensor import Tensor, dtypes
 from ...tensor.decorator import on_base
+from ...tensor.dtypes import DType
 from ...transaction import Transaction
 from ..base import map_tensors
 from ..options.groups import Groups, ResolvedGroup
 from .record import AdaptorRecord, AdaptorRecordV1, tagged, untagged
 from .restore import check_fit, check_rule, private_copy, restored
+from .rule_kernel import FusedRule
 
 
 class ParamState:
@@ -23,11 +25,6 @@ class ParamState:
     `state` is what the rule's `step` takes. `master` is the float32 copy of a half-precision
     parameter. A fused kernel updates both in place, so nobody else may hold their memory.
     """
-
-    fused: Any
-    grad_dtype: Any
-    tensor: Any
-    value: Any
 
     def __init__(
         self, id: ParamId, group: ResolvedGroup, path: str, value: Tensor, record: Any
@@ -52,8 +49,12 @@ class ParamState:
         self.fields = untagged(state)[0]
         names = () if state is None else self.group.state_names
         self.buffers = [self.fields[name] for name in names] + ([] if master is None else [master])
-        # What the last step found and made, so that the next one need not check it again.
-        self.fused = self.grad_dtype = self.tensor = self.value = None
+        # The kernel for gradients of `grad_dtype`, or None if the rule has none.
+        self.fused: FusedRule | None = None
+        self.grad_dtype: DType | None = None
+        # The last step's result, with and without its decorators. It is known to fit.
+        self.last_tensor: Tensor | None = None
+        self.last_value: Any = None
 
     def fits(self, group: ResolvedGroup, value: Tensor) -> bool:
         own = self.group, self.shape, self.dtype, self.backend
@@ -71,16 +72,20 @@ class ParamState:
         return AdaptorRecordV1(state, len(self.shape), name, self.path, self.shape, master)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("fields", "buffers", "fused", "tensor", "value"))
+        return vars(self) | dict.fromkeys(
+            ("fields", "buffers", "fused", "last_tensor", "last_value")
+        )
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        # A tensor's copy is the tensor itself, and two optimizers would then write to it.
+        # `deepcopy` shares tensors, and two optimizers must not write to the same buffers.
         vars(self).update(fields)
         self.hold(*_copied((self.state, self.master)))
 
 
 def _copied(state: Any) -> Any:
-    return map_tensors(lambda x: private_copy(x, x.backend, x.dtype), state)
+    return map_tensors(
+        lambda x: private_copy(x, x.backend, x.dtype) if isinstance(x, Tensor) else x.copy(), state
+    )
 
 
 class OptimizerState:
@@ -106,21 +111,24 @@ class OptimizerState:
         transaction.extend((self.waiting.pop, id) for id in new if id in self.waiting)
 
     def follow(self, groups: Groups, transaction: Transaction) -> None:
-        """Note new groups, and where each parameter now stands, since records name paths."""
-        for id in self.live.keys() & groups.paths.keys():
-            self.live[id].tensor = None
-            transaction.add(setattr, self.live[id], "path", groups.paths[id][0])
+        """Prepare for another module than the last step's. Records name its paths."""
+        for id, state in self.live.items():
+            state.last_tensor = state.last_value = None
+            if id in groups.paths and state.path != groups.paths[id][0]:
+                transaction.add(setattr, state, "path", groups.paths[id][0])
 
     def _check_ids_match(self, new: dict[ParamId, ParamState], groups: Groups) -> None:
         """Raise if loaded state seems meant for parameters that are about to start without any."""
-        cold = {x.path for id, x in new.items() if id not in self.waiting and id not in self.live}
+        unstarted = {
+            x.path for id, x in new.items() if id not in self.waiting and id not in self.live
+        }
         orphans = [record for id, record in self.waiting.items() if id not in groups.by_id]
         none_fits = not self.live and len(orphans) == len(self.waiting)
-        if cold and any(none_fits or x.path is None or x.path in cold for x in orphans):
+        if unstarted and any(none_fits or x.path is None or x.path in unstarted for x in orphans):
             raise RecorderError(
                 "step: the loaded optimizer state is for other ids than those of "
-                f"{abridged(sorted(cold))}. Load the model from the same run, or match by path "
-                "with load_record(record, model)"
+                f"{abridged(sorted(unstarted))}. Load the model from the same run, or match by "
+                "path with load_record(record, model)"
             )
 
     def records(self) -> dict[ParamId, AdaptorRecord]:

@@ -1,19 +1,17 @@
 """Where a step may differ on several ranks. `ruda.distributed` has the other strategies."""
 
-from typing import Any
-
 from ...module import Module, ParamId
 from ...module.visitors import params_of
 from ...tensor import Tensor
 from ..base import M
 from ..collective import distributed
 from ..grads import GradientsParams, summed
-from .fused import ImmediateQueue, UpdateQueue
+from .fused import ImmediateQueue, StepInputs, UpdateQueue
 from .state import OptimizerState
 
 
 class Strategy:
-    """That of one process, which adds nothing."""
+    """The default, for one process. Each method leaves the step as it is."""
 
     def states(self, states: OptimizerState) -> OptimizerState:
         """The state in the form in which this rank keeps it."""
@@ -30,8 +28,8 @@ class Strategy:
         """The gradient of each id."""
         return summed(parts, module)
 
-    def queue(self, module: Module, *arguments: Any) -> UpdateQueue:
-        return (UpdateQueue if type(module).map is Module.map else ImmediateQueue)(*arguments)
+    def queue(self, module: Module, inputs: StepInputs) -> UpdateQueue:
+        return (UpdateQueue if type(module).map is Module.map else ImmediateQueue)(inputs)
 
     def finish(self, module: M) -> M:
         """The step's result, whose weights are not to be read yet."""
