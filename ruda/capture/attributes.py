@@ -32,7 +32,7 @@ class Attributes:
     def write(self, owner: Stateful, name: str, value: Any) -> None:
         self._known[id(owner), name] = owner, snapshot(value)
         is_slot = isinstance(getattr(type(owner), name, None), types.MemberDescriptorType)
-        old = _stored(owner, name) if is_slot else _own(owner).get(name, _ABSENT)
+        old = _stored(owner, name) if is_slot else own_fields(owner).get(name, _ABSENT)
         self._replaced.append((owner, name, old))
 
     def check_only_assigned(self) -> None:
@@ -62,10 +62,10 @@ def check_unchanged(owner: Stateful, name: str, expected: Any) -> None:
 
 def has_containers(owner: Stateful) -> bool:
     """Whether it has state that could be changed in place, which cannot be taken back."""
-    return any(isinstance(value, list | dict | set) for value in _own(owner).values())
+    return any(isinstance(value, list | dict | set) for value in own_fields(owner).values())
 
 
-def _own(owner: Stateful) -> dict[str, Any]:
+def own_fields(owner: Stateful) -> dict[str, Any]:
     fields: dict[str, Any] = object.__getattribute__(owner, "__dict__")
     return fields
 
@@ -78,4 +78,4 @@ def _stored(owner: Stateful, name: str) -> Any:
             return in_class.__get__(owner)
         except AttributeError:
             return _ABSENT
-    return _own(owner) if name == "__dict__" else _own(owner).get(name, in_class)
+    return own_fields(owner) if name == "__dict__" else own_fields(owner).get(name, in_class)

@@ -21,7 +21,7 @@ from ..tensor.decorator import on_base
 from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
-from .attributes import Attributes, check_unchanged
+from .attributes import Attributes, check_unchanged, own_fields
 from .script import Variable, pack, pack_dict
 from .signature import module_form
 from .trace import Scalar, Symbols, Trace
@@ -88,7 +88,9 @@ class Capture:
         if self._follows_effect:  # only a replay shows whether that effect changes it
             self.script.effect(check_unchanged, owner, name, value)
 
-    def write(self, owner: Stateful, name: str, value: Any) -> None:
+    def write(self, owner: Stateful, name: str, value: Any, in_constructor: bool) -> None:
+        if in_constructor and not own_fields(owner):  # each replay must start with a new object
+            self.script.effect(dict.clear, self.script.call(own_fields, owner))
         if not isinstance(getattr(type(owner), name, None), property):  # a setter is traced
             self.script.effect(object.__setattr__, owner, name, self.real(value))
             self.attributes.write(owner, name, value)

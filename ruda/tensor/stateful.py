@@ -1,6 +1,7 @@
 """`Stateful`: the base of objects that change from step to step, such as optimizers."""
 
 import inspect
+import sys
 from typing import Any
 
 from ..settings import is_built_in
@@ -28,7 +29,8 @@ class Stateful(Opaque):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if current.capture is not None and not is_built_in(type(self)):
-            current.capture.write(self, name, value)
+            in_constructor = sys._getframe(1).f_code.co_name == "__init__"
+            current.capture.write(self, name, value, in_constructor)
         super().__setattr__(name, value)
 
 

@@ -44,7 +44,7 @@ class Capture(Protocol):
     def read(self, owner: Stateful, name: str) -> None:
         """Note that the trace depends on an attribute's present value."""
 
-    def write(self, owner: Stateful, name: str, value: Any) -> None:
+    def write(self, owner: Stateful, name: str, value: Any, in_constructor: bool) -> None:
         """Note an assignment that is about to be made, for every replay to repeat."""
 
 
