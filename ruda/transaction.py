@@ -1,6 +1,5 @@
 """Several changes that happen together or not at all, even under Ctrl-C."""
 
-from collections import deque
 from collections.abc import Callable
 from itertools import starmap
 from operator import call
@@ -25,4 +24,4 @@ class Transaction(list[tuple[Any, ...]]):
         self.append((id, objects))
 
     def commit(self) -> None:
-        deque(starmap(call, self), maxlen=0)
+        list(starmap(call, self))

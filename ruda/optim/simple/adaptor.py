@@ -152,7 +152,8 @@ class OptimizerAdaptor(Optimizer):
         result = strategy.finish(result)
 
         # The new module has taken the pending running state, and the old one gives it up.
-        transaction.extend([(setattr, state, "_pending", None) for state in running])
+        for state in running:
+            transaction.add(setattr, state, "_pending", None)
         own = {"_states": states, "_groups": groups, "_strategy": strategy, "_last_module": result}
         own["_last_step"] = StepReport(is_skipped, rate, scale.norm)
         transaction.add(vars(self).update, own)

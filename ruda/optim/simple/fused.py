@@ -7,11 +7,10 @@
 import copy
 import operator
 from collections import defaultdict
+from dataclasses import dataclass
 from itertools import repeat
 from sys import getrefcount
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from ... import trees
 from ...module import ParamId
@@ -23,8 +22,11 @@ from ..options.norms import GradientScale
 from .rule_kernel import FusedRule, rule_inputs
 from .state import ParamState
 
+_FIELDS = operator.attrgetter("fields")
 
-class StepInputs(NamedTuple):
+
+@dataclass(slots=True)
+class StepInputs:
     """What all the updates of one step share."""
 
     lr: float
@@ -58,7 +60,8 @@ class UpdateQueue:
     """Collects the updates of a step. Nothing changes before its transaction is committed."""
 
     def __init__(self, inputs: StepInputs) -> None:
-        self.lr, self.scale, self.spare, self.transaction = inputs
+        self.lr, self.scale, self.spare = inputs.lr, inputs.scale, inputs.spare
+        self.transaction = inputs.transaction
         # For each kernel: the parameters' states, and their rows end to end.
         self._batches: dict[FusedRule, tuple[list[ParamState], list[Tensor]]]
         self._batches = defaultdict(_new_batch)
@@ -112,11 +115,9 @@ class UpdateQueue:
 
     def _prepare_launches(self, transaction: Transaction) -> None:
         for fused, (states, tensors) in self._batches.items():
-            group, fields, scales = fused.group, [state.fields for state in states], None
+            group, fields, scales = fused.group, list(map(_FIELDS, states)), None
             times = [own["time"] + 1 for own in fields]
-            rows = {time: fused.numbers(self.lr, time, self.scale.unscale) for time in set(times)}
-            table = b"".join(map(rows.__getitem__, times))
-            numbers = np.ndarray((len(times), fused.row.size // 8), np.float64, table)
+            numbers = fused.numbers(self.lr, times, self.scale.unscale)
             if group.clips_by_norm:
                 scales = self.scale.clip_scales([state.id for state in states], fused.backend)
             fused.kernel.prepare(transaction, tensors, numbers, scales)

@@ -3,10 +3,13 @@
 import struct
 from typing import Any
 
+import numpy as np
+
 from ...kernel import multi_tensor
 from ...settings import is_built_in
 from ...tensor import Tensor, dtypes, random, where
-from ...tensor.dtypes import DType
+from ...tensor.dtypes import FLOAT64, DType
+from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
 from ..base import TracedScalars
 from ..options.groups import ResolvedGroup
@@ -41,8 +44,16 @@ class FusedRule:
         self.row = struct.Struct(f"{len(self.scalar_names) + group.unscales}d")
         self.fits_gradient = value.dtype == grad_dtype  # whether the result can take its memory
 
-    def numbers(self, lr: float, time: int, unscale: float) -> bytes:
-        """The kernel's scalars for one row, as float64."""
+    def numbers(self, lr: float, times: list[int], unscale: float) -> Array:
+        """The kernel's scalars as float64, with a row for each step count. Mostly all are equal."""
+        if times.count(times[0]) == len(times):
+            table = self._row(lr, times[0], unscale) * len(times)
+        else:
+            rows = {time: self._row(lr, time, unscale) for time in set(times)}
+            table = b"".join([rows[time] for time in times])
+        return np.ndarray((len(times), self.row.size // 8), FLOAT64, table)
+
+    def _row(self, lr: float, time: int, unscale: float) -> bytes:
         scalars = self.group.inner.scalars(lr * self.group.lr_factor, time)
         own = map(scalars.__getitem__, self.scalar_names)
         return self.row.pack(*own, unscale) if self.group.unscales else self.row.pack(*own)
