@@ -25,9 +25,13 @@ def children(value: Any) -> dict[Any, Any] | None:
         return None
     names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     items = {name: getattr(value, name) for name in names}
-    # Of the attributes that are not fields, a container may well lead back to the dataclass.
+    # Of the attributes that are not fields, numbers and arrays are mostly derived settings, and a
+    # container may well lead back to the dataclass.
     for name, item in getattr(value, "__dict__", {}).items():
-        if not (isinstance(item, list | tuple | dict | np.ndarray) or _is_dataclass(item)):
+        if not (
+            isinstance(item, list | tuple | dict | float | np.ndarray | np.generic)
+            or _is_dataclass(item)
+        ):
             items[name] = item
     return items
 

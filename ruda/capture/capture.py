@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from operator import getitem
 from typing import Any
@@ -18,15 +19,25 @@ from ..optim.grads import CONSUMED
 from ..settings import is_built_in
 from ..tensor import Backend, Tensor, dtypes
 from ..tensor.decorator import on_base
-from ..tensor.stateful import Stateful
+from ..tensor.stateful import ABSENT, Stateful, assign
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
-from .attributes import Attributes, check_unchanged, own_fields
+from .attributes import Attributes, check_unchanged, has_setter
 from .script import Variable, pack, pack_dict
-from .signature import module_form
+from .signature import is_fixed, module_form
 from .trace import Scalar, Symbols, Trace
 
 _INPUTS = (float, np.floating, np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
+
+
+class _Unknown:
+    """What an override returns where ruda's method returns None. It can only be passed on."""
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "in a compiled function, what your override of this method returns can only be "
+            "returned; use it outside"
+        )
 
 
 class Capture:
@@ -88,12 +99,13 @@ class Capture:
         if self._follows_effect:  # only a replay shows whether that effect changes it
             self.script.effect(check_unchanged, owner, name, value)
 
-    def write(self, owner: Stateful, name: str, value: Any, in_constructor: bool) -> None:
-        if in_constructor and not own_fields(owner):  # each replay must start with a new object
-            self.script.effect(dict.clear, self.script.call(own_fields, owner))
-        if not isinstance(getattr(type(owner), name, None), property):  # a setter is traced
-            self.script.effect(object.__setattr__, owner, name, self.real(value))
-            self.attributes.write(owner, name, value)
+    def write(self, owner: Stateful, name: str, value: Any) -> None:
+        if has_setter(owner, name):  # which is traced like a method
+            assign(owner, name, value)
+            return
+        is_proxy = isinstance(value, Tensor | Scalar | Module | Param)
+        self.attributes.write(owner, name, value, is_proxy or is_fixed(value) or value is ABSENT)
+        self.script.effect(assign, owner, name, self.real(value) if is_proxy else value)
 
     def call(self, function: Callable[..., Any], predict: Callable[..., Any], *given: Any) -> Any:
         args, kwargs = given
@@ -107,9 +119,11 @@ class Capture:
         prediction = predict(*args, **kwargs)
         if prediction is NotImplemented:
             return function(*args, **kwargs)
+        if is_override:
+            self.overriders.append(args[0])
+            self.attributes.find_change()  # so that `finish` finds only later ones
         result = self.script.effect(function, *real_args, **real_kwargs)
         self._proxies, self._follows_effect = {}, True
-        self.overriders += args[:1] if is_override else ()
         if isinstance(prediction, Module):  # a step has taken the pending statistics
             for state, real in self._states:
                 state._base = self._tensor(state._base, self.script.call(getattr, real, "_value"))
@@ -131,7 +145,9 @@ class Capture:
             if is_override or type(prediction).map is not Module.map:
                 self._predictions.append((leaves, self.script.position))
             return proxy
-        return prediction if prediction is None else self._proxy(prediction, real)
+        if prediction is None:
+            return self._know(_Unknown(), real) if is_override else None
+        return self._proxy(prediction, real)
 
     # From real values to proxies
 
@@ -139,6 +155,8 @@ class Capture:
         """A proxy for an argument. The order is that of `signature.describe`."""
 
         def proxy(leaf: Any) -> Any:
+            if isinstance(leaf, Stateful) and not is_built_in(type(leaf)):
+                self.attributes.watch(leaf)
             if not isinstance(leaf, _INPUTS):
                 return leaf
             self.script.parameters.append(real := self.script.variable())
@@ -200,7 +218,11 @@ class Capture:
 
     def finish(self, result: Any) -> None:
         """End the script. Gradients that were passed in are left as the function left them."""
-        self.attributes.check_only_assigned()
+        if (changed := self.attributes.find_change()) is not None and self.overriders:
+            raise CaptureError(
+                f"the compiled function changes a {type(changed).__name__} in place after a step, "
+                "which runs only later. Change it before the step, in it, or outside the function"
+            )
         # Reading a plain field leaves no step, so a module is checked if anything came after it.
         has_constants = any(map(_is_constant, trees.nodes(result)))
         end = self.script.position
@@ -255,7 +277,10 @@ class Capture:
         packed = call(pack, *map(self.real, items.values()))
         if type(value) is tuple:
             return packed
-        return call(trees.rebuild, trees.rebuild(value, [None] * len(items)), packed)
+        empty = trees.rebuild(value, [None] * len(items))
+        if trees.unwalked(value, items):  # which two results must not share
+            empty = call(copy.deepcopy, empty)
+        return call(trees.rebuild, empty, packed)
 
 
 def _is_constant(value: Any) -> bool:

@@ -19,7 +19,7 @@ from ..tensor import Backend, Tensor, tracing
 from ..tensor.observer import thread
 from ..tensor.tracing import CaptureError
 from . import checking
-from .attributes import has_containers
+from .attributes import has_plain_state
 from .capture import Capture
 from .guards import Guards
 from .script import Script
@@ -111,7 +111,8 @@ class Compiled(Generic[Arguments, Result]):
             except Exception as error:
                 if first_error is not None:
                     raise error from first_error
-                if not capture.overriders or any(map(has_containers, capture.overriders)):
+                can_retry = capture.overriders and all(map(has_plain_state, capture.overriders))
+                if isinstance(error, CaptureError) or not can_retry:
                     raise
                 first_error = error
             finally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 import types
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,10 @@ def snapshot(value: Any, depth: int = 0) -> Any:
             if value.nbytes <= _MOST_BYTES
             else Same(value)
         )
-    if isinstance(value, list | tuple | dict) and len(value) > _MOST_ITEMS:
+    if isinstance(value, list | tuple | dict | set | deque) and len(value) > _MOST_ITEMS:
         return Same(value), len(value)
+    if isinstance(value, set | deque):
+        return Same(value), snapshot(list(value), depth)
     if (items := trees.children(value)) is None:
         return Same(value), snapshot(getattr(value, "__dict__", None), depth + 1)
     parts = [*items.values(), *trees.unwalked(value, items)]

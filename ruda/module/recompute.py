@@ -123,8 +123,10 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """
 
     def is_kept(part: Any) -> bool:
-        is_special = isinstance(part, dict) and type(part) is not dict
-        return is_special or not any(type(x) is Tensor and x._node for x in trees.nodes(part))
+        _, *inside = trees.nodes(part)
+        if (isinstance(part, dict) and type(part) is not dict) or any(x is part for x in inside):
+            return True  # it could not be rebuilt
+        return not any(type(x) is Tensor and x._node for x in inside)
 
     return trees.map_leaves(
         lambda x: trees.map_leaves(function, x, is_leaf=is_kept), tree, is_dataclass

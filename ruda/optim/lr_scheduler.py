@@ -5,7 +5,7 @@ import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
@@ -56,12 +56,12 @@ class LrScheduler(Stateful, ABC):
         self._steps += 1
         return rate
 
-    def _advance(self, transaction: Transaction) -> None:
-        """Add `step` to a transaction, as a native call unless a subclass has its own."""
-        if type(self).step is LrScheduler.step:
-            transaction.add(vars(self).update, {"_steps": self._steps + 1})
-        else:
-            transaction.add(self.step)
+    def _advance(self, transaction: Transaction) -> Callable[[], Any] | None:
+        """Add `step` to a transaction. An override is Python, so it is returned to run later."""
+        if type(self).step is not LrScheduler.step:
+            return self.step
+        transaction.add(vars(self).update, {"_steps": self._steps + 1})
+        return None
 
     @tracing.traceable
     def with_warmup(self, steps: int) -> "LrScheduler":

@@ -1,12 +1,13 @@
 """`Stateful`: the base of objects that change from step to step, such as optimizers."""
 
 import inspect
-import sys
 from typing import Any
 
 from ..settings import is_built_in
 from ..trees import Opaque
 from .tracing import current, refusing
+
+ABSENT = object()
 
 
 class Stateful(Opaque):
@@ -28,10 +29,21 @@ class Stateful(Opaque):
             cls.__getattribute__ = _guarded_get  # type: ignore[method-assign, assignment]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if current.capture is not None and not is_built_in(type(self)):
-            in_constructor = sys._getframe(1).f_code.co_name == "__init__"
-            current.capture.write(self, name, value, in_constructor)
-        super().__setattr__(name, value)
+        if current.capture is None or is_built_in(type(self)):
+            assign(self, name, value)
+        else:
+            current.capture.write(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        Stateful.__setattr__(self, name, ABSENT)
+
+
+def assign(owner: Stateful, name: str, value: Any) -> None:
+    """Set an attribute, or delete it for `ABSENT`, unseen by a trace."""
+    if value is ABSENT:
+        super(Stateful, owner).__delattr__(name)
+    else:
+        super(Stateful, owner).__setattr__(name, value)
 
 
 def _inherit_mark(cls: type, name: str) -> None:

@@ -44,8 +44,8 @@ class Capture(Protocol):
     def read(self, owner: Stateful, name: str) -> None:
         """Note that the trace depends on an attribute's present value."""
 
-    def write(self, owner: Stateful, name: str, value: Any, in_constructor: bool) -> None:
-        """Note an assignment that is about to be made, for every replay to repeat."""
+    def write(self, owner: Stateful, name: str, value: Any) -> None:
+        """Make an assignment, and note it for every replay to repeat."""
 
 
 class _Current(threading.local):

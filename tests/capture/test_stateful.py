@@ -1,6 +1,7 @@
 """Optimizers, schedules and devices of your own under `ruda.compile`."""
 
 import dataclasses
+import functools
 import warnings
 
 import numpy as np
@@ -142,9 +143,13 @@ def test_an_attribute_that_the_function_reads_is_never_stale(backend):
         )
 
 
-def test_a_change_in_place_outside_step_refuses():
-    with pytest.raises(CaptureError, match=r"changes Counting\.log in place"):
-        ruda.compile(lambda optim: optim.note())(Counting(Sgd()))
+def test_a_change_in_place_is_made_on_each_call_or_refused(backend):
+    model, optim = Weight(1.0, backend), Counting(Sgd())
+    before = ruda.compile(lambda model, optim: optim.note() or descend(model, optim, 0.1))
+    before(before(model, optim), optim)
+    assert (optim.log, optim.count) == ([1, 1], 2)
+    with pytest.raises(CaptureError, match="changes a Counting in place after"):
+        ruda.compile(lambda model: (descend(model, optim, 0.1), optim.note()))(model)
 
 
 class Lazy(Lookahead):
@@ -152,11 +157,16 @@ class Lazy(Lookahead):
     count, gain = 0, 1.0
 
     def __init__(self, inner=None):
-        self.inner, self.ticks = inner or Sgd().init(), 0
+        self.inner, self.ticks, self.seen = inner or Sgd().init(), 0, set()
 
     def step(self, lr, module, grads):
         self.count += 1  # which starts as an attribute of the class
-        return self.inner.step(lr * self.gain / self.count, module, grads)
+        self.seen.add(self.count)
+        return self.inner.step(lr * self.gain / self.count / len(self.seen), module, grads)
+
+    @functools.cached_property
+    def base_rate(self):
+        return 0.25
 
     def first_rate(self):
         if hasattr(self, "started"):
@@ -174,6 +184,18 @@ def set_gain(model, optim):
     return descend(model, optim, 0.5)
 
 
+def renew_set(model, optim):
+    optim.seen = set()
+    return descend(model, optim, 0.5)
+
+
+def delete_count(model, optim):
+    model = descend(model, optim, 0.5)
+    optim.count = 7
+    del optim.count
+    return model
+
+
 def reset_count(model, optim):
     optim.count = 1
     return descend(model, optim, 0.5)
@@ -188,6 +210,9 @@ def reset_count(model, optim):
         lambda model, optim: descend(model, Lazy(optim.inner), 0.5),
         set_gain,
         reset_count,
+        renew_set,
+        delete_count,
+        lambda model, optim: descend(model, optim, optim.base_rate),
     ],
 )
 def test_attributes_that_traced_code_reads_and_assigns(backend, function):
@@ -225,6 +250,21 @@ def test_a_step_that_returns_more_than_the_module(backend):
     for x in (1.0, -3.0):
         model, size = step(model, optim, Tensor(x, backend))
     assert (model.w.value.item(), size.item(), step.traces) == (2, 6, 1)
+
+
+def test_what_an_override_of_accumulate_returns(backend):
+    class Window(GradientsAccumulator):
+        def accumulate(self, module, grads, weight=1.0):
+            super().accumulate(module, grads, weight)
+            return self.count == 2
+
+    def add(model, window):
+        return window.accumulate(model, gradients(model.w.value * 2, model))
+
+    model, window, compiled = Weight(1.0, backend), Window(), ruda.compile(add)
+    assert [compiled(model, window) for _ in range(3)] == [False, True, False]
+    with pytest.raises(TypeError, match="can only be returned"):
+        ruda.compile(lambda model, window: 1 if add(model, window) else 0)(model, window)
 
 
 def test_an_optimizer_and_a_schedule_may_be_frozen_dataclasses(backend):
@@ -280,12 +320,27 @@ def test_attributes_of_a_dataclass_that_are_not_fields(backend):
 
         def __post_init__(self):
             self.names, self.itself, self.gains = np.array(["a"]), self, [2.0]
+            self.root = self.size**0.5
 
     config, x = Config(3), Tensor(1.0, backend)
-    function = ruda.compile(lambda config: x * config.size * config.gains[0])
+    function = ruda.compile(lambda config: x * round(config.root**2) * config.gains[0])
     assert (function(config).item(), function(config).item(), function.traces) == (6, 6, 1)
     config.gains[0] = 5.0
     assert function(config).item() == 15
+
+
+def test_results_do_not_share_what_their_post_init_made(backend):
+    @dataclasses.dataclass
+    class Result:
+        x: Tensor
+
+        def __post_init__(self):
+            self.twice, self.notes = self.x * 2, []
+
+    function = ruda.compile(lambda x: Result(x))
+    function(Tensor(1.0, backend)).notes.append("first")
+    second = function(Tensor(2.0, backend))
+    assert (second.twice.item(), second.notes) == (4, [])
 
 
 def test_a_method_that_is_not_an_effect_refuses(backend):

@@ -164,3 +164,20 @@ def test_both_runs_get_the_same_dataclass_and_what_it_holds(backend):
     holder = Task(task.counts, x)
     holder.x = checkpoint(lambda holder: holder.x**2 * holder.counts["b"], holder)
     assert x.grad(holder.x.backward()).item() == 6
+
+
+def test_a_result_that_refers_to_itself(backend):
+    @dataclasses.dataclass(eq=False)
+    class Tree:
+        x: object
+        children: list
+        parent: object = None
+
+    def function(x):
+        root = Tree(x * 2, [])
+        root.children.append(Tree(x * 3, [], root))
+        return root
+
+    x = Tensor(1.0, backend).require_grad()
+    root = checkpoint(function, x)
+    assert x.grad((root.x + root.children[0].x).backward()).item() == 5

@@ -4,7 +4,7 @@ The parts come in the order of Burn's `optim/simple/adaptor.rs`.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ...module import Module, ModuleMapper, Param, ParamId, RunningState
@@ -136,7 +136,8 @@ class OptimizerAdaptor(Optimizer):
         running = running_states(module)
         if is_skipped := scale.guard_skips(self._guard, module, grads):
             check_gradients("step", module, grads)
-            result = module.map(_DropPendingState(running))
+            rewind = _DropPendingState(running)
+            result: M = transform(module.map(rewind), rewind)  # an override may leave some out
         else:
             updates = strategy.queue(module, StepInputs(rate, scale, spare, transaction))
             remaining = GradAdaptor(GradientsParams._of(grads))
@@ -161,12 +162,15 @@ class OptimizerAdaptor(Optimizer):
             self._scaler._observe(not is_skipped, transaction)
         if self._average and not is_skipped:
             self._average._follow(result, transaction)
+        afterwards = None
         if type(lr) is not float and isinstance(lr, LrScheduler) and not is_skipped:
-            lr._advance(transaction)
-        self._commit(transaction, result)
+            afterwards = lr._advance(transaction)
+        self._commit(transaction, result, afterwards)
         return result
 
-    def _commit(self, transaction: Transaction, result: Module) -> None:
+    def _commit(
+        self, transaction: Transaction, result: Module, afterwards: Callable[[], Any] | None
+    ) -> None:
         """The launch and all bookkeeping, as one unit."""
         try:
             if thread.observers and (params := params_of(result)):
@@ -175,6 +179,8 @@ class OptimizerAdaptor(Optimizer):
                 transaction.commit()
             if self._average:
                 self._average._catch_up()
+            if afterwards:
+                afterwards()
         except BaseException as error:
             if self._last_module is result:
                 error.add_note("The step was applied. Its module is optim.last_module.")

@@ -1,13 +1,14 @@
-"""Steps on another module than the one that the optimizer last returned."""
+"""Steps beside the steady path: on other modules, and with methods that a user overrides."""
 
 import copy
 import gc
+import math
 import weakref
 
 import pytest
 
 import ruda
-from ruda.optim import ExponentialMovingAverage, GradientClipping, ParamGroup, Sgd
+from ruda.optim import ConstantLr, ExponentialMovingAverage, GradientClipping, ParamGroup, Sgd
 from tests.module.helpers import weights
 from tests.optim.helpers import step
 
@@ -49,3 +50,28 @@ def test_an_average_whose_update_uses_the_average(backend):
     for _ in range(2):
         model = step(optim, 1.0, model, w=[-4.0])
     assert (seen, average.model().w.value.item()) == ([0, 2], 5)
+
+
+def test_an_error_in_a_schedules_own_step_reaches_the_caller(backend):
+    class Finite(ConstantLr):
+        def step(self):
+            return next(iter(()))
+
+    optim = Sgd().init()
+    with pytest.raises(StopIteration):
+        step(optim, Finite(1.0), weights(backend, w=[0.0]), w=[1.0])
+    assert optim.last_module.w.value.item() == -1
+
+
+def test_a_skipped_step_rewinds_statistics_that_an_override_of_map_leaves_out(backend):
+    class Partial(ruda.Module):
+        def __init__(self):
+            self.norm = ruda.nn.BatchNorm(1, backend=backend)
+
+        def map(self, mapper):
+            return self
+
+    model = Partial()
+    model.norm(ruda.Tensor([[1.0], [math.nan]], backend))
+    model = step(Sgd().init(non_finite="skip"), 0.1, model, **{"norm.gamma": [math.nan]})
+    assert model.norm.running_mean.value.item() == 0
