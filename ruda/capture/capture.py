@@ -12,6 +12,7 @@ import numpy as np
 from .. import trees
 from ..autodiff.tape import TapeNode
 from ..module import Module, Param, RunningState
+from ..module.module import overrides_map
 from ..module.param import make_param
 from ..module.walker import flatten
 from ..optim import GradientsParams
@@ -142,7 +143,7 @@ class Capture:
             form, backends = module_form(prediction), [_real(x.backend) for x in tensors]
             leaves = self.script.call(_leaves_as_predicted, real, form, backends)
             proxy = self._module(prediction, real, leaves)
-            if is_override or type(prediction).map is not Module.map:
+            if is_override or overrides_map(prediction):
                 self._predictions.append((leaves, self.script.position))
             return proxy
         if prediction is None:

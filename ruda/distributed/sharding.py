@@ -10,7 +10,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..module import Module, ParamId
+from ..module import ParamId
+from ..module.module import overrides_map
 from ..module.visitors import replace_values
 from ..optim import AdaptorRecord, Collective, CollectiveError
 from ..optim.base import M, map_tensors
@@ -126,7 +127,7 @@ class ShardedQueue(UpdateQueue):
 
     def finish(self, module: M) -> M:
         collective, owners = self._collective, self._states.owners
-        for path, param in module.named_params() if type(module).map is not Module.map else ():
+        for path, param in module.named_params() if overrides_map(module) else ():
             if param.id in self._old and on_base(param.value) is not self._old[param.id]:
                 raise ValueError(
                     f"step: {type(module).__name__}.map changes {path}, whose new value a sharded "

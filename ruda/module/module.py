@@ -274,6 +274,11 @@ class Module(Frozen, metaclass=_Freezing):
         return _rebuild, (type(self), vars(self))
 
 
+def overrides_map(module: Module) -> bool:
+    """Whether it has a `map` of its own, which may read, change or skip what a mapper gives."""
+    return type(module).map is not Module.map
+
+
 def _rebuild(kind: type[Module], fields: dict[str, Any]) -> Any:
     module = object.__new__(kind)
     vars(module).update(fields)

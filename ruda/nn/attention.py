@@ -159,9 +159,10 @@ class MultiHeadAttention(Module):
         batch, capacity = cache.keys.shape[:2]
         seq = checks.shaped(_NAME, x, batch, "seq", self.d_model).shape[1]
         places = Tensor.arange(seq, x.backend) + cache.length
+        places = functional.checked_places(f"{_NAME}: the cache is full", places, capacity)
         new_keys, new_values = self.keys_and_values(x, x, cache.length)
-        keys = functional.add_at(f"{_NAME}: the cache is full", cache.keys, places, new_keys)
-        values = functional.add_at(f"{_NAME}: the cache is full", cache.values, places, new_values)
+        keys = functional.add_at(_NAME, cache.keys, places, new_keys)
+        values = functional.add_at(_NAME, cache.values, places, new_values)
         seen = Tensor.arange(capacity, x.backend) <= places.expand_dims(1)
         if mask is not None:
             _check_mask(_NAME, mask, (batch, self.n_heads, seq, capacity))

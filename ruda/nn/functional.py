@@ -79,9 +79,13 @@ def attention(
     return linalg.contract("bhqk,bkhd->bqhd", dropout(weights, p), v)
 
 
+def checked_places(name: str, places: Tensor, size: int) -> Tensor:
+    """`places` for `add_at`. One that is outside [0, size) raises IndexError."""
+    return indexing.checked(name, places, size, wrap=False)
+
+
 def add_at(name: str, x: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    """`x` with `values` added at `places` of axis 1. A place outside it raises IndexError."""
-    places = indexing.checked(name, places, x.shape[1], wrap=False)
+    """`x` with `values` added at the checked `places` of axis 1."""
     inputs = dispatch.unify(name, (values.swapaxes(0, 1), places))[1]
     spread = dispatch.apply(ops.ADD_ROWS, *inputs, shape=x.shape[1::-1] + x.shape[2:])
     return x + spread.swapaxes(0, 1)

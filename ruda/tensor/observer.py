@@ -44,8 +44,10 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 def observe_op(backend: Backend, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    if not thread.observers or backend.base._is_symbolic:
+        return backend.apply(op, *inputs, **attrs)
     compute: Compute = functools.partial(backend.apply, op, *inputs, **attrs)
-    for observer in () if backend.base._is_symbolic else thread.observers:
+    for observer in thread.observers:
         compute = functools.partial(observer.op, backend, op, inputs, compute)
     return compute()
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ...module import Module, ModuleMapper, Param, ParamId, RunningState
+from ...module.module import overrides_map
 from ...module.must_use import must_use
 from ...module.param import make_param
 from ...module.visitors import params_of, running_states, transform
@@ -136,8 +137,9 @@ class OptimizerAdaptor(Optimizer):
         running = running_states(module)
         if is_skipped := scale.guard_skips(self._guard, module, grads):
             check_gradients("step", module, grads)
-            rewind = _DropPendingState(running)
-            result: M = transform(module.map(rewind), rewind)  # an override may leave some out
+            result = module.map(rewind := _DropPendingState(running))
+            if overrides_map(module):  # which may have left some out
+                result = transform(result, rewind)
         else:
             updates = strategy.queue(module, StepInputs(rate, scale, spare, transaction))
             remaining = GradAdaptor(GradientsParams._of(grads))

@@ -1,6 +1,7 @@
 """Where a step may differ on several ranks. `ruda.distributed` has the other strategies."""
 
 from ...module import Module, ParamId
+from ...module.module import overrides_map
 from ...module.visitors import params_of
 from ...tensor import Tensor
 from ..base import M
@@ -29,7 +30,7 @@ class Strategy:
         return summed(parts, module)
 
     def queue(self, module: Module, inputs: StepInputs) -> UpdateQueue:
-        return (UpdateQueue if type(module).map is Module.map else ImmediateQueue)(inputs)
+        return ImmediateQueue(inputs) if overrides_map(module) else UpdateQueue(inputs)
 
     def finish(self, module: M) -> M:
         """The step's result, whose weights are not to be read yet."""
