@@ -139,6 +139,13 @@ def backend64(make_backend):
 
 
 @pytest.fixture(scope="session")
+def kernels():
+    """For a test that is about CPU kernels, of which there are none on the NumPy-only path."""
+    if os.environ.get("RUDA_JIT") == "0":
+        pytest.skip("RUDA_JIT=0")
+
+
+@pytest.fixture(scope="session")
 def torch():
     return pytest.importorskip("torch", reason="PyTorch, the oracle, is not installed")
 
