@@ -3,7 +3,9 @@
 import functools
 import importlib.util
 import os
+import re
 import shutil
+import signal
 
 import pytest
 
@@ -34,6 +36,11 @@ def pytest_addoption(parser):
         help="run only the tests that take a backend, on CupyBackend: on a GPU, or over a stand-in "
         "for CuPy after which NVRTC compiles every kernel",
     )
+    parser.addoption(
+        "--expected-skips",
+        metavar="REGEX",
+        help="fail a test that skips for a reason which does not match this",
+    )
 
 
 @functools.cache
@@ -53,10 +60,16 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--backend stand-in: {problem}")
 
 
+def pytest_report_header(config):
+    if not config.getoption("backend") and why_no_gpu():
+        return f"The tests that take a backend run only on the CPU. {why_no_gpu()}"
+    return None
+
+
 def pytest_generate_tests(metafunc):
     if "make_backend" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("backend")
-        names = [chosen] if chosen else ["numpy", "cuda"]
+        names = [chosen] if chosen else ["numpy"] if why_no_gpu() else ["numpy", "cuda"]
         metafunc.parametrize("make_backend", names, indirect=True)
 
 
@@ -78,7 +91,32 @@ def pytest_make_collect_report(collector):
         if error and not error.name.startswith(("ruda", "tests")):
             report.outcome = "skipped"
             report.longrepr = (str(collector.path), 0, f"{error.name} is not installed")
+    return failed_if_skipped_unexpectedly(report, collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failed_if_skipped_unexpectedly((yield), item.config)
+
+
+def failed_if_skipped_unexpectedly(report, config):
+    expected = config.getoption("expected_skips")
+    if expected is not None and report.skipped and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if not re.search(expected, reason):
+            report.outcome = "failed"
+            report.longrepr = f"{reason}\nThat reason is not among the expected ones: {expected}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _signals_as_in_the_foreground():
+    """A shell starts a background job with SIGINT ignored, and subprocesses would inherit that."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    inherited = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in inherited.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -100,8 +138,6 @@ def pytest_terminal_summary(terminalreporter, config):
 @pytest.fixture(scope="session")
 def make_backend(request):
     """The backend's class: call it as `make_backend(device, float_dtype=...)`."""
-    if request.param == "cuda" and why_no_gpu():
-        pytest.skip(why_no_gpu())
     return ruda.NumpyBackend if request.param == "numpy" else ruda.CupyBackend
 
 
