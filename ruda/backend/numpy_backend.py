@@ -11,7 +11,8 @@ import numpy as np
 from ..kernel import strides
 from ..kernel.cpu import buffers
 from ..kernel.cpu.kernels import CpuGraph
-from ..kernel.cpu.runner import MultiTensorRunner, Runner
+from ..kernel.cpu.multi_tensor import MultiTensorRunner
+from ..kernel.cpu.runner import RunnableGraph, Runner
 from ..kernel.graph import is_fusable
 from ..kernel.multi_tensor import Traced
 from ..kernel.plan import Plan, Signature
@@ -81,7 +82,7 @@ class NumpyBackend(Device):
         return make(self, array, array.shape, array.dtype)
 
     def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
-        return Runner(Plan(CpuGraph(self.float_dtype), function, signature), _in_numpy)
+        return Runner(Plan(RunnableGraph(self.float_dtype), function, signature), _in_numpy)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         if array.size * dtype.itemsize < buffers.SMALLEST:

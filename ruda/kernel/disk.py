@@ -3,30 +3,42 @@
 import contextlib
 import hashlib
 import os
-import tempfile
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
 
-def folder() -> Path:
-    return Path(os.environ.get("RUDA_CACHE_DIR") or platformdirs.user_cache_dir("ruda"), "kernels")
+def folder() -> Path | None:
+    """None for a user without a home folder, who has chosen no other."""
+    try:
+        if chosen := os.environ.get("RUDA_CACHE_DIR"):
+            return Path(chosen).expanduser() / "kernels"
+        default = Path(platformdirs.user_cache_dir("ruda"))
+    except (OSError, RuntimeError, ValueError):
+        return None
+    return default / "kernels" if default.is_absolute() else None  # "~" was not expanded
 
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, which `name` must identify."""
-    path = folder() / name
+    if (parent := folder()) is None:
+        return build()
     with contextlib.suppress(OSError):
-        content = path.read_bytes()
+        content = (parent / name).read_bytes()
         if content[:32] == _checksum(name, content[32:]):
             return content[32:]
     code = build()
     with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_checksum(name, code) + code)
-        os.replace(file.name, path)
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Not `tempfile`, which on Windows tries for hours in a folder that it may not write to.
+        draft = parent / f"draft_{secrets.token_hex(8)}"
+        try:
+            draft.write_bytes(_checksum(name, code) + code)
+            draft.replace(parent / name)
+        finally:
+            draft.unlink(missing_ok=True)
     return code
 
 

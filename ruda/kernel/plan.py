@@ -35,7 +35,8 @@ class Plan:
         used = dict.fromkeys(base for bases in touched for base in bases)
         self.inputs = [argument._value for argument in arguments if type(argument) is Tensor]
         self.constants = [base for base in used if base.kind == "constant"]
-        self.results = list(dict.fromkeys(node.base for node in self.outputs))
+        bases = dict.fromkeys(node.base for node in self.outputs)
+        self.results = {base: number for number, base in enumerate(bases)}
         own = [*self.inputs, graph.floats, *self.constants, *self.results]
         self._places = {base: (slot, 0) for slot, base in enumerate(own)}
         self.arena_bytes = self._share_arena(touched, len(own))

@@ -30,7 +30,7 @@ def worst_error(name, x):
 
 @pytest.mark.parametrize("step", [8191, pytest.param(251, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", LIMITS)
-def test_error_over_all_floats(name, step):
+def test_error_over_all_floats(kernels, name, step):
     spread = np.arange(0, 2**32, step).astype("uint32").view("float32")
     worst = worst_error(name, np.concatenate([spread, np.float32(SPECIAL)]))
     print(f"{name}: {worst:.2f} ulps")

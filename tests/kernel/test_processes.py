@@ -1,42 +1,15 @@
 """The kernel cache and the thread pool, across processes, forks and threads."""
 
-import json
+import math
 import os
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import ruda
-
-ROOT = Path(ruda.__file__).parents[1]
-KERNEL = """
-import json, sys
-import ruda
-from ruda.kernel.cpu import cache
-def value(x=0.5):
-    return round(ruda.Tensor.full(400_000, x, ruda.NumpyBackend()).tanh().numpy().item(-1), 4)
-"""
-REPORT = KERNEL + "print(json.dumps([value(), cache.compiled, 'numba' in sys.modules]))"
-TANH = 0.4621
-
-
-def run(script, cache, folder=ROOT, **variables):
-    """What a new process prints as JSON. It imports ruda from `folder`."""
-    environment = {**os.environ, "RUDA_CACHE_DIR": str(cache), "RUDA_NUM_THREADS": "2", **variables}
-    done = subprocess.run(
-        [sys.executable, "-B", "-c", script],
-        cwd=folder,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+from ruda.kernel import disk
+from tests.kernel.processes import KERNEL, REPORT, ROOT, TANH, run
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +66,61 @@ def test_a_new_version_without_a_writable_home(cache, tmp_path):
     assert run(REPORT, "", install, **homeless)[0] == -0.5
     assert run(REPORT, cache, install)[0] == -0.5
     assert sorted(install.rglob("*")) == files
+
+
+FACTS = {
+    "python": "sys.version_info = (3, 99, 0, 'final', 0)",
+    "free threading": "sys.abiflags = 't'",
+    "tuples": "cache.tuple = list; cache._check_object_layout = lambda: None",
+    "numpy": "cache.np.__version__ = '9.0'",
+    "platform": "sys.platform = 'freebsd14'",
+    "cpu": "cache.machine.cpu = lambda cpu=cache.machine.cpu(): (*cpu[:2], cpu[2] + ',-fma')",
+    "llvmlite": "import llvmlite; llvmlite.__version__ = '9.0'",
+    "numba's variables": "os.environ['NUMBA_OPT'] = '1'",
+    "numba's file": "open('.numba_config.yaml', 'w').write('opt: 1')",
+}
+
+
+def test_the_key_covers_what_machine_code_assumes(tmp_path):
+    script = "import json, os, sys\nfrom ruda.kernel.cpu import cache\ncache.machine.cpu()\n"
+    script += "def key():\n    return cache._toolchain.__wrapped__().hex()\nkeys = [key()]\n"
+    for change in ["os.environ['NUMBA_NUM_THREADS'] = '3'", *FACTS.values()]:
+        script += f"{change}\nkeys.append(key())\n"
+    keys = run(script + "print(json.dumps(keys))", tmp_path, tmp_path, PYTHONPATH=str(ROOT))
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 1 + len(FACTS)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs the POSIX user database")
+@pytest.mark.parametrize("chosen", ["", "~/kernels"])
+def test_a_user_without_a_home_folder_gets_no_cache(tmp_path, chosen):
+    script = """
+import os, pwd
+for name in ("HOME", "XDG_CACHE_HOME"):
+    os.environ.pop(name, None)
+pwd.getpwuid = {}.__getitem__
+"""
+    assert run(script + REPORT, chosen, tmp_path, PYTHONPATH=str(ROOT))[0] == TANH
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_chosen_folder_may_begin_with_a_tilde(monkeypatch, tmp_path):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("RUDA_CACHE_DIR", "~/chosen")
+    assert disk.cached("name", lambda: b"code") == disk.cached("name", bytes) == b"code"
+    assert [file.name for file in (tmp_path / "chosen/kernels").iterdir()] == ["name"]
+
+
+def test_kernels_call_the_c_library_whatever_else_has_its_names(cache):
+    script = """
+import ctypes, llvmlite.binding
+wrong = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(lambda x: 7.0)
+llvmlite.binding.add_symbol("sinf", ctypes.cast(wrong, ctypes.c_void_p).value)
+print(ruda.Tensor.full(40_000, 0.5, ruda.NumpyBackend()).sin().numpy().item(-1))
+"""
+    cold, warm = (run(KERNEL + script, cache) for _ in range(2))
+    assert cold == warm == pytest.approx(math.sin(0.5))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

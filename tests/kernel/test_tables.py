@@ -30,7 +30,7 @@ ON_GPU = """KERNEL(4) {
 
 
 @pytest.fixture
-def op(monkeypatch):
+def op(monkeypatch, kernels):
     """A composite with two results, and with kernels for float32."""
     op = Op("twice_and_minus", "composite", decompose=lambda x: (x + x, -x))
 

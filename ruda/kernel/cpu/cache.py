@@ -3,63 +3,91 @@
 The disk holds object code, so a process that finds its kernels there does not even import numba.
 """
 
+import ctypes
 import functools
 import hashlib
 import importlib.util
 import os
-import threading
+import sys
 from pathlib import Path
 
+import numpy as np
+
 from .. import disk
-from . import machine
+from . import linker, machine
+from .isolation import KernelError, isolated
 
 compiled = 0  # kernels that this process had to compile
+# numba's settings that do not reach the code, and that often differ from one process to the next.
+_IDLE_SETTINGS = ("NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER", "NUMBA_CACHE_DIR", "NUMBA_CUDA")
+
+
+@isolated
+def address(source: str) -> int:
+    """The address of the function `kernel(args, arrays, task)` that `source` defines."""
+    symbol = "ruda_" + hashlib.sha256(_toolchain() + source.encode()).hexdigest()[:32]
+    return linker.load(disk.cached(symbol, lambda: _compile(source, symbol)), symbol)
+
+
+def _compile(source: str, symbol: str) -> bytes:
+    global compiled
+    _import_compiler()
+    from .native.compiler import object_code
+
+    code = object_code(source, symbol)
+    compiled += 1
+    return code
+
+
+@isolated
+def _import_compiler() -> None:
+    """Isolated on its own, so that a numba that fails is not imported again for each kernel."""
+    import numba
+
+    if numba.config.DISABLE_JIT:
+        raise KernelError("NUMBA_DISABLE_JIT is set")
+    importlib.import_module(".native.compiler", __package__)
 
 
 @functools.cache
 def _toolchain() -> bytes:
     """Everything besides its source that a kernel's code depends on."""
+    _check_object_layout()
     here, numba = Path(__file__).parent, importlib.util.find_spec("numba")
     if numba is None or numba.origin is None:
-        raise ImportError("ruda compiles its kernels with numba: pip install numba")
-    version = Path(numba.origin).with_name("_version.py")
-    files = [
-        here / "machine.py",
-        *sorted(here.glob("native/*.py")),
-        *filter(Path.exists, [version]),
-    ]
-    facts = (machine.cpu(), machine.lanes(), machine.llvm().llvm_version_info)
-    return hashlib.sha256(repr(facts).encode() + b"".join(map(Path.read_bytes, files))).digest()
+        raise KernelError("numba is not installed")
+    files = [here / "machine.py", here / "linker.py", *sorted(here.glob("native/*.py"))]
+    of_numba = [Path(numba.origin).with_name("_version.py"), Path(".numba_config.yaml")]
+    files += filter(os.path.isfile, of_numba)
+    return hashlib.sha256(repr(_facts()).encode() + b"".join(map(Path.read_bytes, files))).digest()
 
 
-_addresses: dict[str, int] = {}
+def _facts() -> dict[str, object]:
+    import llvmlite
+
+    settings = [name for name in sorted(os.environ) if name.startswith("NUMBA_")]
+    return {
+        "python": (sys.implementation.name, sys.version_info[:2], getattr(sys, "abiflags", "")),
+        "layout": (object.__basicsize__, tuple.__basicsize__, np.ndarray.__basicsize__),
+        "numpy": np.__version__,
+        "platform": (sys.platform, sys.byteorder, ctypes.sizeof(ctypes.c_void_p)),
+        "cpu": (machine.cpu(), machine.lanes()),
+        "llvm": (llvmlite.__version__, machine.llvm().llvm_version_info),
+        "settings": {x: os.environ[x] for x in settings if not x.startswith(_IDLE_SETTINGS)},
+    }
 
 
-def address(source: str) -> int:
-    """The address of the function `kernel(args, arrays, task)` that `source` defines."""
-    with machine.lock:
-        if source not in _addresses:
-            symbol = "ruda_" + hashlib.sha256(_toolchain() + source.encode()).hexdigest()[:32]
-            code = disk.cached(symbol, lambda: _compile(source, symbol))
-            _addresses[source] = machine.load(code, symbol)
-        return _addresses[source]
+def _check_object_layout() -> None:
+    """Kernels find an array's data from a tuple's address, as `native.intrinsics.data` does."""
 
+    def word(address: int) -> int:
+        return ctypes.c_uint64.from_address(address).value
 
-def _compile(source: str, symbol: str) -> bytes:
-    from .native.compiler import object_code
-
-    global compiled
-    compiled += 1
-    return object_code(source, symbol)
-
-
-def _renew_lock() -> None:
-    machine.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit a half-loaded kernel
-    os.register_at_fork(
-        before=lambda: machine.lock.acquire(),
-        after_in_parent=lambda: machine.lock.release(),
-        after_in_child=_renew_lock,
-    )
+    arrays = (np.zeros(1),)
+    if not (
+        sys.implementation.name == "cpython"
+        and ctypes.sizeof(ctypes.c_void_p) == 8
+        and word(id(arrays) + tuple.__basicsize__) == id(arrays[0])
+        and word(id(arrays[0]) + object.__basicsize__) == arrays[0].ctypes.data
+    ):
+        raise KernelError("kernels need the object layout of a 64-bit CPython")

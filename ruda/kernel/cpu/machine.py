@@ -1,18 +1,16 @@
-"""Facts about this CPU, and loading machine code for it."""
+"""Facts about this CPU. Those that come from LLVM raise `KernelError` where there is none."""
 
 import ctypes
-import functools
-import threading
 from typing import Any
+
+from .isolation import isolated
 
 TILE_ROWS = 6  # with two vectors a row, a tile's sums take 12 of the 16 AVX2 registers
 PACKED_ROWS = 24 * TILE_ROWS  # of the other operand, where that is packed too
 DEPTH = 256  # steps of a contraction whose packed operand stays in the first-level cache
 
-lock = threading.RLock()
 
-
-@functools.cache
+@isolated
 def llvm() -> Any:
     import llvmlite.binding
 
@@ -21,7 +19,7 @@ def llvm() -> Any:
     return llvmlite.binding
 
 
-@functools.cache
+@isolated
 def cpu() -> tuple[str, str, str]:
     """The target triple, the CPU's name and its features."""
     try:
@@ -31,7 +29,6 @@ def cpu() -> tuple[str, str, str]:
     return llvm().get_process_triple(), llvm().get_host_cpu_name(), features
 
 
-@functools.cache
 def lanes() -> int:
     """How many elements a kernel handles at once."""
     return 16 if "+avx512f" in cpu()[2] else 8
@@ -55,17 +52,3 @@ def immortal(value: Any) -> Any:
     """`value`, never to be freed: a pool thread may still use it while Python exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
-
-
-@functools.cache
-def _engine() -> Any:
-    engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), target_machine())
-    return immortal(engine)
-
-
-def load(code: bytes, symbol: str) -> int:
-    """Load an object file, and return the address of `symbol` in it."""
-    _engine().add_object_file(llvm().ObjectFileRef.from_data(code))
-    _engine().finalize_object()
-    address: int = _engine().get_function_address(symbol)
-    return address

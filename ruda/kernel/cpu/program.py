@@ -20,6 +20,7 @@ import numpy as np
 from ...tensor.protocol import Array
 from ...transaction import Transaction
 from . import cache
+from .isolation import KernelError
 from .machine import immortal
 
 MOST_THREADS = 256
@@ -44,6 +45,16 @@ def _entry(name: str) -> Any:
     signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)  # releases the GIL
     function = signature(cache.address(import_kernel("threads", name)))
     return functools.partial(function, _UNUSED, _UNUSED)
+
+
+def can_launch(source: str) -> bool:
+    """Whether this kernel has machine code, which is built now if need be."""
+    try:
+        cache.address(source)
+        _entry("run"), _entry("work")
+    except KernelError:
+        return False
+    return True
 
 
 _UNUSED = ctypes.addressof(immortal(ctypes.c_int64()))

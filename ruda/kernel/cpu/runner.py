@@ -1,4 +1,4 @@
-"""Runs a plan, or a multi-tensor kernel, on NumPy arrays."""
+"""Runs a plan on NumPy arrays."""
 
 import functools
 import itertools
@@ -8,25 +8,35 @@ from typing import Any
 
 import numpy as np
 
-from ...tensor import Backend, Tensor, ops
+from ...tensor import Backend, Op, ops
 from ...tensor.dtypes import FLOAT64, INT64
 from ...tensor.observer import observe_kernel
 from ...tensor.protocol import Array
-from ...tensor.shapes import Shape
-from ...tensor.tensor import make
-from ...transaction import Transaction
 from .. import strides as layout
 from ..fusion import Launch
 from ..graph import Node
-from ..multi_tensor import Traced
 from ..plan import Plan, describe
-from . import emitter
+from . import emitter, interpreter
 from .buffers import allocator
-from .program import Native, Program, import_kernel
+from .isolation import KernelError
+from .kernels import CpuGraph
+from .program import Native, Program, can_launch, import_kernel
 
-_SIZE = operator.attrgetter("size")
 Stage = Callable[[tuple[Array, ...]], None]
 _BYTE, _NO_ARRAY = np.dtype("uint8"), np.zeros(0)
+
+
+class RunnableGraph(CpuGraph):
+    """Takes it as declined if an entry of the table asks for a kernel that cannot be had."""
+
+    def _from_table(self, op: Op, inputs: Sequence[Any], values: list[Any], attrs: Any) -> Any:
+        known = len(self.nodes)
+        try:
+            result = super()._from_table(op, inputs, values, attrs)
+        except KernelError:
+            return None
+        launches = [node.attrs["native"] for node in self.nodes[known:] if "native" in node.attrs]
+        return result if all(can_launch(launch.source) for launch in launches) else None
 
 
 class Runner:
@@ -35,7 +45,8 @@ class Runner:
     def __init__(self, plan: Plan, fallback: Callable[..., Array]) -> None:
         self.plan, self._fallback = plan, fallback
         self._constants = [node.attrs["array"] for node in plan.constants]
-        self._results = [(_buffer_shape(node, plan), node.dtype) for node in plan.results]
+        shapes = {node.base: node.shape for node in reversed(plan.outputs)}  # of the first output
+        self._results = [(shapes[node], node.dtype) for node in plan.results]
         self._outputs = [self._output(node) for node in plan.outputs]
         self._are_outputs_plain = self._outputs == [(at, None) for at in range(len(self._results))]
         wanted = [*self._results, ((plan.arena_bytes,), _BYTE)]
@@ -48,8 +59,11 @@ class Runner:
             self._stages += [Program(run)] if is_native else map(self._stage, run)
 
     def _stage(self, launch: Any) -> Stage:
-        is_native = isinstance(launch, Native)
-        return Program([launch]) if is_native else functools.partial(self._run_in_numpy, launch)
+        if isinstance(launch, Native):
+            return Program([launch])
+        if isinstance(launch, Launch):
+            return functools.partial(interpreter.run_launch, launch, self.plan.locate)
+        return functools.partial(_run_in_numpy, self.plan, self._fallback, launch)
 
     @functools.cached_property
     def _single_steps(self) -> dict[Stage, str]:
@@ -83,7 +97,7 @@ class Runner:
         ]
 
     def _output(self, node: Node) -> tuple[int, Any]:
-        at, order = self.plan.results.index(node.base), layout.order_of(node.strides)
+        at, order = self.plan.results[node.base], layout.order_of(node.strides)
         if node.shape == self._results[at][0] and order == sorted(order):
             return at, None
         return at, ([node.shape[axis] for axis in order], np.argsort(order).tolist())
@@ -91,76 +105,36 @@ class Runner:
     def _native(self, step: Launch | Node) -> Native | None:
         locate = self.plan.locate
         if isinstance(step, Launch):
-            return Native(emitter.launch_source(step.kernel), *emitter.launch_words(step, locate))
+            source = emitter.launch_source(step.kernel)
+            return (
+                Native(source, *emitter.launch_words(step, locate)) if can_launch(source) else None
+            )
         places = [
             word for node in (step, *step.more_results, *step.inputs) for word in locate(node)
         ]
         if limits := step.attrs.get("limits"):
+            if not can_launch(source := import_kernel("rows", "check_index")):
+                return None
             self._checks.append(limits)
             status = len(self.plan.inputs) + len(self._constants) + len(self._results) + 2
             places += [status, 0, step.size, limits["lowest"], limits["size"], len(self._checks)]
-            return Native(import_kernel("rows", "check_index"), places, 1)
+            return Native(source, places, 1)
         native: Native | None = step.attrs.pop("native", None)
         return native and native._replace(words=np.concatenate([places, native.words]))
 
-    def _run_in_numpy(self, call: Node, arrays: tuple[Array, ...]) -> None:
-        def view(node: Node) -> Array:
-            slot, offset = self.plan.locate(node)
-            if node in self.plan.inputs:
-                return arrays[slot]
-            memory = arrays[slot].reshape(-1).view(_BYTE)
-            strides = [stride * node.dtype.itemsize for stride in node.strides]
-            return np.ndarray(node.shape, node.dtype, memory, offset, strides)
 
-        inputs = [*map(view, call.inputs)]
-        inputs += [None] * (call.op is ops.CONTRACT and len(inputs) == 2)  # type: ignore[list-item]
-        view(call)[...] = self._fallback(call.op, *inputs, **call.attrs)
+def _run_in_numpy(
+    plan: Plan, fallback: Callable[..., Array], call: Node, arrays: tuple[Array, ...]
+) -> None:
+    def view(node: Node) -> Array:
+        slot, offset = plan.locate(node)
+        if node.kind == "input":
+            return arrays[slot]
+        memory = arrays[slot].reshape(-1).view(_BYTE)
+        strides = [stride * node.dtype.itemsize for stride in node.strides]
+        return np.ndarray(node.shape, node.dtype, memory, offset, strides)
 
-
-def _buffer_shape(base: Node, plan: Plan) -> Shape:
-    return next(node.shape for node in plan.outputs if node.base is base)
-
-
-class MultiTensorRunner:
-    """Runs one kernel over many rows of arrays in one launch."""
-
-    TASK_ELEMENTS = 2**15
-
-    def __init__(self, backend: Backend, traced: Traced) -> None:
-        self._backend, self._traced = backend, traced
-        self._program = functools.lru_cache(maxsize=16)(self._build)
-
-    def prepare(
-        self,
-        transaction: Transaction,
-        tensors: Sequence[Tensor],
-        numbers: Array,
-        scales: Tensor | None = None,
-    ) -> None:
-        arrays = [tensor._value for tensor in tensors]
-        sizes = tuple(map(_SIZE, arrays[:: self._traced.tensors]))
-        factors = _NO_ARRAY if scales is None else np.ascontiguousarray(scales._value)
-        program, _ = self._program(sizes, numbers.shape[1])
-        program.prepare(transaction, (numbers, factors, _NO_ARRAY, *arrays))
-
-    def sums(self, tensors: Sequence[Tensor], numbers: Array) -> Tensor:
-        arrays = [tensor._value for tensor in tensors]
-        sizes = tuple(map(_SIZE, arrays[:: self._traced.tensors]))
-        program, rows = self._program(sizes, numbers.shape[1])
-        sums: Array = np.empty(len(rows))
-        program((numbers, _NO_ARRAY, sums, *arrays))
-        sums = sums if len(rows) == len(sizes) else np.bincount(rows, sums)
-        return make(self._backend, sums, sums.shape, FLOAT64)
-
-    def _build(self, sizes: Shape, numbers: int) -> tuple[Program, Array]:
-        """The program, and the row of each of its tasks."""
-        (kernel, constants, tensors), piece = self._traced, self.TASK_ELEMENTS
-        jobs = [
-            (row, start, min(start + piece, size))
-            for row, size in enumerate(sizes)
-            for start in range(0, max(size, 1), piece)
-        ]
-        words = [*constants, *(word for job in jobs for word in job)]
-        source = emitter.multi_tensor_source(kernel, tensors, numbers)
-        program = Program([Native(source, words, len(jobs), sum(sizes) > piece)])
-        return program, np.array([job[0] for job in jobs], np.intp)
+    inputs: list[Array | None] = [*map(view, call.inputs)]
+    if call.op is ops.CONTRACT and len(inputs) == 2:
+        inputs.append(None)  # the bias
+    view(call)[...] = fallback(call.op, *inputs, **call.attrs.get("limits", call.attrs))

@@ -36,12 +36,14 @@ class Runner:
     def __init__(self, graph: CudaGraph, function: Callable[..., Any], signature: Signature):
         self.plan = plan = Plan(graph, function, signature)
         self._gpu, self._floats, self._checks = graph.gpu, graph.floats, graph.checks_indices
-        whole = [pair for pair in graph.checked_whole if pair[0] in plan.inputs]
-        self._checked_inputs = [(plan.inputs.index(node), limits) for node, limits in whole]
+        slots = {node: slot for slot, node in enumerate(plan.inputs)}
+        self._checked_inputs = [
+            (slots[x], limits) for x, limits in graph.checked_whole if x in slots
+        ]
         self._first_float = len(plan.inputs) + len(plan.constants) + len(plan.results) + 2
         self._doubles, self._bits = (struct.Struct(f"{graph.floats.size}{code}") for code in "dq")
         self._outputs = [
-            (plan.results.index(x.base), x.shape, tuple(n * x.dtype.itemsize for n in x.strides))
+            (plan.results[x.base], x.shape, tuple(n * x.dtype.itemsize for n in x.strides))
             for x in plan.outputs
         ]
         self._steps: list[tuple[Callable[[Array], None], slice]] = []

@@ -2,10 +2,20 @@
 
 from typing import Any
 
-import numba
+from numba import types
+from numba.core import codegen, compiler, compiler_lock, registry
 
-from .. import machine
+from .. import linker, machine
 from . import intrinsics
+
+_OPTIONS = {**intrinsics.BARE, "nopython": True}
+
+
+class _Unloaded(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Optimized code that numba does not load. A missing name would end the process if it did."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
 def object_code(source: str, symbol: str) -> bytes:
@@ -15,13 +25,31 @@ def object_code(source: str, symbol: str) -> bytes:
     """
     namespace: dict[str, Any] = {"__name__": __name__, **intrinsics.FOR_GENERATED_CODE}
     exec(source, namespace)
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    signature = "void(int64, int64, int64)"
-    kernel = numba.njit(signature, error_model="numpy", **options)(namespace["kernel"])
-    module = machine.llvm().parse_assembly(kernel.inspect_llvm(kernel.signatures[0]))
-    entry, *helpers = (function for function in module.functions if not function.is_declaration)
-    entry.name = symbol
-    for private in (*helpers, *(v for v in module.global_variables if not v.is_declaration)):
-        private.linkage = "internal"
+    text, name = _optimized(namespace["kernel"])
+    module = machine.llvm().parse_assembly(text)
+    for value in (*module.functions, *module.global_variables):
+        if value.name == name:
+            value.name = symbol
+        elif value.name.startswith("llvm."):
+            continue
+        elif value.is_declaration:
+            value.name = linker.C_PREFIX + value.name
+        else:
+            value.linkage = "internal"
     code: bytes = machine.target_machine().emit_object(module)
     return code
+
+
+def _optimized(function: Any) -> tuple[str, str]:
+    """The LLVM module that `numba.njit` would make of `function`, and its name there."""
+    target, flags = registry.cpu_target, compiler.Flags()
+    target.options.parse_as_flags(flags, _OPTIONS)
+    flags.no_compile = True
+    library = _Unloaded(target.target_context.codegen(), "kernel")
+    contexts, signature = (target.typing_context, target.target_context), (types.int64,) * 3
+    with compiler_lock.global_compiler_lock:
+        result = compiler.compile_extra(
+            *contexts, function, signature, types.none, flags, {}, library
+        )
+        library._ensure_finalized()
+    return library.get_llvm_str(), result.fndesc.llvm_func_name

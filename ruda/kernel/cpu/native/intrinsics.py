@@ -18,6 +18,9 @@ from . import memory
 from .functions import OPERATIONS
 from .vectors import ELEMENTS, I64, LANES, Vector, vector_type
 
+# numba's options for a function that only machine code calls, and that cannot raise.
+BARE = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, "error_model": "numpy"}
+
 
 class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, element: str) -> None:
