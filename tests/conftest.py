@@ -12,6 +12,7 @@ import pytest
 import ruda
 from ruda.kernel.cuda import gpu
 from tests.gpu import nvrtc, stand_in
+from tests.recording import Recording
 
 if importlib.util.find_spec("hypothesis"):
     import hypothesis
@@ -41,6 +42,11 @@ def pytest_addoption(parser):
         metavar="REGEX",
         help="fail a test that skips for a reason which does not match this",
     )
+    parser.addoption(
+        "--record-oracles",
+        action="store_true",
+        help="write what PyTorch and optax answer to tests/recorded",
+    )
 
 
 @functools.cache
@@ -53,6 +59,8 @@ def why_no_gpu():
 
 
 def pytest_configure(config):
+    if config.getoption("record_oracles") and config.getoption("numprocesses", None):
+        raise pytest.UsageError("--record-oracles writes from one process; leave out -n")
     chosen = config.getoption("backend")
     if chosen == "cuda" and why_no_gpu():
         raise pytest.UsageError(f"--backend cuda needs a GPU. {why_no_gpu()}")
@@ -183,7 +191,21 @@ def kernels():
 
 @pytest.fixture(scope="session")
 def torch():
+    """For a test that needs PyTorch itself. One that needs only its values has them recorded."""
     return pytest.importorskip("torch", reason="PyTorch, the oracle, is not installed")
+
+
+@pytest.fixture(autouse=True)
+def _recording(request):
+    is_writing, is_live = (
+        request.config.getoption("record_oracles"),
+        "torch" in request.fixturenames,
+    )
+    Recording.current = None if is_live else Recording(request.node, is_writing)
+
+
+def pytest_sessionfinish():
+    Recording.save()
 
 
 @pytest.fixture(autouse=True)

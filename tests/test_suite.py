@@ -64,3 +64,33 @@ def test_signals_arrive_in_a_job_that_was_started_with_them_ignored(tmp_path):
 
     (tmp_path / "test_signals.py").write_text(SIGNALS)
     assert "3 passed" in run_pytest(tmp_path, preexec_fn=ignore)
+
+
+ORACLE = """
+import os
+import numpy as np
+from tests.oracles import assert_agrees, normal
+
+def test_square():
+    library = np if os.environ["IS_INSTALLED"] else None
+    x = normal(40, 25)
+    actual = x * x
+    actual[7, 3] += float(os.environ["ERROR"])
+    assert_agrees(library, [actual], lambda: [library.square(x) + float(os.environ["DRIFT"])])
+"""
+
+
+def test_recorded_answers_stand_in_for_the_oracle_and_are_held_to_it(tmp_path, monkeypatch):
+    def run(*options, is_installed="yes", error="0", drift="0"):
+        for name, value in {"IS_INSTALLED": is_installed, "ERROR": error, "DRIFT": drift}.items():
+            monkeypatch.setenv(name, value)
+        return run_pytest(tmp_path, *options)
+
+    moved = "from tests import recording\nrecording.FOLDER = recording.Path(__file__).parent"
+    (tmp_path / "conftest.py").write_text(moved)
+    (tmp_path / "test_oracle.py").write_text(ORACLE)
+    assert "is not recorded" in run()
+    assert "1 passed" in run("--record-oracles")
+    assert "1 passed" in run(is_installed="")
+    assert "1 failed" in run(is_installed="", error="0.01")
+    assert "is not the recorded one" in run(drift="0.01")

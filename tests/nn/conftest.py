@@ -1,6 +1,6 @@
 import pytest
 
-from tests.nn.helpers import Draws
+from tests.oracles import Draws
 
 
 @pytest.fixture(params=range(6))

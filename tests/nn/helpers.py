@@ -1,10 +1,12 @@
 """Checks of a layer against its PyTorch twin, in value and in every gradient."""
 
+import re
+
 import numpy as np
 
 from ruda import Tensor
 from ruda.module import ModuleMapper
-from tests.oracles import assert_close, is_float, normal
+from tests.oracles import assert_agrees, is_float, normal
 
 TOLERANCE = 1e-4
 
@@ -19,7 +21,7 @@ class Each(ModuleMapper):
 
 def scrambled(layer, scale=0.5):
     """The layer with other values everywhere, so that no 0 or 1 hides a mistake."""
-    draws = np.random.default_rng(0)
+    draws = np.random.RandomState(0)
     return layer.map(Each(lambda x: Tensor(draws.normal(0, scale, x.shape), x.backend)))
 
 
@@ -38,49 +40,37 @@ def flat(result):
 
 
 def check_layer(torch, backend, layer, peer, *arrays, ours=None, theirs=None, pack=dict, scale=0.5):
-    """Give both the same weights and inputs. `pack` turns our arrays into PyTorch's."""
+    """Give both the same weights and inputs. `pack` turns our arrays into PyTorch's.
+
+    `peer` is the twin, or a function that builds it. Only with the latter may `torch` be None.
+    """
     layer = scrambled(layer, scale)
-    peer.load_state_dict({k: torch.tensor(v) for k, v in pack(pytorch_arrays(layer)).items()})
+    state = pack(pytorch_arrays(layer))
+    names = sorted(name for name in state if not re.search("running_|num_batches", name))
     inputs = [
         Tensor(x, backend).require_grad() if is_float(x) else Tensor(x, backend) for x in arrays
     ]
-    twins = [torch.tensor(x, requires_grad=is_float(x)) for x in arrays]
     results = flat(ours(layer, *inputs) if ours else layer(*inputs))
-    expected = flat(theirs(peer, *twins) if theirs else peer(*twins))
-    loss = peer_loss = 0
-    for at, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        assert_close(result, wanted.detach(), TOLERANCE)
-        weights = normal(*result.shape, seed=50 + at)
-        loss += (result * Tensor(weights, backend)).sum()
-        peer_loss += (wanted * torch.tensor(weights)).sum()
-    grads = loss.backward()
-    peer_loss.backward()
-    for x, twin in zip(inputs, twins):
-        if twin.requires_grad:
-            assert_close(x.grad(grads), twin.grad, TOLERANCE)
+    actual = [result.numpy() for result in results]
+    grads = weighted_sum(results, lambda weights: Tensor(weights, backend)).backward()
     found = pack(pytorch_arrays(gradients(layer, grads)))
-    for name, param in peer.named_parameters():
-        assert_close(found[name], param.grad, TOLERANCE)
+    actual += [*(x.grad(grads) for x in inputs if is_float(x)), *(found[name] for name in names)]
+
+    def ask():
+        twin = peer if isinstance(peer, torch.nn.Module) else peer()
+        twin.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
+        inputs = [torch.tensor(x, requires_grad=is_float(x)) for x in arrays]
+        expected = flat(theirs(twin, *inputs) if theirs else twin(*inputs))
+        weighted_sum(expected, torch.tensor).backward()
+        params = dict(twin.named_parameters())
+        assert sorted(params) == names
+        tracked = [*(x for x in inputs if x.requires_grad), *map(params.get, names)]
+        return [*(x.detach() for x in expected), *(x.grad for x in tracked)]
+
+    assert_agrees(torch, actual, ask, TOLERANCE)
     return layer
 
 
-class Draws:
-    """Seeded random settings, as plain Python values."""
-
-    def __init__(self, seed):
-        self.generator = np.random.default_rng(seed)
-
-    def integer(self, low, high):
-        return int(self.generator.integers(low, high + 1))
-
-    def integers(self, low, high, count):
-        return tuple(self.integer(low, high) for _ in range(count))
-
-    def flag(self):
-        return bool(self.integer(0, 1))
-
-    def pick(self, *options):
-        return options[self.integer(0, len(options) - 1)]
-
-    def mask(self, *shape):
-        return self.generator.random(shape) < 0.7
+def weighted_sum(results, as_tensor):
+    weights = [as_tensor(normal(*x.shape, seed=50 + at)) for at, x in enumerate(results)]
+    return sum((result * weight).sum() for result, weight in zip(results, weights))

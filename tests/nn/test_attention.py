@@ -9,15 +9,18 @@ import pytest
 from ruda import Tensor, concat, nn
 from tests.nn.helpers import TOLERANCE, check_layer, scrambled
 from tests.oracles import assert_close, check_against_torch, normal
+from tests.recording import optional
+
+torch = optional("torch")
 
 
-def test_attention(torch, backend, draw):
+def test_attention(backend, draw):
     shared, queries, keys, dim, dim_v = draw.integers(1, 4, 5)
     heads, causal, scale = shared * draw.integer(1, 2), draw.flag(), draw.pick(None, 0.3)
     mask = draw.pick(np.ones(1, bool), draw.mask(2, 1, queries, keys), normal(queries, keys))
-    seen = torch.ones(queries, keys, dtype=bool).tril(keys - queries if causal else keys)
 
     def theirs(q, k, v, mask):
+        seen = torch.ones(queries, keys, dtype=bool).tril(keys - queries if causal else keys)
         mask = mask & seen if mask.dtype == torch.bool else mask.masked_fill(~seen, -math.inf)
         function = torch.nn.functional.scaled_dot_product_attention
         return function(q, k, v, mask, scale=scale, enable_gqa=True)
@@ -68,14 +71,14 @@ def packed(arrays):
     return result
 
 
-def test_multi_head_attention(torch, backend, draw):
+def test_multi_head_attention(backend, draw):
     heads, dim, queries, keys = draw.integers(1, 3, 4)
     d, bias, mask = heads * dim, draw.flag(), draw.mask(queries, keys) | (np.arange(keys) == 0)
     check_layer(
         torch,
         backend,
         nn.MultiHeadAttention(d, heads, bias=bias, backend=backend),
-        torch.nn.MultiheadAttention(d, heads, bias=bias, batch_first=True),
+        lambda: torch.nn.MultiheadAttention(d, heads, bias=bias, batch_first=True),
         *(normal(2, length, d, seed=at) for at, length in enumerate([queries, keys, keys])),
         mask,
         ours=lambda layer, q, k, v, mask: layer(q, k, v, mask=mask),
@@ -84,74 +87,90 @@ def test_multi_head_attention(torch, backend, draw):
     )
 
 
-def check_encoder(torch, backend, x, heads, norm_first, causal, activation, scale=0.5):
-    d, hidden = x.shape[-1], torch.ones(x.shape[1], x.shape[1], dtype=bool).triu(1)
-    options = {"norm_first": norm_first, "dropout": 0.0}
-    peer = torch.nn.TransformerEncoderLayer(
-        d, heads, d, activation=activation, batch_first=True, **options
-    )
+def later_tokens(x):
+    return torch.ones(x.shape[1], x.shape[1], dtype=bool).triu(1)
+
+
+def check_encoder(backend, x, heads, norm_first, causal, activation, scale=0.5):
+    d, options = x.shape[-1], {"norm_first": norm_first, "dropout": 0.0}
+
+    def peer():
+        layer = torch.nn.TransformerEncoderLayer(
+            d, heads, d, activation=activation, batch_first=True, **options
+        )
+        return torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
     check_layer(
         torch,
         backend,
         nn.TransformerEncoder(
             d, d, heads, 2, activation=getattr(nn, activation), backend=backend, **options
         ),
-        torch.nn.TransformerEncoder(peer, 2, enable_nested_tensor=False),
+        peer,
         x,
         ours=lambda layer, x: layer(x, causal=causal),
-        theirs=lambda peer, x: peer(x, hidden if causal else None),
+        theirs=lambda peer, x: peer(x, later_tokens(x) if causal else None),
         pack=packed,
         scale=scale,
     )
 
 
-def test_encoder(torch, backend, draw):
+def test_encoder(backend, draw):
     x, activation = normal(2, draw.integer(1, 4), 6), draw.pick("relu", "gelu")
-    check_encoder(torch, backend, x, draw.integer(1, 3), draw.flag(), draw.flag(), activation)
+    check_encoder(backend, x, draw.integer(1, 3), draw.flag(), draw.flag(), activation)
 
 
-def test_encoder_in_fused_kernels(torch, backend):
-    check_encoder(torch, backend, normal(2, 18, 32), 2, True, True, "gelu", scale=0.2)
+def test_encoder_in_fused_kernels(backend):
+    check_encoder(backend, normal(2, 18, 32), 2, True, True, "gelu", scale=0.2)
 
 
-def test_decoder(torch, backend, draw):
+def test_decoder(backend, draw):
     heads, seq, length = draw.integers(1, 3, 3)
     options = {"norm_first": draw.flag(), "dropout": 0.0}
-    peer = torch.nn.TransformerDecoderLayer(
-        6, heads, 5, activation="gelu", batch_first=True, **options
-    )
-    hidden = torch.ones(seq, seq, dtype=bool).triu(1)
+
+    def peer():
+        layer = torch.nn.TransformerDecoderLayer(
+            6, heads, 5, activation="gelu", batch_first=True, **options
+        )
+        return torch.nn.TransformerDecoder(layer, 2)
+
+    def theirs(peer, x, memory, real):
+        return peer(x, memory, later_tokens(x), memory_key_padding_mask=~real)
+
     check_layer(
         torch,
         backend,
         nn.TransformerDecoder(6, 5, heads, 2, backend=backend, **options),
-        torch.nn.TransformerDecoder(peer, 2),
+        peer,
         normal(2, seq, 6),
         normal(2, length, 6, seed=1),
         draw.mask(2, length) | (np.arange(length) == 0),
         ours=lambda layer, x, memory, real: layer(x, memory, memory_mask=real[:, None, None]),
-        theirs=lambda peer, x, memory, real: peer(x, memory, hidden, memory_key_padding_mask=~real),
+        theirs=theirs,
         pack=packed,
     )
 
 
-def test_swiglu(torch, backend, draw):
+def test_swiglu(backend, draw):
     settings = *draw.integers(1, 5, 2), draw.flag()
-    fields = {name: torch.nn.Linear(*settings) for name in ("linear_inner", "linear_outer")}
+
+    def peer():
+        names = "linear_inner", "linear_outer"
+        return torch.nn.ModuleDict({name: torch.nn.Linear(*settings) for name in names})
 
     def theirs(peer, x):
         return torch.nn.functional.silu(peer.linear_inner(x)) * peer.linear_outer(x)
 
     layer, x = nn.SwiGlu(*settings, backend=backend), normal(2, 3, settings[0])
-    check_layer(torch, backend, layer, torch.nn.ModuleDict(fields), x, theirs=theirs)
+    check_layer(torch, backend, layer, peer, x, theirs=theirs)
 
 
-def test_rotary_encoding_is_a_complex_rotation(torch, backend, draw):
+def test_rotary_encoding_is_a_complex_rotation(backend, draw):
     half, seq, start = draw.integers(1, 4, 3)
     theta, interleaved = draw.pick(100, 10_000), draw.flag()
-    angles = torch.arange(start, start + seq)[:, None] * theta ** -(torch.arange(half) / half)
 
     def theirs(x):
+        angles = torch.arange(start, start + seq)[:, None] * theta ** -(torch.arange(half) / half)
         pairs = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
         turned = torch.view_as_real(torch.complex(*pairs) * torch.exp(1j * angles))
         return (turned if interleaved else turned.mT).flatten(-2)

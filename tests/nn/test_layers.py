@@ -6,30 +6,33 @@ import numpy as np
 import pytest
 
 from ruda import Tensor, nn
-from tests.nn.helpers import TOLERANCE, check_layer
+from tests.nn.helpers import check_layer
 from tests.oracles import assert_close, check_against_torch, normal
+from tests.recording import optional
+
+torch = optional("torch")
 
 
 @pytest.fixture
-def check(torch, backend):
+def check(backend):
     return functools.partial(check_layer, torch, backend)
 
 
-def test_linear(torch, backend, check, draw):
+def test_linear(backend, check, draw):
     settings = *draw.integers(1, 6, 2), draw.flag()
     x = normal(*draw.integers(1, 4, draw.integer(0, 3)), settings[0])
-    check(nn.Linear(*settings, backend=backend), torch.nn.Linear(*settings), x)
+    check(nn.Linear(*settings, backend=backend), lambda: torch.nn.Linear(*settings), x)
 
 
-def test_embedding(torch, backend, check, draw):
+def test_embedding(backend, check, draw):
     n, d = draw.integers(1, 6, 2)
-    indices = np.asarray(draw.generator.integers(n, size=draw.integers(1, 4, draw.integer(0, 3))))
-    check(nn.Embedding(n, d, backend=backend), torch.nn.Embedding(n, d), indices)
+    indices = draw.indices(n, draw.integers(1, 4, draw.integer(0, 3)))
+    check(nn.Embedding(n, d, backend=backend), lambda: torch.nn.Embedding(n, d), indices)
 
 
 @pytest.mark.parametrize("kind", ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"])
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_convolution(torch, backend, check, draw, kind):
+def test_convolution(backend, check, draw, kind):
     rank, groups = int(kind[-2]), draw.integer(1, 2)
     channels = [groups * size for size in draw.integers(1, 2, 2)]
     kernel, stride, padding = (draw.integers(low, low + 1, rank) for low in (2, 1, 0))
@@ -41,11 +44,11 @@ def test_convolution(torch, backend, check, draw, kind):
     options = {"dilation": draw.integers(1, 2, rank), "groups": groups, "bias": draw.flag()}
     layer = getattr(nn, kind)(*channels, *geometry, **options, backend=backend)
     x = normal(1, channels[0], *draw.integers(*(2, 3) if "Transpose" in kind else (5, 5), rank))
-    check(layer, getattr(torch.nn, kind)(*channels, *geometry, **options), x)
+    check(layer, lambda: getattr(torch.nn, kind)(*channels, *geometry, **options), x)
 
 
 @pytest.mark.parametrize("kind", ["MaxPool1d", "MaxPool2d", "AvgPool1d", "AvgPool2d"])
-def test_pool(torch, check, draw, kind):
+def test_pool(check, draw, kind):
     rank = int(kind[-2])
     kernel = draw.integers(1, 3, rank)
     padding = tuple(draw.integer(0, size // 2) for size in kernel)
@@ -54,62 +57,74 @@ def test_pool(torch, check, draw, kind):
         {"dilation": draw.integer(1, 2)} if "Max" in kind else {"count_include_pad": draw.flag()}
     )
     x = normal(1, 2, *draw.integers(5, 7, rank)).round() - 2  # with ties, and below the padding's 0
-    check(*(getattr(home, kind)(*geometry, **options) for home in (nn, torch.nn)), x)
+    layer = getattr(nn, kind)(*geometry, **options)
+    check(layer, lambda: getattr(torch.nn, kind)(*geometry, **options), x)
 
 
 @pytest.mark.parametrize("kind", ["AvgPool1d", "AvgPool2d", "MaxPool1d", "MaxPool2d"])
-def test_adaptive_pool(torch, check, draw, kind):
+def test_adaptive_pool(check, draw, kind):
     rank = int(kind[-2])
     size = draw.pick(1, 2, draw.integers(1, 5, rank), draw.integers(1, 5, rank))
     x = normal(2, 2, *draw.integers(2, 8, rank)).round()
-    check(*(getattr(home, f"Adaptive{kind}")(size) for home in (nn, torch.nn)), x)
+    name = f"Adaptive{kind}"
+    check(getattr(nn, name)(size), lambda: getattr(torch.nn, name)(size), x)
 
 
 @pytest.mark.parametrize(
     "mode", [("nearest", None), ("bilinear", False), ("bilinear", True)], ids=str
 )
-def test_upsample(torch, check, draw, mode):
+def test_upsample(check, draw, mode):
     factor = draw.pick(2, 3, 1.5, 0.6, 1.1, (2.1, 1))
     for target in [(draw.integers(1, 9, 2), None), (None, factor)]:
         x = normal(1, 2, *draw.integers(2, 6, 2))
-        check(nn.Upsample(*target, *mode), torch.nn.Upsample(*target, *mode), x)
+        check(
+            nn.Upsample(*target, *mode), lambda target=target: torch.nn.Upsample(*target, *mode), x
+        )
 
 
-def test_norms_of_the_last_axis(torch, backend, check, draw):
+def test_norms_of_the_last_axis(backend, check, draw):
     d, epsilon, bias = draw.integer(3, 8), draw.pick(1e-5, 0.1), draw.flag()
     x = normal(*draw.integers(1, 4, draw.integer(0, 3)), d) + 1
     layer = nn.LayerNorm(d, epsilon, bias, backend=backend)
-    check(layer, torch.nn.LayerNorm(d, epsilon, bias=bias), x)
-    check(nn.RmsNorm(d, epsilon, backend=backend), torch.nn.RMSNorm(d, epsilon), x)
+    check(layer, lambda: torch.nn.LayerNorm(d, epsilon, bias=bias), x)
+    check(nn.RmsNorm(d, epsilon, backend=backend), lambda: torch.nn.RMSNorm(d, epsilon), x)
 
 
-def test_norms_of_groups(torch, backend, check, draw):
+def test_norms_of_groups(backend, check, draw):
     groups, rank = draw.integer(1, 3), draw.integer(1, 2)
     c, epsilon, affine = groups * draw.integer(1, 3), draw.pick(1e-5, 0.1), draw.flag()
     x, settings = normal(2, c, *draw.integers(3, 5, rank)) + 1, (groups, c, epsilon, affine)
-    check(nn.GroupNorm(*settings, backend=backend), torch.nn.GroupNorm(*settings), x)
-    peer = getattr(torch.nn, f"InstanceNorm{rank}d")(c, epsilon, affine=affine)
-    check(nn.InstanceNorm(c, epsilon, affine, backend=backend), peer, x)
+    check(nn.GroupNorm(*settings, backend=backend), lambda: torch.nn.GroupNorm(*settings), x)
+    layer = nn.InstanceNorm(c, epsilon, affine, backend=backend)
+    check(layer, lambda: getattr(torch.nn, f"InstanceNorm{rank}d")(c, epsilon, affine=affine), x)
 
 
-def check_batch_norm(torch, backend, check, x, *settings):
-    peer = (torch.nn.BatchNorm2d if x.ndim == 4 else torch.nn.BatchNorm1d)(x.shape[1], *settings)
-    layer = check(nn.BatchNorm(x.shape[1], *settings, backend=backend), peer, x)
-    assert_close(layer.running_mean.value, peer.running_mean, TOLERANCE)
-    assert_close(layer.running_var.value, peer.running_var, TOLERANCE)
-    peer.zero_grad()
-    check(layer.with_training(False), peer.eval(), x * 2)
+def check_batch_norm(backend, check, x, *settings):
+    def peer():
+        return (torch.nn.BatchNorm2d if x.ndim == 4 else torch.nn.BatchNorm1d)(
+            x.shape[1], *settings
+        )
+
+    def ours(layer, x):
+        return layer(x), layer.running_mean.value, layer.running_var.value
+
+    def theirs(peer, x):
+        return peer(x), peer.running_mean, peer.running_var
+
+    layer = nn.BatchNorm(x.shape[1], *settings, backend=backend)
+    layer = check(layer, peer, x, ours=ours, theirs=theirs)
+    check(layer.with_training(False), lambda: peer().eval(), x * 2)
 
 
-def test_batch_norm(torch, backend, check, draw):
+def test_batch_norm(backend, check, draw):
     x = normal(draw.integer(3, 5), *draw.integers(1, 4, draw.integer(1, 3))) + 1
-    check_batch_norm(torch, backend, check, x, draw.pick(1e-5, 0.1), draw.pick(0.1, 0.7))
+    check_batch_norm(backend, check, x, draw.pick(1e-5, 0.1), draw.pick(0.1, 0.7))
 
 
-def test_prelu(torch, backend, check, draw):
+def test_prelu(backend, check, draw):
     x = normal(2, 3, *draw.integers(1, 4, draw.integer(0, 2)))
     size = draw.pick(1, 3)
-    check(nn.PRelu(size, backend=backend), torch.nn.PReLU(size), x)
+    check(nn.PRelu(size, backend=backend), lambda: torch.nn.PReLU(size), x)
 
 
 ACTIVATIONS = {
@@ -119,14 +134,19 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activation(torch, backend, name):
+def test_activation(backend, name):
     x = np.concatenate([normal(3, 4) * 3, np.float32([[-100, 0, 30, 100]])])
-    theirs = getattr(torch.nn.functional, name.replace("log_sig", "logsig"))
-    functions = (lambda x, f=f: f(x, *ACTIVATIONS[name]) for f in (getattr(nn, name), theirs))
-    check_against_torch(torch, backend, *functions, x)
+
+    def theirs(x):
+        function = getattr(torch.nn.functional, name.replace("log_sig", "logsig"))
+        return function(x, *ACTIVATIONS[name])
+
+    check_against_torch(
+        torch, backend, lambda x: getattr(nn, name)(x, *ACTIVATIONS[name]), theirs, x
+    )
 
 
-def test_a_network_large_enough_for_fused_kernels(torch, backend, check):
+def test_a_network_large_enough_for_fused_kernels(backend, check):
     def network(home, relu, gelu, **options):
         return home.Sequential(
             home.Conv2d(4, 8, 3, padding=1, **options),
@@ -143,15 +163,22 @@ def test_a_network_large_enough_for_fused_kernels(torch, backend, check):
         )
 
     ours = network(nn, nn.Relu(), nn.Gelu(approximate=True), backend=backend)
-    check(ours, network(torch.nn, torch.nn.ReLU(), torch.nn.GELU("tanh")), normal(4, 4, 12, 12))
+    x = normal(4, 4, 12, 12)
+    check(ours, lambda: network(torch.nn, torch.nn.ReLU(), torch.nn.GELU("tanh")), x)
 
 
-def test_other_layers_large_enough_for_fused_kernels(torch, backend, check):
-    check_batch_norm(torch, backend, check, normal(4, 8, 6, 6) + 1)
-    check(nn.RmsNorm(32, backend=backend), torch.nn.RMSNorm(32, 1e-5), normal(36, 32))
-    check(nn.Embedding(40, 32, backend=backend), torch.nn.Embedding(40, 32), np.arange(50) % 37)
+def test_other_layers_large_enough_for_fused_kernels(backend, check):
+    check_batch_norm(backend, check, normal(4, 8, 6, 6) + 1)
+    check(nn.RmsNorm(32, backend=backend), lambda: torch.nn.RMSNorm(32, 1e-5), normal(36, 32))
+    check(
+        nn.Embedding(40, 32, backend=backend),
+        lambda: torch.nn.Embedding(40, 32),
+        np.arange(50) % 37,
+    )
     settings = 8, 8, 3, 2, 1, 2, 2
-    check(nn.Conv1d(*settings, backend=backend), torch.nn.Conv1d(*settings), normal(4, 8, 40))
+    check(
+        nn.Conv1d(*settings, backend=backend), lambda: torch.nn.Conv1d(*settings), normal(4, 8, 40)
+    )
 
 
 def test_inputs_of_other_dtypes_and_of_the_inner_backend_are_promoted(backend):

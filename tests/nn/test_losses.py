@@ -5,25 +5,27 @@ import numpy as np
 import pytest
 
 from ruda import Tensor, nn
-from tests.nn.helpers import TOLERANCE, Draws
-from tests.oracles import assert_close, check_against_torch, normal
+from tests.nn.helpers import TOLERANCE
+from tests.oracles import Draws, assert_close, check_against_torch, normal
+from tests.recording import optional
 
+torch = optional("torch")
 REDUCTIONS = "mean", "sum", "none"
 pytestmark = pytest.mark.filterwarnings("ignore:reduction")  # PyTorch's advice on kl_div
 
 
 @pytest.fixture
-def check(torch, backend):
+def check(backend):
     return functools.partial(check_against_torch, torch, backend, tolerance=TOLERANCE)
 
 
-def check_cross_entropy(torch, check, draw, shape, reduction, is_soft=False):
+def check_cross_entropy(check, draw, shape, reduction, is_soft=False):
     classes, smoothing = shape[-1], draw.pick(0.0, 0.2)
     weights = draw.pick(None, np.abs(normal(classes)) + 0.1)
     ignored = None if is_soft else draw.pick(None, -100, 1)
     targets = np.abs(normal(*shape, seed=1))
     if not is_soft:
-        targets = np.asarray(draw.generator.integers(classes, size=shape[:-1]))
+        targets = draw.indices(classes, shape[:-1])
         targets.flat[1::3] = 0 if ignored is None else ignored
         targets.flat[0] = 0
 
@@ -47,30 +49,36 @@ def check_cross_entropy(torch, check, draw, shape, reduction, is_soft=False):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("is_soft", [False, True])
-def test_cross_entropy(torch, check, draw, reduction, is_soft):
+def test_cross_entropy(check, draw, reduction, is_soft):
     shape = draw.integers(2, 5, draw.integer(1, 3))
-    check_cross_entropy(torch, check, draw, shape, reduction, is_soft)
+    check_cross_entropy(check, draw, shape, reduction, is_soft)
 
 
-def test_cross_entropy_in_fused_kernels(torch, check):
+def test_cross_entropy_in_fused_kernels(check):
     for seed in range(4):
-        check_cross_entropy(torch, check, Draws(seed), (40, 30), "mean")
+        check_cross_entropy(check, Draws(seed), (40, 30), "mean")
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_elementwise_losses(torch, check, draw, reduction):
-    check_elementwise(torch, check, draw, draw.integers(1, 4, draw.integer(1, 3)), reduction)
+def test_elementwise_losses(check, draw, reduction):
+    check_elementwise(check, draw, draw.integers(1, 4, draw.integer(1, 3)), reduction)
 
 
-def test_elementwise_losses_in_fused_kernels(torch, check):
-    check_elementwise(torch, check, Draws(0), (40, 30), "mean")
+def test_elementwise_losses_in_fused_kernels(check):
+    check_elementwise(check, Draws(0), (40, 30), "mean")
 
 
-def check_elementwise(torch, check, draw, shape, reduction):
+def check_elementwise(check, draw, shape, reduction):
     def both(name, x, y, peer_name=None, peer_options=None, **options):
-        theirs = getattr(torch.nn.functional, peer_name or name)
+        def theirs(x, y):
+            given = (peer_options or options).items()
+            given = {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in given}
+            return getattr(torch.nn.functional, peer_name or name)(
+                x, y, reduction=reduction, **given
+            )
+
         ours = functools.partial(getattr(nn, name), reduction=reduction, **options)
-        check(ours, functools.partial(theirs, reduction=reduction, **peer_options or options), x, y)
+        check(ours, theirs, x, y)
 
     x, y = normal(*shape) * 3, normal(*shape, seed=1)
     chances = 1 / (1 + np.exp(-y))
@@ -79,7 +87,7 @@ def check_elementwise(torch, check, draw, shape, reduction):
     both("huber_loss", x, y, delta=draw.pick(1.0, 0.3, 2.5))
     both("binary_cross_entropy_with_logits", x * 30, chances)
     weights, positive = np.abs(normal(*shape, seed=2)), np.abs(normal(shape[-1], seed=3))
-    peer = {"weight": torch.tensor(weights), "pos_weight": torch.tensor(positive)}
+    peer = {"weight": weights, "pos_weight": positive}
     options = {"weights": weights, "positive_weights": positive, "peer_options": peer}
     both("binary_cross_entropy_with_logits", x, chances, **options)
     reduction = draw.pick(reduction, "batchmean")

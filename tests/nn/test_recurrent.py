@@ -5,7 +5,9 @@ from ruda import Module, Tensor, nn
 from ruda.module import ModuleMapper
 from tests.nn.helpers import check_layer
 from tests.oracles import normal
+from tests.recording import optional
 
+torch = optional("torch")
 GATES = {
     "Rnn": ["gate"],
     "Lstm": ["input_gate", "forget_gate", "cell_gate", "output_gate"],
@@ -13,7 +15,7 @@ GATES = {
 }
 
 
-def check_recurrent(torch, backend, kind, is_two_way, x, size, bias, has_state, lengths=None):
+def check_recurrent(backend, kind, is_two_way, x, size, bias, has_state, lengths=None):
     ways = {"onward.": "", "reverse.": "_reverse"} if is_two_way else {"": ""}
     lead, (batch, seq, d_input) = (2,) * is_two_way, x.shape
     count = (1 + (kind == "Lstm")) * has_state
@@ -45,21 +47,24 @@ def check_recurrent(torch, backend, kind, is_two_way, x, size, bias, has_state, 
 
     layer = getattr(nn, "Bi" * is_two_way + kind)(d_input, size, bias, backend=backend)
     options = {"bias": bias, "batch_first": True, "bidirectional": is_two_way}
-    peer = getattr(torch.nn, kind.upper())(d_input, size, **options)
+
+    def peer():
+        return getattr(torch.nn, kind.upper())(d_input, size, **options)
+
     hooks = {"ours": ours, "theirs": theirs, "pack": pack, "scale": size**-0.5}
     check_layer(torch, backend, layer, peer, x, *parts, **hooks)
 
 
 @pytest.mark.parametrize("kind", GATES)
 @pytest.mark.parametrize("is_two_way", [False, True])
-def test_recurrent(torch, backend, draw, kind, is_two_way):
+def test_recurrent(backend, draw, kind, is_two_way):
     batch, seq, d_input, size = draw.integers(1, 4, 4)
     lengths, x = draw.pick(None, draw.integers(1, seq, batch)), normal(batch, seq, d_input)
-    check_recurrent(torch, backend, kind, is_two_way, x, size, draw.flag(), draw.flag(), lengths)
+    check_recurrent(backend, kind, is_two_way, x, size, draw.flag(), draw.flag(), lengths)
 
 
-def test_lstm_in_fused_kernels(torch, backend):
-    check_recurrent(torch, backend, "Lstm", False, normal(16, 3, 32), 32, True, True)
+def test_lstm_in_fused_kernels(backend):
+    check_recurrent(backend, "Lstm", False, normal(16, 3, 32), 32, True, True)
 
 
 def test_an_empty_sequence_keeps_the_state(backend):

@@ -33,7 +33,7 @@ def descend(optim, lr, module, loss):
 
 def noise(shapes, count, seed=0):
     """`count` sets of gradients. They shrink, so that a maximum differs from an average."""
-    random = np.random.default_rng(seed)
+    random = np.random.RandomState(seed)
     return [
         {name: random.normal(size=shape) * 0.9**k for name, shape in shapes.items()}
         for k in range(count)

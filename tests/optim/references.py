@@ -3,13 +3,20 @@
 import dataclasses
 
 import numpy as np
-import pytest
+
+from tests.oracles import recorded
+from tests.recording import optional
 
 _TORCH_NAMES = {"Sgd": "SGD", "AdaGrad": "Adagrad", "RmsProp": "RMSprop"}
 
 
-def with_torch(rule, lr, start, sequence):
-    torch = pytest.importorskip("torch", reason="PyTorch, the oracle, is not installed")
+def with_torch(rule, lr, start, sequence, tolerance=None):
+    torch = optional("torch")
+    final = recorded(torch, lambda: _in_torch(torch, rule, lr, start, sequence), tolerance)
+    return dict(zip(start, final))
+
+
+def _in_torch(torch, rule, lr, start, sequence):
     name, settings = type(rule).__name__, dataclasses.asdict(rule)
     settings.pop("cautious_weight_decay", None)
     if "beta_1" in settings:
@@ -32,7 +39,7 @@ def with_torch(rule, lr, start, sequence):
             optim.step()
     finally:
         torch.set_default_dtype(default)
-    return {path: value.detach().numpy() for path, value in params.items()}
+    return [value.detach() for value in params.values()]
 
 
 def with_optax(rule, lr, start, sequence):
@@ -42,15 +49,21 @@ def with_optax(rule, lr, start, sequence):
 
 
 def run_optax(name, lr, start, sequence, **settings):
-    optax = pytest.importorskip("optax", reason="optax, the oracle, is not installed")
-    jax = pytest.importorskip("jax")
+    optax = optional("optax")
+    final = recorded(optax, lambda: _in_optax(optax, name, lr, start, sequence, settings))
+    return dict(zip(start, final))
+
+
+def _in_optax(optax, name, lr, start, sequence, settings):
+    import jax
+
     with jax.enable_x64(True):
         optim = getattr(optax, name)(lr, **settings)
         params, state, update = start, optim.init(start), jax.jit(optim.update)
         for grads in sequence:
             changes, state = update(grads, state, params)
             params = {path: params[path] + np.asarray(changes[path]) for path in params}
-    return params
+    return params.values()
 
 
 def with_numpy(rule, lr, start, sequence):

@@ -8,7 +8,10 @@ from ruda.optim import LBFGS, GradientsParams, NonFiniteError, StepLr
 from ruda.record import RecorderError
 from tests.module.helpers import Holder, Net, assert_identical, batch, param, values, weights
 from tests.optim.helpers import stored
+from tests.oracles import recorded
+from tests.recording import optional
 
+torch = optional("torch")
 START = {"x": [-1.2, 0.3, 0.8], "y": [1.0, -0.4, 0.1]}
 searches = pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
 
@@ -35,33 +38,39 @@ def closure(model):
     ids=str,
 )
 @pytest.mark.parametrize("lr", [0.02, 0.5, 30.0])
-def test_makes_the_same_moves_and_calls_as_torch(lr, settings, line_search, backend64, torch):
+def test_makes_the_same_moves_and_calls_as_torch(lr, settings, line_search, backend64):
     if not line_search:
         lr = min(lr, 0.7)  # without a search a large rate diverges
-    peers = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in START.values()]
-    peer = torch.optim.LBFGS(peers, lr, line_search_fn=line_search, **settings)
-    optim, model = LBFGS(line_search=line_search, **settings), weights(backend64, **START)
-    own_losses, peer_losses = [], []
 
-    def peer_closure():
-        peer.zero_grad()
-        (loss := valley(*peers)).backward()
-        peer_losses.append(loss.item())
-        return loss
+    def peer_steps():
+        """After each step, all losses so far and the weights."""
+        peers = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in START.values()]
+        peer, losses = torch.optim.LBFGS(peers, lr, line_search_fn=line_search, **settings), []
+
+        def peer_closure():
+            peer.zero_grad()
+            (loss := valley(*peers)).backward()
+            losses.append(loss.item())
+            return loss
+
+        for _ in range(3):
+            peer.step(peer_closure)
+            yield from (np.array(losses), torch.stack(peers).detach())
+
+    optim, model = LBFGS(line_search=line_search, **settings), weights(backend64, **START)
+    own_losses, expected = [], recorded(torch, peer_steps, 1e-8)
 
     def own_closure(model):
         own_losses.append((loss := closure(model)).item())
         return loss
 
-    for _ in range(3):
-        peer.step(peer_closure)
+    for peer_losses, peer_weights in zip(expected[::2], expected[1::2]):
         model, loss = optim.step(lr, model, own_closure)
         assert loss == closure(model).item()
         if not line_search and len(own_losses) > len(peer_losses):
             own_losses.pop()  # PyTorch does not evaluate after the last iteration's move
         np.testing.assert_allclose(own_losses, peer_losses, rtol=1e-8, atol=1e-10)
-        for own, expected in zip(values(model).values(), peers):
-            np.testing.assert_allclose(own, expected.detach(), rtol=1e-8, atol=1e-10)
+        np.testing.assert_allclose([*values(model).values()], peer_weights, rtol=1e-8, atol=1e-10)
 
 
 @searches

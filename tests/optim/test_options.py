@@ -1,5 +1,7 @@
 """Groups, clipping, the guard, half precision and the moving average."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -20,7 +22,10 @@ from ruda.optim import (
 from ruda.record import RecorderError
 from tests.module.helpers import Holder, Net, assert_identical, batch, param, values, weights
 from tests.optim.helpers import descend, gradients, noise, run, step, stored
+from tests.oracles import recorded
+from tests.recording import optional
 
+torch = optional("torch")
 INF, NAN = float("inf"), float("nan")
 
 
@@ -124,10 +129,10 @@ def test_norms_do_not_overflow(kind, dtype, grad, expected, backend):
 
 @pytest.mark.parametrize("kind", ["value", "norm", "global_norm"])
 @pytest.mark.parametrize("rule", [Sgd(weight_decay=0.5), Lamb(weight_decay=0.5)], ids=["1", "2"])
-def test_clipping_agrees_with_torch_after_unscaling_and_before_decay(kind, rule, backend64, torch):
+def test_clipping_agrees_with_torch_after_unscaling_and_before_decay(kind, rule, backend64):
     start, *sequence = noise({"a": (4, 3), "b": (5,)}, 4)
-    clipped = []
-    for grads in sequence:
+
+    def clip(grads):
         peers = {path: torch.zeros(x.shape, dtype=torch.float64) for path, x in grads.items()}
         for path, peer in peers.items():
             peer.grad = torch.tensor(grads[path])
@@ -136,7 +141,9 @@ def test_clipping_agrees_with_torch_after_unscaling_and_before_decay(kind, rule,
         if kind != "norm":
             name = "clip_grad_value_" if kind == "value" else "clip_grad_norm_"
             getattr(torch.nn.utils, name)(peers.values(), 0.7)
-        clipped.append({path: peer.grad.numpy() for path, peer in peers.items()})
+        return [peer.grad for peer in peers.values()]
+
+    clipped = [dict(zip(x, recorded(torch, functools.partial(clip, x)))) for x in sequence]
     optim = rule.init(grad_clipping=GradientClipping(kind, 0.7), loss_scaler=LossScaler(8))
     scaled = [{path: x * 8 for path, x in grads.items()} for grads in sequence]
     result = values(run(optim, weights(backend64, **start), scaled))

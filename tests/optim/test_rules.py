@@ -121,7 +121,7 @@ def test_agrees_with_its_oracle_and_each_option_matters(rule, oracle, options, b
 def test_muon_is_near_torch_which_iterates_in_bfloat16(adjust_lr, backend64):
     rule = Muon(adjust_lr=adjust_lr, **L2)
     start, sequence = problem(rule)
-    peer = with_torch(rule, 0.01, start, sequence)
+    peer = with_torch(rule, 0.01, start, sequence, tolerance=1e-3)
     moved = distance(peer, start)
     assert distance(trained(rule, backend64, start, sequence), peer) < 0.02 * moved
 

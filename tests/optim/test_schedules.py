@@ -16,7 +16,10 @@ from ruda.optim import (
 )
 from ruda.record import RecorderError
 from tests.optim.helpers import stored
+from tests.oracles import recorded
+from tests.recording import optional
 
+torch = optional("torch")
 ONE_CYCLE = {"pct_start": 0.45, "div_factor": 4.0, "final_div_factor": 9.0}
 LINEAR_CYCLE = {"anneal_strategy": "linear", **ONE_CYCLE}
 # Each with its twin, given PyTorch's module of schedules and an optimizer whose rate is 0.5.
@@ -56,19 +59,23 @@ def rates(schedule, count):
     return [schedule.step() for _ in range(count)]
 
 
-@pytest.fixture
-def peer_optimizer(torch):
+def peer_optimizer():
     return torch.optim.SGD([torch.zeros(1)], 0.5)
 
 
 @pytest.mark.parametrize("name", TWINS)
-def test_agrees_with_torch(name, torch, peer_optimizer):
+def test_agrees_with_torch(name):
     make, make_peer = TWINS[name]
-    peer = make_peer(torch.optim.lr_scheduler, peer_optimizer)
-    for rate in rates(make(), 20):
-        assert rate == pytest.approx(peer.get_last_lr()[0], abs=1e-14, rel=1e-12)
-        peer_optimizer.step()
-        peer.step()
+
+    def peer_rates():
+        peer = make_peer(torch.optim.lr_scheduler, optimizer := peer_optimizer())
+        for _ in range(20):
+            yield peer.get_last_lr()[0]
+            optimizer.step()
+            peer.step()
+
+    expected = np.array(recorded(torch, peer_rates))
+    assert rates(make(), 20) == pytest.approx(expected, abs=1e-14, rel=1e-12)
 
 
 @pytest.mark.parametrize("name", TWINS)
@@ -84,15 +91,21 @@ def test_resumes(name):
     [{}, {"mode": "max"}, {"cooldown": 2}, {"threshold": 0.2}, {"min_lr": 0.1}],
     ids=str,
 )
-def test_plateau_agrees_with_torch_across_resumes(settings, torch, peer_optimizer):
+def test_plateau_agrees_with_torch_across_resumes(settings):
     settings = {"factor": 0.7, "patience": 1, **settings}
+    metrics = np.random.RandomState(0).uniform(1, 2, 40) * np.linspace(2, 1, 40)
+
+    def peer_rates():
+        peer = torch.optim.lr_scheduler.ReduceLROnPlateau(peer_optimizer(), **settings)
+        for metric in metrics:
+            peer.step(metric)
+            yield peer.get_last_lr()[0]
+
     schedule = PlateauLr(0.5, **settings)
-    peer = torch.optim.lr_scheduler.ReduceLROnPlateau(peer_optimizer, **settings)
-    for metric in np.random.default_rng(0).uniform(1, 2, 40) * np.linspace(2, 1, 40):
+    for metric, expected in zip(metrics, recorded(torch, peer_rates), strict=True):
         schedule = PlateauLr(0.5, **settings).load_record(stored(schedule.to_record()))
         schedule.observe(metric)
-        peer.step(metric)
-        assert schedule.step() == pytest.approx(peer.get_last_lr()[0], rel=1e-12)
+        assert schedule.step() == pytest.approx(float(expected), rel=1e-12)
     assert schedule.rate < 0.5
 
 

@@ -1,20 +1,25 @@
-"""Every operation, beside the same one in PyTorch. A case draws its arguments from hypothesis."""
+"""Every operation, beside the same one in PyTorch.
 
+A case draws its arguments: from hypothesis in `CASES[name](data.draw)`, or from a seed in
+`seeded_call`, which gives the same ones in every version and so can have recorded results.
+"""
+
+import functools
 import math
+from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
 
 import ruda
 from ruda.tensor import random
 from ruda.tensor.composites import activations, convolution, norms, reductions, softmax
 from ruda.tensor.dispatch import apply
 from tests.kernel.programs import convolution_case
-from tests.oracles import normal
+from tests.oracles import Draws, normal
 
-CASES = {}
+_CASES = {}
 
 
 class Call(NamedTuple):
@@ -26,22 +31,35 @@ class Call(NamedTuple):
 
 
 def case(function, name=None):
-    CASES[name or function.__name__] = function
+    _CASES[name or function.__name__] = function
     return function
 
 
-def shapes(min_dims=0, min_side=0):
-    return arrays.array_shapes(min_dims=min_dims, max_dims=4, min_side=min_side, max_side=4)
+def shape_of(draw, min_dims=0, min_side=0, max_dims=4):
+    """One empty axis empties the whole tensor, so most shapes may have none."""
+    min_side = draw.pick(max(min_side, 1), max(min_side, 1), min_side)
+    return draw.integers(min_side, 4, draw.integer(min_dims, max_dims))
+
+
+def some_of(draw, items):
+    """Any subset, in any order."""
+    rest = list(items)
+    return [rest.pop(draw.integer(0, len(rest) - 1)) for _ in range(draw.integer(0, len(rest)))]
+
+
+def broadcastable(draw, max_dims):
+    whole = shape_of(draw, max_dims, 0, max_dims)
+    tails = [whole[draw.integer(0, max_dims) :] for _ in range(2)]
+    return [tuple(draw.pick(size, size, 1) for size in tail) for tail in tails]
 
 
 def pair(draw):
-    drawn = arrays.mutually_broadcastable_shapes(num_shapes=2, max_dims=3, min_side=0, max_side=4)
-    return [normal(*shape, seed=at) for at, shape in enumerate(draw(drawn).input_shapes)]
+    return [normal(*shape, seed=at) for at, shape in enumerate(broadcastable(draw, 3))]
 
 
 def with_axis(draw, min_side=0):
-    shape = draw(shapes(1, min_side))
-    return normal(*shape), draw(st.integers(-len(shape), len(shape) - 1))
+    shape = shape_of(draw, 1, min_side)
+    return normal(*shape), draw.integer(-len(shape), len(shape) - 1)
 
 
 def positive(x):
@@ -53,7 +71,7 @@ def whole(x):
 
 
 def _unary(ours, theirs, prepare=np.asarray):
-    return lambda draw: Call(ours, theirs, [prepare(normal(*draw(shapes())))])
+    return lambda draw: Call(ours, theirs, [prepare(normal(*shape_of(draw)))])
 
 
 def _method(name, prepare=np.asarray):
@@ -65,7 +83,7 @@ def _operator(function, first=np.asarray, second=np.asarray, theirs=None):
         a, b = pair(draw)
         operands = [first(a), second(b)]
         peer = theirs or (lambda t, *xs: function(*xs))
-        form = "tensors" if theirs else draw(st.sampled_from(["tensors", "left", "right"]))
+        form = "tensors" if theirs else draw.pick("tensors", "left", "right")
         if form == "tensors":
             return Call(function, peer, operands)
         number = operands.pop(form == "right").dtype.type(2.5).item()
@@ -79,8 +97,9 @@ def _operator(function, first=np.asarray, second=np.asarray, theirs=None):
 
 def _reduction(name, theirs, min_side=0, prepare=np.asarray):
     def drawn(draw):
-        shape, keep = draw(shapes(0, min_side)), draw(st.booleans())
-        axes = draw(st.none() | arrays.valid_tuple_axes(len(shape), min_size=min(len(shape), 1)))
+        shape, keep = shape_of(draw, 0, min_side), draw.flag()
+        axes = tuple(axis - len(shape) * draw.flag() for axis in some_of(draw, range(len(shape))))
+        axes = axes or None
         every = tuple(range(len(shape))) if axes is None else axes
         return Call(
             lambda x: getattr(x, name)(axes, keep),
@@ -117,7 +136,7 @@ for _name in ("sqrt", "log", "log1p"):
 for _name in ("zeros_like", "ones_like"):
     case(_method(_name), _name)
 
-CASES |= {
+_CASES |= {
     "negative": _on_tensor(lambda x: -(+x)),
     "invert": _unary(lambda x: ~x, lambda t, x: ~x, whole),
     "clip": _on_tensor(lambda x: x.clip(-0.5, 0.7) + x.clip(max=0.1)),
@@ -234,8 +253,8 @@ CASES |= {
 
 def _indices(draw, x, axis):
     shape = list(x.shape)
-    shape[axis] = draw(st.integers(0, 5))
-    return np.random.default_rng(0).integers(0, x.shape[axis], shape)
+    shape[axis] = draw.integer(0, 5)
+    return Draws(0).indices(x.shape[axis], shape)
 
 
 @case
@@ -261,19 +280,18 @@ def scatter_add(draw):
 
 @case
 def matmul(draw):
-    drawn = arrays.mutually_broadcastable_shapes(
-        signature=np.matmul.signature, max_dims=2, min_side=0, max_side=4
-    )
-    operands = [normal(*shape, seed=at) for at, shape in enumerate(draw(drawn).input_shapes)]
+    (first, second), (rows, depth, columns) = broadcastable(draw, 2), draw.integers(0, 4, 3)
+    left, right = (*first, rows, depth), (*second, depth, columns)
+    shapes = [draw.pick(shape, shape, (depth,)) for shape in (left, right)]
+    operands = [normal(*shape, seed=at) for at, shape in enumerate(shapes)]
     return Call(lambda a, b: a @ b, lambda t, a, b: a @ b, operands)
 
 
 @case
 def einsum(draw):
-    labels = st.lists(st.sampled_from("abcd"), unique=True).map("".join)
-    terms = draw(st.lists(labels, min_size=1, max_size=3))
-    output = "".join(label for label in draw(labels) if label in "".join(terms))
-    sizes = {label: draw(st.integers(0, 3)) for label in "abcd"}
+    terms = ["".join(some_of(draw, "abcd")) for _ in range(draw.integer(1, 3))]
+    output = "".join(label for label in some_of(draw, "abcd") if label in "".join(terms))
+    sizes = {label: draw.integer(0, 3) for label in "abcd"}
     equation = f"{','.join(terms)}->{output}"
     return Call(
         lambda *xs: ruda.einsum(equation, *xs),
@@ -284,7 +302,7 @@ def einsum(draw):
 
 @case
 def cross_entropy(draw):
-    rows, classes = draw(st.integers(0, 5)), draw(st.integers(1, 5))
+    rows, classes = draw.integer(0, 5), draw.integer(1, 5)
     return Call(
         lambda x, targets: apply(softmax.CROSS_ENTROPY, x, targets)[0],
         lambda t, x, targets: t.nn.functional.cross_entropy(x, targets, reduction="none"),
@@ -294,8 +312,8 @@ def cross_entropy(draw):
 
 @case
 def attention_weights(draw):
-    queries, causal = draw(st.integers(1, 3)), draw(st.booleans())
-    keys, is_bool = queries + draw(st.integers(0, 2)), draw(st.booleans())
+    queries, causal = draw.integer(1, 3), draw.flag()
+    keys, is_bool = queries + draw.integer(0, 2), draw.flag()
     mask = normal(queries, keys, seed=1)
 
     def theirs(t, scores, mask):
@@ -312,8 +330,8 @@ def attention_weights(draw):
 
 @case
 def normalize(draw):
-    shape, center = draw(shapes(1, 3)), draw(st.booleans())
-    axes = tuple(sorted(draw(st.sets(st.integers(0, len(shape) - 1), min_size=1))))
+    shape, center = shape_of(draw, 1, 3), draw.flag()
+    axes = tuple(sorted(some_of(draw, range(len(shape))))) or (0,)
 
     def theirs(t, x, gamma=1, beta=0):
         x = x - x.mean(axes, True) if center else x
@@ -323,12 +341,12 @@ def normalize(draw):
         return apply(norms.NORMALIZE, x, gamma, beta, axes=axes, epsilon=1e-3, center=center)[0]
 
     operands = [normal(*shape), normal(shape[-1], seed=1), normal(shape[-1], seed=2)]
-    return Call(ours, theirs, operands[: draw(st.integers(1, 3))])
+    return Call(ours, theirs, operands[: draw.integer(1, 3)])
 
 
 @case
 def max_pool(draw):
-    size, stride, dilation = (draw(st.tuples(*[st.integers(1, 3)] * 2)) for _ in range(3))
+    size, stride, dilation = (draw.integers(1, 3, 2) for _ in range(3))
     return Call(
         lambda x: apply(reductions.MAX_POOL, x, size=size, stride=stride, dilation=dilation)[0],
         lambda t, x: t.nn.functional.max_pool2d(x, size, stride, 0, dilation),
@@ -338,7 +356,7 @@ def max_pool(draw):
 
 @case
 def convolve(draw):
-    sizes, geometry = convolution_case(draw(st.randoms(use_true_random=False)), most=2)
+    sizes, geometry = convolution_case(Random(draw.integer(0, 2**32)), most=2)
     stride, padding, dilation, groups = geometry
 
     def theirs(t, x, weight, bias=None):
@@ -349,13 +367,13 @@ def convolve(draw):
     return Call(
         lambda x, w, bias=None: apply(convolution.CONVOLUTION, x, w, bias, geometry=geometry),
         theirs,
-        [normal(*shape, seed=at) / 2 for at, shape in enumerate(sizes[: draw(st.integers(2, 3))])],
+        [normal(*shape, seed=at) / 2 for at, shape in enumerate(sizes[: draw.integer(2, 3)])],
     )
 
 
 @case
 def transposed_convolution(draw):
-    stride, pad = draw(st.integers(1, 3)), draw(st.integers(0, 3))
+    stride, pad = draw.integer(1, 3), draw.integer(0, 3)
     how = {
         "shape": (2, 4, 7 * stride + 3 - 2 * pad),
         "geometry": convolution.Geometry((stride,), ((pad, pad),), (1,), 2),
@@ -369,7 +387,7 @@ def transposed_convolution(draw):
 
 @case
 def dropout(draw):
-    p, x = draw(st.sampled_from([0.0, 0.3, 1.0])), normal(draw(st.integers(0, 5)), 3)
+    p, x = draw.pick(0.0, 0.3, 1.0), normal(draw.integer(0, 5), 3)
 
     def ours(x):
         ruda.seed(1)
@@ -381,3 +399,22 @@ def dropout(draw):
         return x * t.tensor(draws.numpy() >= p) * (1 / (1 - p) if p < 1 else 0)
 
     return Call(ours, theirs, [x])
+
+
+class _HypothesisDraws(Draws):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def integer(self, low, high):
+        return self.draw(st.integers(low, high))
+
+
+def _drawn_call(name, draw):
+    return _CASES[name](_HypothesisDraws(draw))
+
+
+def seeded_call(name, seed):
+    return _CASES[name](Draws([seed, *name.encode()]))
+
+
+CASES = {name: functools.partial(_drawn_call, name) for name in _CASES}

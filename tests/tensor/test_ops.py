@@ -20,16 +20,32 @@ from tests.oracles import (
     laid_out,
     normal,
 )
-from tests.tensor.cases import CASES
+from tests.recording import optional
+from tests.tensor.cases import CASES, seeded_call
+
+torch = optional("torch")
+
+
+def check_call(call, backend, layout):
+    ours, theirs, arrays = call
+    check_against_torch(
+        torch, backend, ours, functools.partial(theirs, torch), *arrays, layout=layout
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_against_torch(name, make_backend, torch):
+def test_against_torch(name, backend):
+    for seed, layout in enumerate(LAYOUTS * 3):
+        check_call(seeded_call(name, seed), backend, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("name", CASES)
+def test_against_torch_with_arguments_from_hypothesis(name, backend):
     @given(st.data(), st.sampled_from(LAYOUTS))
     def check(data, layout):
-        ours, theirs, arrays = CASES[name](data.draw)
-        backend, theirs = ruda.Autodiff(make_backend()), functools.partial(theirs, torch)
-        check_against_torch(torch, backend, ours, theirs, *arrays, layout=layout)
+        check_call(CASES[name](data.draw), backend, layout)
 
     check()
 
@@ -121,7 +137,7 @@ def test_the_cases_reach_every_op_and_infer_is_right(device):
     assert spy.seen == {*ops.PRIMITIVES.values(), *ops.COMPOSITES.values()}
 
 
-def test_the_checker_catches_a_wrong_value_dtype_or_gradient(backend, torch):
+def test_the_checker_catches_a_wrong_value_dtype_or_gradient(backend):
     for wrong in (
         lambda x: x * x + 0.01,
         lambda x: (x * x).astype("float64"),
@@ -140,11 +156,13 @@ def test_the_checker_catches_a_wrong_value_dtype_or_gradient(backend, torch):
         lambda x: x.clip(min=0.5) * x.clip(max=1),
     ],
 )
-def test_gradients_at_kinks(function, backend, torch):
+def test_gradients_at_kinks(function, backend):
     check_against_torch(torch, backend, function, function, np.float32([0, 1, 1, 2]))
 
 
-def test_equal_values_share_the_gradient(backend, torch):
+def test_equal_values_share_the_gradient(backend):
     x = np.float32([[1, 3, 3], [2, 2, 2]])
     check_against_torch(torch, backend, lambda x: x.max(1), lambda x: x.amax(1), x)
-    check_against_torch(torch, backend, ruda.maximum, torch.maximum, x, np.float32([1, 2, 3]))
+    check_against_torch(
+        torch, backend, ruda.maximum, lambda a, b: a.maximum(b), x, np.float32([1, 2, 3])
+    )

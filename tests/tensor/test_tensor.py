@@ -10,7 +10,8 @@ import pytest
 
 import ruda
 from ruda import Tensor
-from tests.oracles import assert_close, normal
+from tests.oracles import assert_agrees, assert_close, normal
+from tests.recording import optional
 
 SHARED_DTYPES = [
     "bool",
@@ -46,20 +47,17 @@ def test_creation(backend):
     assert_close(Tensor.eye(3, backend), np.eye(3, dtype="float32"))
 
 
-def test_promotion_is_that_of_torch(device, torch):
-    for first, second in itertools.product(SHARED_DTYPES, repeat=2):
-        ours = [Tensor([1], device, dtype) for dtype in (first, second)]
-        theirs = [torch.tensor(np.ones(1, dtype)) for dtype in (first, second)]
-        for function in (
-            lambda a, b: a * b,
-            lambda a, b: a / b,
-            lambda a, b: a * 2,
-            lambda a, b: 2.5 * a,
-            lambda a, b: a * True,
-            lambda a, b: a.sum(),
-            lambda a, b: a.sqrt(),
-        ):
-            assert_close(function(*ours), function(*theirs).numpy())
+def test_promotion_is_that_of_torch(device):
+    def results(one):
+        for first, second in itertools.product(SHARED_DTYPES, repeat=2):
+            a, b = one(first), one(second)
+            yield from (a * b, a / b, a * 2, 2.5 * a, a * True, a.sum(), a.sqrt())
+
+    def theirs():
+        return list(results(lambda dtype: torch.tensor(np.ones(1, dtype))))
+
+    torch = optional("torch")
+    assert_agrees(torch, results(lambda dtype: Tensor([1], device, dtype)), theirs)
 
 
 def test_promotion_where_torch_has_no_answer(device):
