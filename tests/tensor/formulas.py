@@ -1,0 +1,287 @@
+"""Every op of the tables beside a formula in NumPy, which shares no code with ruda.
+
+Rows have 19 elements, so a kernel with 8 or 16 lanes has both whole vectors and a tail.
+"""
+
+import itertools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import ruda
+from ruda import Tensor
+from ruda.tensor import ops, random
+from ruda.tensor.composites import activations, convolution, norms, reductions, softmax
+from ruda.tensor.dispatch import apply
+from ruda.tensor.linalg import contract
+from tests.oracles import normal
+
+
+class Formula(NamedTuple):
+    """`ours` takes a tensor for each of `arrays`, and `exact` takes them with floats in float64."""
+
+    ours: Any
+    exact: Any
+    arrays: list
+
+
+def values(*shape, seed=0):
+    """Odd multiples of 1/64: exact in half precision, and away from the kinks at 0 and 1/2."""
+    return (np.floor(normal(*shape, dtype="float64", seed=seed).clip(-3, 3) * 32) * 2 + 1) / 64
+
+
+def distinct(*shape):
+    """Values without ties. The largest of a row is often negative, unlike an unused lane's zero."""
+    ranks = normal(math.prod(shape)).argsort().reshape(shape)
+    return (ranks - ranks.size + 2.5) / 32
+
+
+X, Y = values(3, 19), values(3, 19, seed=1)
+POSITIVE = np.abs(Y) + 0.5
+# Where two values tie, central differences give each of them half of the gradient, as ruda does.
+PARTLY_X = np.where(np.arange(19) % 3 == 0, X, Y)
+TIED = np.concatenate([distinct(3, 11), distinct(3, 11)[:, :8]], axis=1)
+ROWS = np.array([2, 0, -1, 2, 1])
+TARGETS = np.array([18, 0, 7])
+erf = np.vectorize(math.erf)
+
+
+def of(op, **attrs):
+    """The op itself, and of several results the first."""
+
+    def ours(*inputs):
+        result = apply(op, *inputs, **attrs)
+        return result[0] if isinstance(result, tuple) else result
+
+    return ours
+
+
+def like_numpy(op, *arrays):
+    return Formula(of(op), getattr(np, op.name), list(arrays))
+
+
+def alike(function, *arrays):
+    """For a function that is spelled alike for tensors and arrays."""
+    return Formula(function, function, list(arrays))
+
+
+def _softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def _approximate_gelu(x):
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def _attention_weights(scores, mask):
+    scores = np.where(mask, scores * 0.7, -np.inf) if mask.dtype == bool else scores * 0.7 + mask
+    queries, keys = scores.shape[-2:]
+    return _softmax(np.where(np.tri(queries, keys, keys - queries), scores, -np.inf), -1)
+
+
+def _normalize(axes, center):
+    def exact(x, gamma, beta):
+        x = x - x.mean(axes, keepdims=True) if center else x
+        return x / np.sqrt((x * x).mean(axes, keepdims=True) + 0.01) * gamma + beta
+
+    ours = of(norms.NORMALIZE, axes=axes, epsilon=0.01, center=center)
+    return Formula(ours, exact, [values(5, 19), values(19), values(19, seed=1)])
+
+
+def _windows(x, size, stride, dilation):
+    spans = [gap * (length - 1) + 1 for length, gap in zip(size, dilation)]
+    view = sliding_window_view(x, spans, range(-len(size), 0))
+    return view[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
+
+
+def _fold(x, shape, **window):
+    result = np.zeros(math.prod(shape))
+    np.add.at(result, _windows(np.arange(result.size).reshape(shape), **window), x)
+    return result.reshape(shape)
+
+
+def _add_rows(x, rows):
+    return np.eye(4)[rows].T @ x
+
+
+def _convolution(stride, dilation, groups):
+    geometry = convolution.Geometry(stride, ((1, 0), (1, 2)), dilation, groups)
+
+    def exact(x, weight, bias):
+        patches = _windows(np.pad(x, ((0, 0), (0, 0), *geometry.padding)), (2, 3), stride, dilation)
+        pairs = zip(np.split(patches, groups, 1), np.split(weight, groups))
+        parts = [np.einsum("ncxyij,ocij->noxy", *pair) for pair in pairs]
+        return np.concatenate(parts, 1) + bias[:, None, None]
+
+    arrays = [values(2, 4, 4, 5), values(18, 4 // groups, 2, 3), values(18)]
+    return Formula(of(convolution.CONVOLUTION, geometry=geometry), exact, arrays)
+
+
+def _max_pool(**window):
+    def exact(x):
+        return _windows(x, **window).max((-2, -1))
+
+    return Formula(of(reductions.MAX_POOL, **window), exact, [distinct(1, 5, 19)])
+
+
+KEY = [np.array(0x13198A2E, "uint32"), np.array(0x03707344, "uint32")]
+
+
+def _threefry(count):
+    """Threefry-2x32 of the counters 0 to count - 1, round by round as in the Random123 paper."""
+    keys = [int(KEY[0]), int(KEY[1]), int(KEY[0]) ^ int(KEY[1]) ^ 0x1BD11BDA]
+    low, high = np.arange(count, dtype="uint32") + keys[0], np.full(count, keys[1], "uint32")
+    for at, turn in zip(range(1, 21), itertools.cycle([13, 15, 26, 6, 17, 29, 16, 24])):
+        low += high
+        high = (high << turn | high >> 32 - turn) ^ low
+        if at % 4 == 0:
+            low += keys[at // 4 % 3]
+            high += keys[(at // 4 + 1) % 3] + at // 4
+    return low / 2**32, high / 2**32
+
+
+def _sample(kind, exact):
+    def ours(*key):
+        dtype = key[0].backend.float_dtype
+        dtype = np.dtype("float32") if dtype.itemsize == 2 else dtype
+        return apply(random.SAMPLE, *key, 0.5, 2.0, kind=kind, shape=(57,), dtype=dtype)
+
+    return Formula(lambda *key: ours(*key).astype("float32"), lambda *_: exact(*_threefry(57)), KEY)
+
+
+def _dropout(x, *key):
+    return x * (_threefry(x.size)[0].reshape(x.shape) >= 0.3) / 0.7
+
+
+OVERLAPPING = {"size": (2, 3), "stride": (1, 2), "dilation": (2, 1)}
+APART = {"size": (2, 2), "stride": (2, 3), "dilation": (1, 1)}
+
+# The formulas of a group share one plan, since compiling takes most of the time.
+GROUPS = {
+    "signs and rounding": {
+        op.name: like_numpy(op, X)
+        for op in (ops.NEGATIVE, ops.ABS, ops.SIGN, ops.FLOOR, ops.CEIL, ops.RINT)
+    },
+    "functions": {
+        **{op.name: like_numpy(op, X) for op in (ops.EXP, ops.EXPM1, ops.SIN, ops.COS, ops.TANH)},
+        **{op.name: like_numpy(op, POSITIVE) for op in (ops.SQRT, ops.LOG, ops.LOG1P)},
+        "erf": Formula(of(ops.ERF), erf, [X]),
+    },
+    "arithmetic": {
+        **{op.name: like_numpy(op, X, Y) for op in (ops.ADD, ops.SUBTRACT, ops.MULTIPLY)},
+        "divide": like_numpy(ops.DIVIDE, X, POSITIVE),
+        "power": like_numpy(ops.POWER, POSITIVE, X),
+        "numbers": alike(lambda x: (2.5 - x) * 3 / 7 + 1, X),
+    },
+    "division with a remainder": {
+        op.name: like_numpy(op, X, np.ceil(POSITIVE) / 2)
+        for op in (ops.FLOOR_DIVIDE, ops.REMAINDER)
+    },
+    "choices": {
+        **{op.name: like_numpy(op, X, PARTLY_X) for op in (ops.MAXIMUM, ops.MINIMUM)},
+        "where": Formula(ruda.where, np.where, [X < Y, X, Y]),
+        "cast": Formula(lambda x: x.astype("float64").astype(x.dtype), operator.pos, [X]),
+        "full and arange": Formula(
+            lambda x: x * Tensor.arange(19, x.backend) + x.full_like(2.5),
+            lambda x: x * np.arange(19) + 2.5,
+            [X],
+        ),
+    },
+    "activations": {
+        "relu": Formula(of(activations.RELU), lambda x: np.maximum(x, 0), [X]),
+        "sigmoid": Formula(of(activations.SIGMOID), lambda x: 1 / (1 + np.exp(-x)), [X]),
+        "softplus": Formula(of(activations.SOFTPLUS), lambda x: np.logaddexp(0, x), [X]),
+        "gelu": Formula(
+            of(activations.GELU, approximate=False), lambda x: x / 2 * (1 + erf(x / 2**0.5)), [X]
+        ),
+        "approximate gelu": Formula(of(activations.GELU, approximate=True), _approximate_gelu, [X]),
+    },
+    "reductions": {
+        "sum": alike(lambda x: x.sum(1, keepdims=True), X),
+        "max": alike(lambda x: x.max(1, keepdims=True), TIED),
+        "min": alike(lambda x: x.min(1, keepdims=True), -TIED),
+    },
+    "scans and order": {
+        "cumsum": alike(lambda x: x.cumsum(1), X),
+        "cumprod": alike(lambda x: x.cumprod(0), X),
+        "cumprod of integers": alike(lambda x: x.cumprod(0), TARGETS),
+        "argmax": alike(lambda x: x.argmax(1), TIED),
+        "argsort": Formula(lambda x: x.argsort(1), lambda x: x.argsort(1, kind="stable"), [TIED]),
+    },
+    "views": {
+        "reshape": alike(lambda x: x.reshape(19, 3), X),
+        "transpose": alike(lambda x: x.transpose(1, 2, 0).reshape(-1), values(2, 3, 19)),
+        "slice": alike(lambda x: x[1:, ::-2], X),
+        "broadcast": Formula(
+            lambda x: x.broadcast_to(3, 19), lambda x: np.broadcast_to(x, (3, 19)), [X[:, :1]]
+        ),
+        "assemble": Formula(
+            lambda a, b: ruda.concat([a, b], 1).pad((1, 2)),
+            lambda a, b: np.pad(np.concatenate([a, b], 1), (1, 2)),
+            [X, Y],
+        ),
+    },
+    "windows": {
+        "windows": Formula(
+            of(ops.WINDOWS, **OVERLAPPING), lambda x: _windows(x, **OVERLAPPING), [values(4, 19)]
+        ),
+        "fold": Formula(
+            of(ops.FOLD, shape=(4, 19), **APART),
+            lambda x: _fold(x, (4, 19), **APART),
+            [values(2, 6, 2, 2)],
+        ),
+    },
+    "rows": {
+        "take": alike(lambda x, rows: x[rows], X, ROWS),
+        "add_rows": Formula(of(ops.ADD_ROWS, shape=(4, 19)), _add_rows, [values(5, 19), ROWS % 3]),
+    },
+    "contract": {
+        "contract": Formula(
+            lambda a, b, bias: contract("bik,bkj->bij", a, b, bias),
+            lambda a, b, bias: a @ b + bias,
+            [values(2, 7, 5), values(2, 5, 37), values(37)],
+        ),
+    },
+    "softmax": {
+        "softmax": Formula(of(softmax.SOFTMAX, axis=1), lambda x: _softmax(x, 1), [X]),
+        "log_softmax": Formula(
+            of(softmax.LOG_SOFTMAX, axis=1), lambda x: np.log(_softmax(x, 1)), [Y]
+        ),
+    },
+    "softmax across rows": {
+        "softmax": Formula(of(softmax.SOFTMAX, axis=0), lambda x: _softmax(x, 0), [X]),
+    },
+    "cross_entropy": {
+        "cross_entropy": Formula(
+            of(softmax.CROSS_ENTROPY),
+            lambda x, targets: -np.log(_softmax(x, 1)[range(3), targets]),
+            [X, TARGETS],
+        ),
+    },
+    "attention_weights": {
+        name: Formula(
+            of(softmax.ATTENTION_WEIGHTS, scale=0.7, causal=True), _attention_weights, [X, mask]
+        )
+        for name, mask in {"a mask that hides": Y > -0.5, "a mask that is added": Y}.items()
+    },
+    "normalize": {
+        "layer norm": _normalize((1,), center=True),
+        "root mean square across rows": _normalize((0,), center=False),
+    },
+    "max_pool": {"max_pool": _max_pool(**OVERLAPPING)},
+    "convolution": {
+        "plain": _convolution((1, 1), (1, 1), 1),
+        "strided, dilated and grouped": _convolution((2, 1), (1, 2), 2),
+    },
+    "random": {
+        "uniform": _sample("uniform", lambda low, high: 0.5 + 2 * low),
+        "normal": _sample(
+            "normal",
+            lambda low, high: 0.5 + 2 * np.sqrt(-2 * np.log(low)) * np.cos(2 * np.pi * high),
+        ),
+        "dropout": Formula(of(random.DROPOUT, p=0.3), _dropout, [X, *KEY]),
+    },
+}
