@@ -18,6 +18,15 @@ from ..tensor import Backend
 
 # What a rank tells the others that it is about to do.
 CALLS = ("exit", "barrier", "all_gather_object", "all_reduce", "all_gather", "broadcast")
+# The variables in which launchers give the number of processes. SLURM_NTASKS is not one of them:
+# a batch script has it too, before it has launched anything.
+LAUNCHERS = {
+    "OMPI_COMM_WORLD_SIZE": "Open MPI's mpiexec",
+    "MV2_COMM_WORLD_SIZE": "MVAPICH's launcher",
+    "PMI_SIZE": "MPICH's mpiexec or srun",
+    "SLURM_STEP_NUM_TASKS": "srun",
+    "WORLD_SIZE": "torchrun or a launcher like it",
+}
 _offer_core = getattr(os, "sched_yield", lambda: None)
 
 
@@ -30,15 +39,23 @@ def library() -> Any:
             "MpiCollective: MPI is missing; install ruda with its extra `mpi`, or run: "
             "pip install mpi4py mpich"
         ) from error
-    launched = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or "1"
-    if MPI.COMM_WORLD.size == 1 and launched != "1":
-        raise CollectiveError(
-            f"MpiCollective: {launched} processes were launched, but this one is alone. Use the "
-            f"mpiexec that belongs to {MPI.get_vendor()[0]}, the MPI that mpi4py has loaded"
-        )
-    if MPI.COMM_WORLD.size > 1:
+    if MPI.COMM_WORLD.size == 1:
+        _check_launched_alone(MPI.get_vendor()[0])
+    else:
         _end_job_on_failure(MPI.COMM_WORLD)
     return MPI
+
+
+def _check_launched_alone(vendor: str) -> None:
+    for variable, launcher in LAUNCHERS.items():
+        count = os.environ.get(variable, "").strip()
+        if count.isdecimal() and int(count) > 1:
+            raise CollectiveError(
+                f"MpiCollective: {count} processes were launched, but this one is alone: "
+                f"{variable}={count} comes from {launcher}. Use the mpiexec that belongs to "
+                f"{vendor}, the MPI that mpi4py has loaded, or srun with an --mpi= that it "
+                f"supports. If each process is meant to train alone, unset {variable}"
+            )
 
 
 def wait(request: Any) -> None:

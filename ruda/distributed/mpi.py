@@ -21,6 +21,10 @@ from ..tensor.stateful import Stateful
 from .agreement import check_same, checked_operation
 from .job import group_of, library, wait
 
+# The most that one call of MPI moves. Before MPI 4, and so in Open MPI 5, counts and offsets are
+# 32-bit integers.
+PIECE_BYTES = 2**30
+
 
 def _alike(self: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return tensor.detach().zeros_like()
@@ -68,7 +72,10 @@ class MpiCollective(Stateful, Collective):
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         sizes = self._group.meet("all_gather_object", len(data))
         received, ends = memoryview(bytearray(sum(sizes))), list(itertools.accumulate(sizes))
-        wait(self._group.communicator.Iallgatherv(data, [received, sizes]))
+        if len(received) <= PIECE_BYTES:
+            wait(self._group.communicator.Iallgatherv(data, [received, sizes]))
+        else:
+            self._gather_in_pieces(memoryview(data), received, sizes)
         return [pickle.loads(received[end - size : end]) for size, end in zip(sizes, ends)]
 
     @tracing.effect(_alike)
@@ -105,16 +112,24 @@ class MpiCollective(Stateful, Collective):
         return ""
 
     def _reduce(self, tensor: Tensor, is_mean: bool) -> Tensor:
-        """Each rank adds up one piece, in the order of the ranks, and all gather the pieces.
+        source, (result, finish) = _on_host(tensor), _landing(tensor, tensor.shape)
+        count = PIECE_BYTES // source.itemsize
+        for start in range(0, len(source), count):
+            piece = slice(start, start + count)
+            self._reduce_piece(tensor, source[piece], result[piece], is_mean)
+        return finish()
+
+    def _reduce_piece(self, like: Tensor, source: Array, result: Array, is_mean: bool) -> None:
+        """Each rank adds up one share, in the order of the ranks, and all gather the shares.
 
         That sends as many bytes as MPI's own all-reduce. But there the order of a sum may depend
         on the place in a bucket, and so on parameter ids, which differ from run to run.
         """
         rank, size, communicator = self.rank, self.size, self._group.communicator
-        starts = [tensor.size * other // size for other in range(size + 1)]
+        starts = [len(source) * other // size for other in range(size + 1)]
         counts = [end - start for start, end in itertools.pairwise(starts)]
         own, length = slice(starts[rank], starts[rank + 1]), counts[rank]
-        source, (inbox, _) = _on_host(tensor), _landing(tensor, ((size - 1) * length,))
+        inbox, _ = _landing(like, ((size - 1) * length,))
         sent = [count * (other != rank) for other, count in enumerate(counts)]
         received = [length * (other != rank) for other in range(size)]
         places = [0, *itertools.accumulate(received[:-1])]
@@ -122,30 +137,43 @@ class MpiCollective(Stateful, Collective):
 
         terms = list(inbox.reshape(size - 1, length))
         terms.insert(rank, source[own])
-        result, finish = _landing(tensor, tensor.shape)
         with np.errstate(all="ignore"):
             total = np.add(terms[0], terms[1] if size > 1 else 0, out=result[own])
             for term in terms[2:]:
                 total += term
             if is_mean:
                 total /= size
-        if tensor.size % size:
+        if len(source) % size:
             wait(communicator.Iallgatherv(library().IN_PLACE, [result, counts]))
         else:  # up to three times as fast in MPICH
             wait(communicator.Iallgather(library().IN_PLACE, result))
-        return finish()
 
     def _gather(self, tensor: Tensor) -> Tensor:
         source, (result, finish) = _on_host(tensor), _landing(tensor, (self.size, *tensor.shape))
-        wait(self._group.communicator.Iallgather(source.view(np.uint8), result.view(np.uint8)))
+        sent, received = source.view(np.uint8), result.view(np.uint8)
+        if len(received) <= PIECE_BYTES:
+            wait(self._group.communicator.Iallgather(sent, received))
+        else:
+            self._gather_in_pieces(sent.data, received.data, [len(sent)] * self.size)
         return finish()
 
     def _broadcast(self, tensor: Tensor, root: int) -> Tensor:
         result, finish = _landing(tensor, tensor.shape)
         if root == self.rank:
             result[...] = _on_host(tensor)
-        wait(self._group.communicator.Ibcast(result.view(np.uint8), root))
+        self._broadcast_in_pieces(result.view(np.uint8).data, root)
         return finish()
+
+    def _broadcast_in_pieces(self, data: memoryview, root: int) -> None:
+        for start in range(0, len(data), PIECE_BYTES):
+            wait(self._group.communicator.Ibcast(data[start : start + PIECE_BYTES], root))
+
+    def _gather_in_pieces(self, own: memoryview, received: memoryview, sizes: list[int]) -> None:
+        """Each rank in turn broadcasts its bytes into their place, so no offset is sent to MPI."""
+        for rank, (size, end) in enumerate(zip(sizes, itertools.accumulate(sizes))):
+            if rank == self.rank:
+                received[end - size : end] = own
+            self._broadcast_in_pieces(received[end - size : end], rank)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other._group is self._group

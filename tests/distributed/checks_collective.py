@@ -5,11 +5,11 @@ import functools
 import operator
 
 import numpy as np
-from pytest import raises
+from pytest import MonkeyPatch, raises
 
 import ruda
 from ruda import NumpyBackend, ParamId, Tensor
-from ruda.distributed import CollectiveError, MpiCollective, ReduceOperation, replicate
+from ruda.distributed import CollectiveError, MpiCollective, ReduceOperation, mpi, replicate
 from ruda.kernel.cpu.program import usable_cores
 from ruda.optim import GradientsParams
 from tests.distributed.helpers import BACKEND, Weights, counted, gradients
@@ -41,6 +41,33 @@ def check_tensors(collective, folder, backend=BACKEND):
                 np.testing.assert_array_equal(result.numpy(), expected, strict=True)
     assert collective.all_reduce(Tensor([6e4], backend, "float16"), "mean").tolist() == [6e4]
     assert collective.broadcast(Tensor([rank == 0], backend)).tolist() == [True]
+
+
+class Limited:
+    """A communicator that refuses more than `limit` bytes in a call, as MPI 3 does at 2 GiB."""
+
+    def __init__(self, communicator, limit):
+        self.communicator, self.limit = communicator, limit
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            for argument in arguments:
+                data = argument[0] if isinstance(argument, list) else argument
+                if isinstance(data, np.ndarray | memoryview | bytes):
+                    assert memoryview(data).nbytes <= self.limit, name
+            return getattr(self.communicator, name)(*arguments)
+
+        return call
+
+
+def check_large_messages_go_in_pieces(collective, folder):
+    with MonkeyPatch.context() as patch:
+        patch.setattr(mpi, "PIECE_BYTES", 44)  # which ends inside an element
+        limited = Limited(collective._group.communicator, 64)  # a rank's inbox is rounded up
+        patch.setattr(collective._group, "communicator", limited)
+        check_tensors(collective, folder)
+        values = [list(range(rank * 150)) for rank in range(collective.size)]
+        assert collective.all_gather_object(values[collective.rank]) == values
 
 
 def check_bad_input(collective, folder):

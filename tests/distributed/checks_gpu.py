@@ -1,6 +1,5 @@
 """GPU tensors, over the stand-in for CuPy: staged through the host, and through a fake NCCL."""
 
-import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,8 +29,6 @@ def train(collective, backend):
 
 
 def check_gpu_tensors_over_the_stand_in(collective, folder):
-    if collective.size > stand_in.DEVICES or not shutil.which("g++"):
-        return "skipped, since the stand-in for CuPy has two devices and needs g++"
     with pytest.MonkeyPatch.context() as patch:
         stream = SimpleNamespace(ptr=fake_nccl.STREAM)
         patch.setattr(stand_in.cuda, "get_current_stream", lambda: stream, raising=False)
@@ -47,4 +44,3 @@ def check_gpu_tensors_over_the_stand_in(collective, folder):
         with pytest.raises(ValueError, match="one rank for each GPU"):
             direct.broadcast(Tensor(1, CupyBackend(1 - collective.rank)))
         checks_collective.check_tensors(direct, folder)  # those of the CPU go through MPI
-    return None

@@ -1,6 +1,7 @@
-"""Runs every check on every rank of one job: `mpiexec -n 2 python -m tests.distributed.ranks DIR`.
+"""Runs checks on every rank of a job: `mpiexec -n 2 python -m tests.distributed.ranks DIR NAME...`.
 
-A check is a function `check_*(collective, folder)`. The first failure ends the job.
+Without names, it reads them from its input. A check is a function `check_*(collective, folder)`.
+One that passes leaves the file DIR/NAME.done, and the first failure ends the job.
 """
 
 import sys
@@ -23,11 +24,19 @@ CHECKS = {
     if name.startswith("check_")
 }
 
+
+def requested():
+    """The lines of the input, which mpiexec gives to rank 0 alone."""
+    world = MpiCollective()
+    while name := world.all_gather_object(world.rank or sys.stdin.readline().strip())[0]:
+        yield name
+
+
 if __name__ == "__main__":
-    for name in sys.argv[2:] or CHECKS:
+    for name in sys.argv[2:] or requested():
         ruda.set_random_state({"seed": 0, "lane": "", "draws": 0})
-        collective = MpiCollective()
-        outcome = CHECKS[name](collective, Path(sys.argv[1], name))
+        collective, folder = MpiCollective(), Path(sys.argv[1], name)
+        CHECKS[name](collective, folder)
         collective.barrier()
         if collective.rank == 0:
-            print(f"{name}: {outcome or 'passed'}", flush=True)
+            folder.with_suffix(".done").touch()

@@ -1,25 +1,46 @@
 """Real `mpiexec` jobs on 2 and 3 ranks."""
 
 import re
+import shutil
 import time
+from contextlib import closing
 
 import pytest
 
 from ruda.optim import Adam
 from ruda.train import Checkpoints
 from tests.distributed.helpers import Weights, gradients
-from tests.distributed.launch import launch, needs_mpi
+from tests.distributed.launch import Checker, launch, needs_mpi
 from tests.distributed.ranks import CHECKS
 
 pytestmark = needs_mpi
+ON_GPUS = "gpu_tensors_over_the_stand_in"
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_every_check(ranks, tmp_path):
-    """One job for all of them, since starting one takes longer than most checks."""
-    job = launch(ranks, "-m", "tests.distributed.ranks", tmp_path)
-    assert job.returncode == 0, job.stdout + job.stderr
-    assert [line.split(":")[0] for line in job.stdout.splitlines()] == list(CHECKS)
+@pytest.fixture(scope="module")
+def checker(request, tmp_path_factory):
+    with closing(Checker(request.param, tmp_path_factory.mktemp("checks"))) as checker:
+        yield checker
+
+
+@pytest.mark.parametrize("name", [name for name in CHECKS if name != ON_GPUS])
+@pytest.mark.parametrize("checker", [2, 3], ids="{}_ranks".format, indirect=True)
+def test_check(checker, name):
+    checker.run(name)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="the stand-in for CuPy needs g++")
+@pytest.mark.parametrize("checker", [2], ids="{}_ranks".format, indirect=True)
+def test_gpu_tensors_over_the_stand_in(checker):
+    """The stand-in has two devices."""
+    checker.run(ON_GPUS)
+
+
+def test_a_failed_check_does_not_fail_the_next(tmp_path):
+    with closing(Checker(2, tmp_path)) as checker:
+        with pytest.raises(pytest.fail.Exception, match="KeyError: 'no_such_check'"):
+            checker.run("no_such_check")
+        checker.run("bad_input")
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,11 @@
 import importlib
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 
-from ruda.distributed import job, nccl
+from ruda.distributed import CollectiveError, job, nccl
 from tests.distributed import fake_nccl
 from tests.gpu.test_cupy_names import check
 
@@ -18,6 +19,30 @@ def test_a_missing_library_names_the_extra(module, missing, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(ImportError, match=extra):
         module.library.__wrapped__()
+
+
+@pytest.fixture
+def lone_mpi(monkeypatch):
+    mpi = SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1), get_vendor=lambda: ("MPICH", ()))
+    monkeypatch.setitem(sys.modules, "mpi4py", SimpleNamespace(MPI=mpi))
+    for variable in job.LAUNCHERS:
+        monkeypatch.setenv(variable, "1")
+    return mpi
+
+
+@pytest.mark.parametrize(
+    "variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"]
+)
+def test_one_rank_of_many_launched_is_refused(variable, lone_mpi, monkeypatch):
+    monkeypatch.setenv(variable, "4")
+    with pytest.raises(CollectiveError, match=f"4 processes.*{variable}=4.*MPICH.*unset"):
+        job.library.__wrapped__()
+
+
+@pytest.mark.parametrize(("variable", "value"), [("SLURM_NTASKS", "4"), ("WORLD_SIZE", "")])
+def test_a_process_that_was_launched_alone_may_train(variable, value, lone_mpi, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    assert job.library.__wrapped__() is lone_mpi
 
 
 def test_every_name_and_signature_is_cupys():
