@@ -1,7 +1,6 @@
 """Train a character-level GPT on a text file, and sample from it."""
 
 import argparse
-import codecs
 import sys
 from pathlib import Path
 
@@ -13,12 +12,6 @@ from ruda import Autodiff, CupyBackend, Distribution, Module, NumpyBackend, Tens
 from ruda.data import DataLoader
 from ruda.optim import AdamW, CosineLr, GradientClipping
 from ruda.train import Learner
-
-# UTF-32 comes first, since one of its marks starts with one of UTF-16's.
-MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 
 
 class Gpt(Module):
@@ -36,20 +29,14 @@ class Gpt(Module):
         return self.head(self.norm(self.body(x, causal=True)))
 
 
-def read_text(path, encoding=None):
-    """The text, without a byte order mark and with "\\n" for every line ending."""
+def read_text(path, encoding="utf-8-sig"):
     try:
-        data = path.read_bytes()
-        marked = (name for name, marks in MARKS.items() if data.startswith(marks))
-        text = data.decode(encoding or next(marked, "utf-8"))
-        if "\0" in text:
-            raise ValueError("it has NUL characters, so it is binary or UTF-16 without a mark")
+        return path.expanduser().read_text(encoding)
     except OSError as error:
         raise SystemExit(f"cannot read {path}: {error.strerror}") from None
-    except (LookupError, ValueError) as error:
-        remedy = "name its encoding, such as --encoding cp1252 or utf-16-le"
-        raise SystemExit(f"cannot read {path}: {error}; {remedy}") from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except (LookupError, UnicodeError) as error:
+        remedy = "name its encoding, such as --encoding cp1252 or --encoding utf-16"
+        raise SystemExit(f"cannot read {path} as {encoding}: {error}; {remedy}") from None
 
 
 def next_letter_loss(model, windows):
@@ -71,7 +58,7 @@ def sample(model, tokens, count, context, temperature, backend):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--encoding", help="by default UTF-8, or what a byte order mark says")
+    parser.add_argument("--encoding", default="utf-8-sig", help="of the text; by default UTF-8")
     parser.add_argument("--backend", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--context", type=int, default=64)

@@ -66,7 +66,7 @@ def load(args):
     """The training and test sets: standardized images [n, 1, 28, 28], and labels [n]."""
     cache = Path.home() / ".cache" / "ruda-examples" / "fashion-mnist"
     folder = args.data or (DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else cache)
-    splits = []
+    folder, splits = folder.expanduser(), []
     for split in ("train", "t10k"):
         images = read(folder, f"{split}-images", 3, args.url)
         labels = read(folder, f"{split}-labels", 1, args.url)

@@ -60,7 +60,7 @@ class Gpt2(Module):
 
 
 def load(backend):
-    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
+    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())
     # GPT-2 keeps its matrices as [in, out], as ruda does and PyTorch's Linear does not.
     recorder = SafetensorsRecorder(layout="ruda", rename=RENAME)
     tree = recorder.load(hf_hub_download(MODEL, "model.safetensors"))
@@ -109,16 +109,23 @@ def main(arguments=None):
     parser.add_argument("--prompt", default="The robot")
     parser.add_argument("--tokens", type=int, default=30, help="how many to generate")
     parser.add_argument("--temperature", type=float, default=0.7)
-    parser.add_argument("--text", type=Path, help="a UTF-8 file to fine-tune on")
+    parser.add_argument("--text", type=Path, help="a file to fine-tune on")
+    parser.add_argument("--encoding", default="utf-8-sig", help="of that file; by default UTF-8")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seq", type=int, default=32)
     parser.add_argument("--lr", type=float, default=2e-3)
     args = parser.parse_args(arguments)
 
+    try:
+        lines = args.text.expanduser().read_text(args.encoding) if args.text else TEXT
+    except OSError as error:
+        parser.error(f"cannot read {args.text}: {error.strerror}")
+    except (LookupError, UnicodeError) as error:
+        parser.error(f"cannot read {args.text}: {error}; name its encoding with --encoding")
     tokenizer = load_tokenizer()
     prompt = tokenizer.encode(args.prompt or "\n").ids
-    text = np.array(tokenizer.encode(args.text.read_text("utf-8") if args.text else TEXT).ids)
+    text = np.array(tokenizer.encode(lines).ids)
     if len(text) <= args.seq:
         parser.error(f"the text has {len(text)} tokens, and needs more than --seq {args.seq}")
     backend = Autodiff(CupyBackend(0) if args.backend == "cuda" else NumpyBackend())

@@ -80,8 +80,8 @@ def main(arguments=None):
     args = parser.parse_args(arguments)
 
     backend = CupyBackend(0) if args.backend == "cuda" else NumpyBackend()
-    image = Tensor(read_image(args.image, args.size), backend)
-    labels = json.loads(Path(hf_hub_download(LABELS, "config.json")).read_text())["id2label"]
+    image = Tensor(read_image(args.image.expanduser(), args.size), backend)
+    labels = json.loads(Path(hf_hub_download(LABELS, "config.json")).read_bytes())["id2label"]
     chances, classes = nn.softmax(load(backend)(image)[0]).topk(5)
     for chance, index in zip(chances.tolist(), classes.tolist()):
         print(f"{chance:6.1%}  {labels[str(index)]}")

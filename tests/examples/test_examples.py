@@ -131,23 +131,39 @@ def test_a_bad_idx_file_is_explained(fashion, stripes, content, message):
 
 def test_char_gpt_learns_a_verse(run, make_backend, tmp_path):
     (tmp_path / "verse.txt").write_text(VERSE * 50, "utf-16")
-    options = ["--context=4", "--width=16", "--layers=1", "--sample=40", "--temperature=0"]
+    options = [
+        "--encoding=utf-16",
+        "--context=4",
+        "--width=16",
+        "--layers=1",
+        "--sample=40",
+        "--temperature=0",
+    ]
     assert VERSE * 2 in run("char_gpt", tmp_path / "verse.txt", *options, backend=make_backend)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_marked_text_is_read_in_any_encoding(example, tmp_path, encoding, ending):
-    (tmp_path / "text").write_bytes(f"\ufeff{VERSE}".replace("\n", ending).encode(encoding))
+def test_text_is_utf_8_by_default(example, tmp_path, mark, ending):
+    (tmp_path / "text").write_bytes((mark + VERSE).replace("\n", ending).encode())
     assert example("char_gpt").read_text(tmp_path / "text") == VERSE
 
 
-@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "café"), ("utf-16-le", "tea")])
-def test_unmarked_text_needs_its_encoding(example, tmp_path, encoding, text):
-    (tmp_path / "text").write_bytes(text.encode(encoding))
-    with pytest.raises(SystemExit, match="--encoding"):
-        example("char_gpt").read_text(tmp_path / "text")
-    assert example("char_gpt").read_text(tmp_path / "text", encoding) == text
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be", "utf-32"])
+def test_other_text_needs_its_encoding(example, run, tmp_path, encoding):
+    (tmp_path / "text").write_text("café noir", encoding)
+    with pytest.raises(SystemExit, match=r"text as utf-8.*decode byte.*--encoding"):
+        run("char_gpt", tmp_path / "text")
+    assert example("char_gpt").read_text(tmp_path / "text", encoding) == "café noir"
+
+
+def test_an_unknown_encoding_and_a_missing_text_are_named(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(SystemExit, match="No such file"):
+        run("char_gpt", "~/text")
+    (tmp_path / "text").touch()
+    with pytest.raises(SystemExit, match=r"unknown encoding: ansi2.*--encoding"):
+        run("char_gpt", "~/text", "--encoding=ansi2")
 
 
 def test_a_short_text_is_refused(run, tmp_path, capsys):
