@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from ruda.record import RecorderError, load_any
@@ -25,14 +26,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RecorderError as error:
         print(f"ruda: {printable(str(error))}", file=sys.stderr)
         return 1
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python would flush into the pipe again on exit.
+    except OSError as error:
+        # Python would try to flush the rest again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # which means that `head` has read enough
+            print(f"ruda: cannot write the listing: {error.strerror}", file=sys.stderr)
+            return 1
     return 0
 
 
 def _inspect(path: str) -> None:
-    found, tree = format_of(path), load_any(path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* does not state its layout")  # a listing needs none
+        found, tree = format_of(path), load_any(path)
     for line in lines(tree):
         print(line)
     checked = "all checksums match" if found == "ruda" else "well formed; no tensor has a checksum"

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..record import RecorderError
-from ..record.plain import tree_of
+from ..record import MsgpackRecorder, RecorderError
+from ..record.errors import warn
+from ..record.formats import warn_if_misnamed
+from ..record.modules import LAYOUTS, check_settings, kind_of
+from ..record.paths import FilePath
+from ..record.plain import field_of, tree_of
 from ..tensor import Tensor, dtypes
 from ..tensor.protocol import Array
 from .param import Param, ParamId, RunningState
 from .walker import Branch, Layout, flatten, join
+
+# The names of LoRA's matrices, in ruda's layout and in PyTorch's.
+_ADAPTER = re.compile(r"(^|\.)lora_[ab](\.|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,13 @@ class LoadReport:
         wrong = [f"{path} {reason}" for path, reason in self.misshapen.items()]
         parts = {"missing": self.missing, "unexpected": self.unexpected, "misshapen": wrong}
         listed = (f"{name}: {abridged(paths)}" for name, paths in parts.items() if paths)
-        return "; ".join(listed) or "everything was loaded"
+        text = "; ".join(listed) or "everything was loaded"
+        if any(map(_ADAPTER.search, self.unexpected)):
+            text += (
+                "; the record has LoRA adapters that the module lacks, so first call "
+                "model = model.map(nn.Lora(...)) with the rank, alpha and targets of their training"
+            )
+        return text
 
 
 def abridged(names: Sequence[str], most: int = 8) -> str:
@@ -63,6 +78,7 @@ def parse_id(text: Any) -> ParamId:
 class _Entry(NamedTuple):
     id: ParamId | None
     value: Array
+    settings: Mapping[str, float] = {}  # those of its layer, on which its meaning depends
 
 
 class ModuleRecord(Mapping[str, Array]):
@@ -88,7 +104,9 @@ class ModuleRecord(Mapping[str, Array]):
 
     def to_tree(self) -> dict[str, Any]:
         """The record as plain data."""
-        params, ties, first_paths = {}, {}, {}  # type: ignore[var-annotated]
+        params: dict[str, dict[str, object]] = {}
+        ties: dict[str, str] = {}
+        first_paths: dict[int, str] = {}
         for path, entry in self._entries.items():
             if first_paths.setdefault(id(entry), path) != path:
                 ties[path] = first_paths[id(entry)]
@@ -97,6 +115,8 @@ class ModuleRecord(Mapping[str, Array]):
                     "id": None if entry.id is None else str(entry.id),
                     "value": entry.value,
                 }
+                if entry.settings:
+                    params[path]["settings"] = dict(entry.settings)
         return {"kind": "module", "layout": self._layout, "params": params, "ties": ties}
 
     def to_foreign_tree(self, layout: str) -> dict[str, Any]:
@@ -113,21 +133,23 @@ class ModuleRecord(Mapping[str, Array]):
 
     @staticmethod
     def from_tree(tree: Any) -> ModuleRecord:
-        """The record in a plain tree, as a recorder returns it."""
+        """The record in a plain tree, as a recorder returns it, or the model of a checkpoint."""
         if isinstance(tree, ModuleRecord):
             return tree
-        tree = tree_of(tree, "module")
+        tree = tree.to_tree() if hasattr(tree, "to_tree") else tree
+        tree = tree_of(_only_model(tree) if kind_of(tree) == "training" else tree, "module")
         params, ties, layout = tree.get("params"), tree.get("ties", {}), tree.get("layout", "ruda")
         if not isinstance(params, Mapping) or not isinstance(ties, Mapping):
             raise RecorderError("a module's record needs the dicts 'params' and 'ties'")
-        if layout not in ("ruda", "burn", "pytorch"):
+        if not isinstance(layout, str) or layout not in LAYOUTS:
             raise RecorderError(f"a module's record has the unknown layout {layout!r}")
         entries = {}
         for path, param in params.items():
             if not isinstance(param, Mapping) or not isinstance(param.get("value"), np.ndarray):
                 raise RecorderError(f"the record of {path!r} has no array as its 'value'")
             saved_id = None if param.get("id") is None else parse_id(param["id"])
-            entries[str(path)] = _Entry(saved_id, param["value"])
+            settings = check_settings(param.get("settings", {}))
+            entries[str(path)] = _Entry(saved_id, param["value"], settings)
         for alias, first in ties.items():
             if not isinstance(first, str) or first not in params:
                 raise RecorderError(f"{alias!r} is tied to {first!r}, which is not in the record")
@@ -135,16 +157,51 @@ class ModuleRecord(Mapping[str, Array]):
         return ModuleRecord(entries, layout)
 
 
+def _only_model(checkpoint: Mapping[str, Any]) -> Any:
+    models = field_of(checkpoint, "models", Mapping)
+    if len(models) != 1:
+        raise RecorderError(
+            f"the checkpoint has the models {list(models)}; choose one, as in "
+            "model.load_record(TrainingRecord.load_file(path).model[name])"
+        )
+    return next(iter(models.values()))
+
+
 def record_of(module: Any, trainable_only: bool) -> ModuleRecord:
     layout, leaves = flatten(module)
     entries: dict[str, _Entry] = {}
-    for leaf, paths in zip(leaves, layout.places):
+    settings = _settings(layout, leaves)
+    for at, (leaf, paths) in enumerate(zip(leaves, layout.places)):
         is_param = type(leaf) is Param
         if (is_param and leaf.is_trainable) or not (trainable_only or type(leaf) is Tensor):
             save = leaf._mapper.save if is_param else None
             value = save(leaf.value.detach()) if save else leaf.value
-            entries |= dict.fromkeys(paths, _Entry(leaf.id, value.numpy()))
+            entries |= dict.fromkeys(paths, _Entry(leaf.id, value.numpy(), settings.get(at, {})))
+    if trainable_only and not entries:
+        warn(
+            "into_record(trainable_only=True) is empty, since no parameter is trainable; "
+            "leave the option out, or unfreeze some with require_grad()"
+        )
     return ModuleRecord(entries, source=layout)
+
+
+def save(record: ModuleRecord, path: FilePath, recorder: Any) -> None:
+    """The work of `Module.save_file`."""
+    if recorder is None:
+        warn_if_misnamed(path, is_module=True)
+    (recorder or MsgpackRecorder()).save(record, path)
+
+
+def _settings(layout: Layout, leaves: Sequence[Any]) -> dict[int, Mapping[str, float]]:
+    """For each leaf that has any, the settings that its layer's `_recorded_settings` names."""
+    settings = {}
+    for _, branch in layout.root.walk():
+        if isinstance(branch, Branch) and hasattr(branch.kind, "_recorded_settings"):
+            by_field = branch.build(leaves)._recorded_settings()
+            for key, child in branch.children:
+                if isinstance(child, int) and key in by_field:
+                    settings[child] = by_field[key]
+    return settings
 
 
 def _translate(layout: Layout, style: str) -> tuple[dict[str, tuple[str, bool]], dict[str, Any]]:
@@ -157,6 +214,7 @@ def _translate(layout: Layout, style: str) -> tuple[dict[str, tuple[str, bool]],
         form = ForeignLayout()
         if branch.is_module and style != "ruda":
             form = branch.build(placeholders).foreign_layout(style)
+            _check_transposed(form, branch, style)
             fields = {key for key in branch.items if key != "training" and key[0] != "_"}
             fields -= {k for k, x in branch.children if isinstance(x, int) or x.unchanging is None}
             # Burn keeps a nil for each field that has no parameters.
@@ -173,12 +231,35 @@ def _translate(layout: Layout, style: str) -> tuple[dict[str, tuple[str, bool]],
     return names, constants
 
 
+def _check_transposed(form: ForeignLayout, branch: Branch, style: str) -> None:
+    """Warn of a misspelt field. If it is square, nothing else would show that it was left out."""
+    for name in [form.transpose] if isinstance(form.transpose, str) else form.transpose:
+        if name not in branch.items:
+            warn(
+                f"{branch.name}.foreign_layout({style!r}) transposes {name!r}, which is not a "
+                "field of the layer; `transpose` takes the layer's own names"
+            )
+
+
 def load(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadReport]:
+    """`fit`, with a warning where the report is too easily left unread."""
+    result, report = fit(module, record, keep_ids)
+    layout = flatten(module)[0]
+    left_out = len(report.missing) + len(report.misshapen)
+    if report and left_out == len(layout.params) + len(layout.states):
+        warn(f"nothing of the record fits {type(module).__name__}: {report}")
+    elif any(map(_ADAPTER.search, [*report.unexpected, *report.misshapen])):
+        warn(f"LoRA adapters were left out: {report}")
+    return result, report
+
+
+def fit(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadReport]:
     """The module with all that fits loaded, and what did not fit."""
     layout, leaves = flatten(module)
     names, constants = _translate(layout, record._layout)
     report, unclaimed = LoadReport([], [], {}), dict(record._entries)
     loaded: dict[int, tuple[ParamId | None, Tensor]] = {}
+    sources: dict[int, str] = {}
     for at in sorted(layout.params + layout.states):
         found = []
         for name, is_transposed in map(names.__getitem__, layout.places[at]):
@@ -194,9 +275,11 @@ def load(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRe
                 raise RecorderError(f"{name} and {other} are tied here, but differ in the record")
         try:
             loaded[at] = saved_id, _fitted(leaves[at], array)
+            sources[at] = name
         except _LoadError as reason:
             report.misshapen[name] = str(reason)
     report.unexpected.extend(name for name in unclaimed if name not in constants)
+    _check_settings(record, sources, _settings(layout, leaves))
 
     result = [leaf.map(lambda x: x) if type(leaf) is RunningState else leaf for leaf in leaves]
     taken = {leaves[at].id for at in layout.params + layout.states if at not in loaded}
@@ -207,6 +290,22 @@ def load(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRe
         taken.add(new_id)
         result[at] = leaves[at].map(lambda _, tensor=tensor: tensor)._with_id(new_id)
     return layout.build(result), report
+
+
+def _check_settings(
+    record: ModuleRecord, sources: dict[int, str], own: dict[int, Mapping[str, float]]
+) -> None:
+    """Warn if a leaf is loaded from a path that was saved under other settings of its layer."""
+    differences: dict[tuple[str, float, float], list[str]] = {}
+    for at, path in sources.items():
+        for name, saved in record._entries[path].settings.items():
+            if not math.isclose(here := own.get(at, {}).get(name, saved), saved):
+                differences.setdefault((name, saved, here), []).append(path)
+    for (name, saved, here), paths in differences.items():
+        warn(
+            f"{abridged(paths, 2)} were saved with {name}={saved:.9g}, but the module has "
+            f"{name}={here:.9g}, so its outputs will differ; build it with {name}={saved:.9g}"
+        )
 
 
 class _LoadError(Exception):
@@ -222,7 +321,9 @@ def _fitted(leaf: Param | RunningState, array: Array) -> Tensor:
     if load_mapper:
         array = load_mapper(Tensor(array, slot.backend, dtypes.promote(dtype, slot.dtype))).numpy()
     if array.shape != slot.shape:
-        hint = "; is it in PyTorch's layout?" if array.shape[::-1] == slot.shape else ""
+        hint = ""
+        if array.shape[::-1] == slot.shape:
+            hint = """; is it in PyTorch's layout? Use SafetensorsRecorder(layout="pytorch")"""
         raise _LoadError(f"has shape {array.shape}, but the module needs {slot.shape}{hint}")
     if dtypes.is_float(array.dtype) != dtypes.is_float(slot.dtype):
         raise _LoadError(f"has dtype {array.dtype}, but the module needs {slot.dtype}")

@@ -38,6 +38,10 @@ class LoraLinear(Linear):
         thin = functional.linear(name, functional.dropout(x, p), a)
         return functional.linear(name, thin * self.scale, b, y)
 
+    def _recorded_settings(self) -> dict[str, dict[str, float]]:
+        """Records keep `alpha` with the adapter, which means another function under another one."""
+        return {name: {"alpha": float(self.scale * self.rank)} for name in ("lora_a", "lora_b")}
+
     def foreign_layout(self, layout: str) -> ForeignLayout:
         if layout != "pytorch":
             return ForeignLayout()

@@ -1,7 +1,9 @@
-"""The one exception of this package, and helpers that word it."""
+"""The one exception of this package, and helpers that word it and its warnings."""
 
 import errno
+import inspect
 import reprlib
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -32,6 +34,14 @@ class _Brief(reprlib.Repr):
 
 class RecorderError(Exception):
     """A record could not be saved or loaded. An `OSError` behind it is its `__cause__`."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's program, however deep in ruda the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("ruda."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def brief(value: object) -> str:

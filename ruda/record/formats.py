@@ -1,14 +1,87 @@
 """Telling the format of a file from its first bytes."""
 
+import os
+import re
 from typing import Literal
 
-from ruda.record.errors import RecorderError
+from ruda.record.errors import RecorderError, warn
+from ruda.record.paths import FilePath
 
 Format = Literal["ruda", "Burn", "safetensors"]
 
-HEAD_SIZE = 64
+HEAD_SIZE = 512
 MAGIC = b"\xabruda.record"
 GZIP_MAGIC = b"\x1f\x8b"
+
+# JSON may have a byte order mark, and in UTF-16 or UTF-32 it has zeros between its letters.
+_JSON_OBJECT = rb"(\xef\xbb\xbf|\xff\xfe|\0*\xfe\xff)?[\s\0]*\{"
+_FIRST_IN_ZIP = rb"PK\x03\x04.{26}[^\0]*?"  # up to the end of the name of the first member
+
+_FROM_BURN = (
+    "in Burn, load it with the recorder that wrote it and save it with NamedMpkFileRecorder"
+)
+_FROM_TORCH = (
+    "Convert it with `import torch, safetensors.torch; {load}; safetensors.torch.save_file("
+    "{{k: v.clone().contiguous() for k, v in d.items() if torch.is_tensor(v)}}, "
+    '"model.safetensors", {{"format": "pt"}})` and load model.safetensors'
+)
+_LOAD_SCRIPT = 'd = torch.jit.load(PATH, map_location="cpu").state_dict()'
+_LOAD_PICKLE = (
+    'd = torch.load(PATH, map_location="cpu", weights_only=True); '
+    "d = max([d, *(x for x in d.values() if isinstance(x, dict))], "
+    "key=lambda x: sum(map(torch.is_tensor, x.values())))"
+)
+_EXPORT = "save its arrays with safetensors.numpy.save_file, and load that file"
+
+# How the formats that ruda does not read start, and the way from each to one that it does.
+_UNREADABLE = {
+    _FIRST_IN_ZIP + rb"\.npy": (
+        "it is a NumPy .npz archive. Convert it with `import numpy, safetensors.numpy; "
+        "safetensors.numpy.save_file({k: v.copy() for k, v in numpy.load(PATH).items()}, "
+        '"model.safetensors")` and load that with SafetensorsRecorder(layout="ruda"), or with '
+        '"pytorch" if the arrays came from there'
+    ),
+    _FIRST_IN_ZIP + rb"/data/0": (
+        f"it is a TorchScript archive of PyTorch's. {_FROM_TORCH.format(load=_LOAD_SCRIPT)}"
+    ),
+    _FIRST_IN_ZIP + rb"data\.pkl|\x80[\x02-\x05]": (
+        "it is a pickle, as PyTorch writes, and ruda never unpickles. "
+        f"{_FROM_TORCH.format(load=_LOAD_PICKLE)}. Of a nested checkpoint that takes the entry "
+        'with the most tensors; to choose one, write `d = d["state_dict"]` in place of the max'
+    ),
+    rb"PK\x03\x04": "it is a zip archive; unpack it, and load the file of weights in it",
+    rb".{257}ustar": "it is a tar archive; unpack it, and load the file of weights in it",
+    rb"BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd": (
+        "it is compressed with bzip2, xz or zstd; unpack it, and load the result"
+    ),
+    rb"NRUB": (
+        "it is in Burn's .bpk format (burnpack), which ruda does not read; in Burn, load it with "
+        "BurnpackStore and save it with SafetensorsStore, and load that file with "
+        'SafetensorsRecorder(layout="burn")'
+    ),
+    # Each of Burn's recorders starts with the name of the float type.
+    rb"[\x03-\x20](f32|f64|half::)": (
+        f"it is in Burn's .bin format (bincode), which has no names of fields; {_FROM_BURN}"
+    ),
+    rb"[\x92\x93]\x95[\xa3-\xbf](f32|f64|half::)": (
+        f"it is in Burn's compact msgpack format, which has no names of fields; {_FROM_BURN}"
+    ),
+    _JSON_OBJECT + rb'\s*"metadata"\s*:\s*\{\s*"float"': (
+        f"it is in Burn's JSON format (.json or .json.gz), which ruda does not read; {_FROM_BURN}"
+    ),
+    rb"\x93NUMPY": "it is a NumPy .npy file, which holds one array; read it with numpy.load",
+    rb"\x89HDF": f"it is an HDF5 file, as Keras writes; read it with h5py, {_EXPORT}",
+    rb"GGUF": f"it is a GGUF file; read it with the package gguf, {_EXPORT}",
+    rb"\x08[\x03-\x1f][\x12\x3a]": f"it looks like an ONNX model; read it with onnx, {_EXPORT}",
+    rb"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
+}
+
+# The endings that promise another format than ruda's, and the recorder that writes it, if any.
+_RECORDERS = {
+    (".safetensors", ".index.json"): "SafetensorsRecorder",
+    (".mpk", ".mpk.gz"): "BurnRecorder",
+    (".bpk", ".gguf", ".gz", ".h5", ".json", ".npy", ".npz", ".onnx", ".pt", ".pth"): None,
+}
 
 
 def identify(head: bytes) -> Format | None:
@@ -16,20 +89,15 @@ def identify(head: bytes) -> Format | None:
     if head.startswith(MAGIC):
         return "ruda"
     # A safetensors file starts with a length, which can look like any magic number below.
-    if _is_safetensors(head) or is_index(head):
+    if _is_safetensors(head):
         return "safetensors"
     starts_with_named_map = len(head) > 1 and 0x81 <= head[0] <= 0x8F and 0xA1 <= head[1] <= 0xBF
     if starts_with_named_map or head.startswith(GZIP_MAGIC):
         return "Burn"
-    if head.startswith((b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")):
-        raise RecorderError(
-            "it is a pickle or a zip archive, as PyTorch writes, and ruda never unpickles. "
-            "Convert it with safetensors.torch.save_file(torch.load(PATH, weights_only=True), "
-            '"model.safetensors") and read that with SafetensorsRecorder(layout="pytorch")'
-        )
-    if head.startswith(b"version https://git-lfs"):
-        raise RecorderError("it is a Git LFS pointer; fetch the file with `git lfs pull`")
-    return None
+    for start, problem in _UNREADABLE.items():
+        if re.match(start, head, re.DOTALL):
+            raise RecorderError(problem)
+    return "safetensors" if is_index(head) else None
 
 
 def refuse_other(head: bytes, wanted: Format) -> None:
@@ -41,8 +109,25 @@ def refuse_other(head: bytes, wanted: Format) -> None:
 
 def is_index(head: bytes) -> bool:
     """Whether the bytes start the JSON index of a sharded safetensors file."""
-    return head.lstrip().startswith(b"{") and b"\0" not in head
+    return bool(re.match(_JSON_OBJECT, head)) and not _is_safetensors(head)
 
 
 def _is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
+
+
+def warn_if_misnamed(path: FilePath, is_module: bool) -> None:
+    """Warn if a file that gets ruda's format by default has the ending of another format."""
+    name = os.fspath(path)
+    for endings, recorder in _RECORDERS.items():
+        if name.lower().endswith(endings):
+            remedy = 'end its name in ".ruda"'
+            if recorder and is_module:
+                remedy = f"pass the recorder, as in save_file(path, {recorder}()), or {remedy}"
+            elif recorder:
+                remedy += f", and export the weights with model.save_file(path, {recorder}())"
+            warn(
+                f"{name!r} is saved in ruda's format, so programs that go by its name cannot "
+                f"read it; {remedy}"
+            )
+            return

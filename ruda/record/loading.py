@@ -5,15 +5,16 @@ from typing import Any
 
 from ruda.record.burn import BurnRecorder
 from ruda.record.errors import RecorderError, attempting
-from ruda.record.files import FilePath, open_regular
+from ruda.record.files import open_regular
 from ruda.record.formats import HEAD_SIZE, Format, identify
 from ruda.record.native import MsgpackRecorder
+from ruda.record.paths import FilePath, located
 from ruda.record.safetensors import SafetensorsRecorder
 
 
 def format_of(path: FilePath) -> Format:
     """The format of a file, by its content."""
-    with attempting(f"load {os.fspath(path)!r}"), open_regular(path) as file:
+    with attempting(f"load {os.fspath(path)!r}"), open_regular(located(path)) as file:
         head = file.read(HEAD_SIZE)
         found = identify(head)
         if found is None:

@@ -37,9 +37,27 @@ def module_parts(tree: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, s
     )
 
 
+def check_settings(settings: object) -> dict[str, float]:
+    """Return the settings of a parameter's layer, if they are numbers by name."""
+    items = expect(settings, dict, "the settings of a parameter").items()
+    return {name: expect(value, float, f"the setting {brief(name)}") for name, value in items}
+
+
+def settings_of(params: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """The settings by path, as a foreign format keeps them in its metadata."""
+    return {path: check_settings(x["settings"]) for path, x in params.items() if "settings" in x}
+
+
+def add_settings(params: dict[str, Any], metadata: dict[str, Any]) -> None:
+    """Give the parameters the settings that ruda's metadata in a foreign file has for them."""
+    for path, settings in expect(metadata.get("settings", {}), dict, "the settings").items():
+        if path in params:
+            params[path]["settings"] = check_settings(settings)
+
+
 def check_layout(layout: Any) -> str:
     """Return a layout if it is a known one."""
-    if layout not in LAYOUTS:
+    if not isinstance(layout, str) or layout not in LAYOUTS:
         raise RecorderError(f"layout {brief(layout)} is not one of {', '.join(LAYOUTS)}")
     return str(layout)
 

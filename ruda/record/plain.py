@@ -1,5 +1,6 @@
 """What a plain tree may hold, and how a record becomes one."""
 
+import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -22,6 +23,10 @@ _CONVERSIONS: dict[str, dict[str, str]] = {
 
 
 PRECISIONS = tuple(_CONVERSIONS)
+_READERS = {
+    "module": "; weights load with model.load_file(path)",
+    "training": "; a checkpoint loads with TrainingRecord.load_file(path).restore(model, ...)",
+}
 
 
 def prepare(record: object, precision: Precision, layout: str | None = None) -> Any:
@@ -86,7 +91,10 @@ def tree_of(record: Any, kind: str) -> Mapping[str, Any]:
     found = tree.get("kind") if isinstance(tree, Mapping) else None
     if not isinstance(found, str) or found != kind:
         what = f"one of kind {found!r}" if isinstance(found, str) else type(record).__name__
-        raise RecorderError(f"expected a record of kind {kind!r}, got {what}")
+        remedy = _READERS.get(found, "") if isinstance(found, str) else ""
+        if isinstance(record, str | os.PathLike):
+            remedy = "; read the file first, with ruda.record.load_any(path)"
+        raise RecorderError(f"expected a record of kind {kind!r}, got {what}{remedy}")
     result: Mapping[str, Any] = tree
     return result
 

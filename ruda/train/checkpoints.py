@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import math
 import os
 import re
-import warnings
+import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ..record import RecorderError
-from ..record.errors import attempting
-from ..record.files import FilePath
+from ..record.errors import attempting, warn
+from ..record.files import retrying
+from ..record.paths import FilePath, located
 from ..settings import COUNT, check_value
 from .ranks import Ranks
 from .record import TrainingRecord
@@ -51,7 +54,7 @@ class Checkpoints:
     ) -> None:
         check_value("Checkpoints", "keep", keep, COUNT)
         check_value("Checkpoints", "mode", mode, ("min", "max"))
-        self._folder, self._keep = Path(folder).absolute(), keep
+        self._folder, self._keep = located(folder).absolute(), keep
         self._sign = 1 if mode == "min" else -1
         self._background, self._ranks = background, Ranks(collective)
         self._writing: Future[None] | None = None
@@ -119,13 +122,20 @@ class Checkpoints:
         return sorted(scored, key=lambda file: self._sign * (file.score or 0))
 
     def _write(self, record: TrainingRecord, suffix: str) -> None:
-        number = max((file.number for file in self._files()), default=0) + 1
-        record.save_file(self._folder / f"checkpoint-{number:06}{suffix}.ruda")
+        last = next(reversed(self._files()), None)
+        path = self._folder / f"checkpoint-{last.number + 1 if last else 1:06}{suffix}.ruda"
+        record.save_file(path)
+        if last:  # which it will replace, though under another name
+            with suppress(OSError):
+                shutil.copymode(last.path, path)
         # A file that could not be read must not take the place of a good one.
         files = [file for file in self._files() if file.path not in self._unreadable]
         for file in set(files[: -self._keep]) - set(self._by_score(files)[:1]):
-            with attempting(f"delete {str(file.path)!r}"):
-                file.path.unlink(missing_ok=True)
+            try:
+                with attempting(f"delete {str(file.path)!r}"):
+                    retrying(functools.partial(file.path.unlink, missing_ok=True), file.path)
+            except RecorderError as error:  # the new one is safe, so the run need not end
+                warn(f"{error}. The next save will try again")
 
     def _first_good(self, order: Callable[[list[_File]], list[_File]]) -> TrainingRecord | None:
         self._finish()
@@ -138,7 +148,7 @@ class Checkpoints:
                 problems.append(str(error))
                 continue
             for problem in problems:
-                warnings.warn(f"{problem}. Falling back to {file.path.name}", stacklevel=5)
+                warn(f"{problem}. Falling back to {file.path.name}")
             return record
         if problems:
             raise RecorderError(

@@ -11,8 +11,9 @@ from ..module.must_use import must_use
 from ..optim import LBFGS, GradientsAccumulator
 from ..record import MsgpackRecorder, RecorderError
 from ..record.errors import attempting
-from ..record.files import FilePath
+from ..record.formats import warn_if_misnamed
 from ..record.modules import kind_of
+from ..record.paths import FilePath
 from ..record.plain import field_of, tree_of
 from ..tensor import random_state, set_random_state
 from ..tensor.random import Stream
@@ -104,6 +105,7 @@ class TrainingRecord:
 
     def save_file(self, path: FilePath) -> None:
         """Write the record atomically."""
+        warn_if_misnamed(path, is_module=False)
         MsgpackRecorder().save(self, path)
 
     @staticmethod
@@ -187,7 +189,10 @@ def _load_all(
                     f"it is {kind_of(tree)!r}, but {kind_of(trees[name])!r} was saved"
                 )
             if kind_of(tree) == "optimizer":
-                options = ([key for key in _OPTIONS if x.get(key)] for x in (trees[name], tree))
+                both = trees[name], tree
+                options = (
+                    [key for key in _OPTIONS if field_of(x, key, Mapping, None)] for x in both
+                )
                 check_same("options of init", *options)
     try:
         for name, part in parts.items():

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from ruda import Module, Param, Tensor, nn
-from ruda.record import BurnRecorder, SafetensorsRecorder
+from ruda.module import ForeignLayout
+from ruda.record import BurnRecorder, RecorderError, SafetensorsRecorder
 from tests.nn.helpers import TOLERANCE, scrambled
 from tests.oracles import assert_close, normal
 
@@ -55,6 +56,43 @@ def test_a_square_weight_is_transposed_and_gamma_scale_keeps_its_name(backend, t
     ).load_file(path, SafetensorsRecorder(layout="pytorch", rename={"gamma": "weight"}))
     assert model.fc(Tensor([1.0, 0.0], backend)).tolist() == [1, 3]
     assert (model.norm.gamma.value.tolist(), model.gamma_scale.value.tolist()) == ([5, 6], [7])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_square_linear_of_unknown_layout_warns(backend, tmp_path):
+    files, path = pytest.importorskip("safetensors.numpy"), tmp_path / "model.safetensors"
+    layer, weight = nn.Linear(2, 2, bias=False, backend=backend), np.float32([[1, 2], [3, 4]])
+    files.save_file({"weight": weight}, path)  # as safetensors.torch.save_model: no metadata
+    with pytest.warns(UserWarning, match=r"\['weight'\] are square.*layout=\"pytorch\"") as caught:
+        _ = layer.load_file(path)
+    assert [warning.filename for warning in caught] == [__file__]
+    for layout, expected in {"ruda": weight, "pytorch": weight.T}.items():
+        assert_close(
+            layer.load_file(path, SafetensorsRecorder(layout=layout)).weight.value, expected
+        )
+    layer.save_file(path, SafetensorsRecorder())
+    assert_close(layer.load_file(path).weight.value, layer.weight.value)
+
+
+def test_another_linear_of_unknown_layout_names_the_option(backend, tmp_path):
+    files, path = pytest.importorskip("safetensors.numpy"), tmp_path / "model.safetensors"
+    files.save_file({"weight": np.ones((3, 2)), "bias": np.ones(3)}, path)
+    with pytest.raises(RecorderError, match='layout="pytorch"'):
+        _ = nn.Linear(2, 3, backend=backend).load_file(path)
+
+
+def test_what_selects_nothing_warns(backend):
+    class Misspelt(nn.Linear):
+        def foreign_layout(self, layout):
+            return ForeignLayout(transpose=["weights"])
+
+    layer = Misspelt(2, 2, backend=backend)
+    with pytest.warns(UserWarning, match="Misspelt.*'weights', which is not a field"):
+        layer.into_record().to_foreign_tree("pytorch")
+    with pytest.warns(UserWarning, match="no parameter is trainable"):
+        layer.no_grad().into_record(trainable_only=True)
+    with pytest.warns(UserWarning, match="nothing of the record fits Bundle.*fc.weight"):
+        _ = Bundle(fc=layer).load_partial(layer.into_record())
 
 
 def burn_item(model):

@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 
 from ruda import Tensor, nn
 from ruda.optim import AdamW, GradientsParams
+from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError, SafetensorsRecorder, load_any
+from ruda.train import TrainingRecord
 from tests.nn.helpers import check_layer, scrambled
 from tests.oracles import assert_close, normal
 
@@ -56,6 +59,60 @@ def test_dropout_is_only_on_the_adapter_and_only_in_training(backend):
     layer = scrambled(layer)
     assert (layer(x) != layer(x)).any()
     assert_close(layer.valid()(x), layer.map(nn.MergeLora())(x))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "recorder"),
+    [
+        ("a.ruda", MsgpackRecorder("half")),
+        ("a.mpk", BurnRecorder()),
+        ("a.safetensors", SafetensorsRecorder(layout="pytorch")),
+        ("a.index.json", SafetensorsRecorder(max_shard_bytes=8)),
+    ],
+)
+def test_an_adapter_under_another_alpha_warns(base, name, recorder, tmp_path):
+    path, tuned = tmp_path / name, base.map(nn.Lora(3, 0.7, targets="*.query"))
+    recorder.save(tuned.into_record(trainable_only=True), path)
+    assert not tuned.load_partial(path)[1].unexpected
+    with pytest.warns(
+        UserWarning, match=r"query.*alpha=0.7, but the module has alpha=3,"
+    ) as caught:
+        _ = base.map(nn.Lora(3, targets="*.query")).load_partial(path)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_alpha_follows_a_renaming_and_is_in_a_checkpoint(backend):
+    base = nn.Linear(2, 3, backend=backend)
+    saved, other = base.map(nn.Lora(1, 2)), base.map(nn.Lora(1, 4))
+    data = SafetensorsRecorder(rename={"^": "model."}).dumps(saved.into_record())
+    with pytest.warns(UserWarning, match="build it with alpha=2"):
+        _ = other.load_record(SafetensorsRecorder(rename={r"model\.": ""}).loads(data))
+    with pytest.warns(UserWarning, match="build it with alpha=2"):
+        _ = TrainingRecord(saved).restore(other)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_adapter_from_before_alpha_was_saved_loads_whole(backend, tmp_path):
+    arrays = {"weight": [[1.0]], "lora_a": [[2.0]], "lora_b": [[3.0]]}
+    params = {name: {"id": None, "value": np.array(x)} for name, x in arrays.items()}
+    MsgpackRecorder().save({"kind": "module", "params": params}, tmp_path / "old.ruda")
+    layer = nn.Linear(1, 1, bias=False, backend=backend).map(nn.Lora(1, 4))
+    assert layer.load_file(tmp_path / "old.ruda")(Tensor([1.0], backend)).item() == 1 + 2 * 3 * 4
+
+
+@pytest.mark.parametrize("trainable_only", [True, False])
+@pytest.mark.parametrize("layout", ["ruda", "pytorch"])
+def test_adapters_that_have_no_place_are_named(base, trainable_only, layout, tmp_path):
+    path, record = tmp_path / "adapter", base.map(nn.Lora(2)).into_record(trainable_only)
+    SafetensorsRecorder(layout=layout).save(record, path)
+    for model in (base, base.map(nn.Lora(2, targets="*.query"))):
+        with pytest.warns(UserWarning, match=r"LoRA adapters.*model.map\(nn.Lora"):
+            _ = model.load_partial(path)
+    with pytest.warns(UserWarning, match="misshapen.*lora_"):
+        _ = base.map(nn.Lora(3)).load_partial(path)
+    with pytest.raises(RecorderError, match=r"model.map\(nn.Lora"):
+        _ = base.load_record(load_any(path))
 
 
 def test_mistakes_are_refused(base):

@@ -1,6 +1,7 @@
 """Whatever stops a save, the last good file stays."""
 
 import errno
+import fcntl
 import os
 import resource
 import signal
@@ -157,6 +158,114 @@ def test_a_new_file_has_the_default_mode_and_a_replaced_one_keeps_its_own(path):
     path.chmod(0o640)
     save(NEW, path)
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+def modes(folder):
+    return {stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_every_file_of_a_set_keeps_its_mode_and_is_hidden_until_then(path, mode, monkeypatch):
+    stages, replace = [], os.replace
+
+    def noting_replace(source, target):
+        stages.append(source.parent.stat().st_mode & 0o077)
+        replace(source, target)
+
+    for file in path.parent.iterdir():
+        file.chmod(mode)
+    monkeypatch.setattr(os, "replace", noting_replace)
+    save(NEW, path)
+    assert (modes(path.parent), set(stages)) == ({mode}, {0})
+
+
+@pytest.mark.parametrize("private", ["*.json", "*.safetensors"])
+def test_new_shards_are_as_private_as_any_part_of_the_old_set(private, tmp_path):
+    save(OLD, tmp_path / "model.safetensors.index.json")
+    next(tmp_path.glob(private)).chmod(0o600)
+    save(NEW, tmp_path / "model.safetensors.index.json")
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("*.safetensors")} == {0o600}
+
+
+def test_a_replaced_file_keeps_its_owner_and_group(path):
+    owner = (
+        (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max(os.getgroups() or [os.getegid()]))
+    )
+    for file in path.parent.iterdir():
+        os.chown(file, *owner)
+    save(NEW, path)
+    assert {(x.stat().st_uid, x.stat().st_gid) for x in path.parent.iterdir()} == {owner}
+
+
+@pytest.fixture
+def held_open(path, monkeypatch):
+    """As on Windows, `path` cannot be replaced until the save has waited for so many seconds."""
+    replace, waits = os.replace, []
+
+    def hold(seconds):
+        def denying_replace(source, target):
+            if target == path and sum(waits) < seconds:
+                raise PermissionError(errno.EACCES, "Access is denied")
+            replace(source, target)
+
+        monkeypatch.setattr(os, "replace", denying_replace)
+        monkeypatch.setattr(files.time, "sleep", waits.append)
+        return waits
+
+    return hold
+
+
+def test_a_save_waits_for_a_brief_reader(path, held_open):
+    held_open(0.5)
+    save(NEW, path)
+    assert_holds(path, NEW)
+
+
+@pytest.mark.parametrize(("mode", "cause"), [(0o644, "has it open"), (0o444, "read-only")])
+def test_a_file_that_stays_denied_gets_the_real_cause(path, held_open, mode, cause):
+    path.chmod(mode)
+    waits, before = held_open(60), sorted(os.listdir(path.parent))
+    with pytest.raises(RecorderError, match=cause) as caught:
+        save(NEW, path)
+    assert isinstance(caught.value.__cause__, PermissionError) and 1 < sum(waits) < 2
+    assert_holds(path, OLD)
+    assert sorted(os.listdir(path.parent)) == before
+
+
+@pytest.fixture
+def macos(monkeypatch):
+    """The files that got F_FULLFSYNC and fsync, on a drive that answers the first with `code`."""
+
+    def pretend(code):
+        full, plain = [], []
+
+        def control(descriptor, command):
+            assert command == 51
+            if code:
+                raise OSError(code, os.strerror(code))
+            full.append(os.fstat(descriptor).st_ino)
+
+        monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+        monkeypatch.setattr(fcntl, "fcntl", control)
+        monkeypatch.setattr(os, "fsync", lambda x: plain.append(os.fstat(x).st_ino))
+        return full, plain
+
+    return pretend
+
+
+@pytest.mark.parametrize("code", [0, errno.ENOTSUP])
+def test_macos_flushes_the_drive_where_it_can(path, macos, code):
+    full, plain = macos(code)
+    save(NEW, path)
+    inodes = {file.stat().st_ino for file in (path.parent, *path.parent.iterdir())}
+    assert (set(full), set(plain)) == ((set(), inodes) if code else (inodes, set()))
+
+
+def test_a_failed_flush_on_macos_is_not_passed_over(path, macos):
+    macos(errno.EIO)
+    with pytest.raises(RecorderError, match="Input/output error"):
+        save(NEW, path)
+    assert_holds(path, OLD)
 
 
 def test_a_save_makes_missing_folders_and_follows_a_link(tmp_path):

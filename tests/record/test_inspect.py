@@ -1,5 +1,7 @@
 """Recognising a file by its content, and the `inspect` command."""
 
+import contextlib
+import os
 import pickle
 import zipfile
 
@@ -96,6 +98,21 @@ def test_the_command_fails_on_a_file_four_bytes_short(tmp_path):
     result = run_python("-m", "ruda", "inspect", tmp_path / "short")
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith("ruda: cannot load") and "truncated" in result.stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+def test_a_listing_that_cannot_be_written_is_reported(tmp_path, capsys):
+    MsgpackRecorder().save(module_tree(VALUES), tmp_path / "a.ruda")
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        assert main(["inspect", str(tmp_path / "a.ruda")]) == 1
+    assert "cannot write the listing: No space left" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_listing_needs_no_layout(tmp_path):
+    header = {"weight": {"dtype": "U8", "shape": [2, 2], "data_offsets": [0, 4]}}
+    (tmp_path / "file").write_bytes(safetensors_file(header, bytes(4)))
+    assert main(["inspect", str(tmp_path / "file")]) == 0
 
 
 def test_importing_the_package_loads_no_optional_library():

@@ -1,6 +1,7 @@
 """safetensors files, against the library itself."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -27,7 +28,7 @@ SQUARE = np.array([[1, 2], [3, 4]], np.float32)
 
 def renamed(names, rename):
     data = safetensors.numpy.save(dict.fromkeys(names, SQUARE))
-    return set(SafetensorsRecorder(rename=rename).loads(data)["params"])
+    return set(SafetensorsRecorder(layout="ruda", rename=rename).loads(data)["params"])
 
 
 @pytest.mark.parametrize(("name", "size"), [("model.safetensors", None), (INDEX, 100)])
@@ -57,8 +58,8 @@ def test_the_library_reads_what_ruda_writes():
     [(None, None, "ruda"), (None, "pytorch", "pytorch"), ({"format": "pt"}, None, "pytorch")],
 )
 def test_a_foreign_file_is_tagged_and_not_converted(metadata, option, layout):
-    data = safetensors.numpy.save({"weight": SQUARE}, metadata)
-    expected = {**module_tree({}, layout), "params": {"weight": {"id": None, "value": SQUARE}}}
+    data = safetensors.numpy.save({"table": SQUARE}, metadata)
+    expected = {**module_tree({}, layout), "params": {"table": {"id": None, "value": SQUARE}}}
     assert_same(SafetensorsRecorder(layout=option).loads(data), expected)
 
 
@@ -89,8 +90,23 @@ def test_bfloat16_passes_to_and_from_pytorch():
 def test_renaming_matches_whole_components_in_order():
     names = ["model.h.0.gamma", "model.h.0.gamma_scale", "model.log_gamma"]
     rules = {r"^model\.": "", r"h\.(\d+)": r"layers.\1", r"\.gamma": ".weight", "gamma": "x"}
-    assert renamed(names, rules) == {"layers.0.weight", "layers.0.gamma_scale", "log_gamma"}
-    assert renamed(["a.b"], {"(.*)": r"net.\1"}) == {"net.a.b"}
+    with pytest.warns(UserWarning, match="'gamma' matches none") as caught:
+        assert renamed(names, rules) == {"layers.0.weight", "layers.0.gamma_scale", "log_gamma"}
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "rules", [{"^": "net."}, {"(.*)": r"net.\1"}, {r"^(a\.)?": r"net.\1"}, {"$": ".w"}]
+)
+def test_a_rule_adds_a_prefix_or_a_suffix_as_re_sub_does(rules):
+    ((pattern, replacement),), names = rules.items(), ["a.b", "c"]
+    assert renamed(names, rules) == {re.sub(pattern, replacement, x, count=1) for x in names}
+
+
+def test_a_rule_that_matches_nothing_warns_on_saving_too():
+    with pytest.warns(UserWarning, match=r"'wei' matches none of the names \['weight'\]"):
+        SafetensorsRecorder(rename={"wei": "x"}).dumps(module_tree({"weight": SQUARE}))
 
 
 def test_renaming_on_save_follows_ties():
@@ -175,6 +191,14 @@ def test_foreign_shards_are_read(tmp_path):
     tree = load_any(foreign_index(tmp_path, {"a": "1", "b": "2"}))
     assert tree["layout"] == "pytorch"
     assert_same(values_of(tree), {"a": SQUARE, "b": -SQUARE})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("start", ["", "\ufeff", "\ufeff\r\n  "])
+def test_an_index_that_an_editor_saved_is_read(encoding, start, tmp_path):
+    index = foreign_index(tmp_path, {"a": "1", "b": "2"})
+    index.write_bytes((start + index.read_text()).encode(encoding))
+    assert_same(values_of(load_any(index)), {"a": SQUARE, "b": -SQUARE})
 
 
 @pytest.mark.parametrize(

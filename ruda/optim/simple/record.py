@@ -13,12 +13,20 @@ from ... import trees
 from ...module import ParamId
 from ...module.records import parse_id
 from ...record import RecorderError
+from ...record.errors import warn
 from ...record.plain import field_of, tree_of
 from ...tensor import Backend, Tensor
 from ...tensor.shapes import Shape
 from ..base import map_tensors, tensors_in
 
 _TYPE = "@type"  # marks the dict that stands for a dataclass or a named tuple
+# In the states of Burn's rules: each sum or average of g², and the averages of g that it divides.
+_MEANS_BESIDE_SQUARES = {
+    "moment_2": ["moment_1"],
+    "exp_avg_sq": ["exp_avg"],
+    "square_avg": ["grad_avg", "buf"],
+    "sum": [],
+}
 
 
 class BranchMismatchError(RecorderError):
@@ -107,6 +115,8 @@ class AdaptorRecord:
             raise RecorderError(f"optimizer state of version {version} needs a newer ruda")
         shape = field_of(tree, "shape", tuple, list, None)
         sides = field_of(tree, "branch", list, None)
+        if not all(isinstance(side, str) for side in sides or ()):
+            raise RecorderError("the record's 'branch' must be a list of 'left' and 'right'")
         return AdaptorRecordV1(
             tagged(tree.get("state"), tuple(sides or ())),
             field_of(tree, "rank", int),
@@ -170,12 +180,36 @@ class OptimizerRecord(Mapping[ParamId, AdaptorRecord]):
             return OptimizerRecord({id: AdaptorRecord.from_tree(x) for id, x in tree.items()})
         tree = tree_of(tree, "optimizer")
         by_id = field_of(tree, "states", Mapping).items()
+        records = {parse_id(id): AdaptorRecord.from_tree(record) for id, record in by_id}
+        if lost := sum(_lost_squares(untagged(record.state)[0]) for record in records.values()):
+            warn(
+                f"the optimizer's state was saved in float16, where {lost:,} second moments "
+                "underflowed to 0 or overflowed. A step divides by their root plus epsilon, so "
+                "with epsilon=1e-8 it can move a weight by thousands of times the learning rate. "
+                "Save it in Burn with FullPrecisionSettings, or start with a fresh optimizer"
+            )
         return OptimizerRecord(
-            {parse_id(id): AdaptorRecord.from_tree(record) for id, record in by_id},
+            records,
             field_of(tree, "groups", Mapping, None),
             tree.get("loss_scaler"),
             tree.get("average"),
         )
+
+
+def _lost_squares(state: object) -> int:
+    """How many averages of g² float16 could not hold: they are inf, or 0 though g was not."""
+    if not isinstance(state, dict):
+        return 0
+    lost = 0
+    for square_name, mean_names in _MEANS_BESIDE_SQUARES.items():
+        square = state.get(square_name)
+        if isinstance(square, np.ndarray) and square.dtype == np.float16:
+            is_lost = np.isinf(square)
+            for mean in map(state.get, mean_names):
+                if isinstance(mean, np.ndarray) and mean.shape == square.shape:
+                    is_lost |= (square == 0) & (mean != 0)
+            lost += int(np.count_nonzero(is_lost))
+    return lost
 
 
 def _fields(value: Any) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from typing import Any
 from ruda.record.arrays import Array, byte_view
 from ruda.record.burn import values
 from ruda.record.errors import RecorderError, attempting, brief, expect
-from ruda.record.modules import module_parts, module_tree
+from ruda.record.modules import add_settings, module_parts, module_tree
 from ruda.record.plain import MAX_DEPTH
 
 MAX_FIELDS = 2**18
@@ -88,6 +88,7 @@ def read_module(item: Any, metadata: dict[str, Any]) -> dict[str, Any]:
             ties[path] = first
         else:
             params[path] = {"id": param_id, "value": value}
+    add_settings(params, expect(metadata.get("ruda", {}), dict, "ruda's metadata"))
     return {**module_tree("burn", params, ties), "constants": constants}
 
 

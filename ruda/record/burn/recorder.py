@@ -14,9 +14,10 @@ from ruda.record.arrays import StoredArray
 from ruda.record.burn.modules import read_module, write_module
 from ruda.record.burn.optimizers import is_optimizer, read_optimizer, write_optimizer
 from ruda.record.errors import RESTORE, RecorderError, attempting
-from ruda.record.files import FilePath, open_regular, replacing
-from ruda.record.modules import kind_of
+from ruda.record.files import open_regular, replacing
+from ruda.record.modules import kind_of, settings_of
 from ruda.record.packing import bin_header, unpack
+from ruda.record.paths import FilePath, located
 from ruda.record.plain import PRECISIONS, Precision, prepare
 from ruda.settings import Checked
 
@@ -55,7 +56,7 @@ class BurnRecorder(Checked):
 
     def load(self, path: FilePath) -> Any:
         """The module tree or optimizer tree in a `.mpk` or `.mpk.gz` file."""
-        with attempting(f"load {os.fspath(path)!r}"), open_regular(path) as file:
+        with attempting(f"load {os.fspath(path)!r}"), open_regular(located(path)) as file:
             return _read(file.read())
 
     def dumps(self, record: object) -> bytes:
@@ -87,7 +88,9 @@ class BurnRecorder(Checked):
             "settings": settings,
         }
         item = write_module(tree) if kind == "module" else write_optimizer(tree)
-        return {"metadata": metadata, "item": item, "_b": []}
+        settings_by_path = settings_of(tree["params"]) if kind == "module" else {}
+        ours = {"ruda": {"settings": settings_by_path}} if settings_by_path else {}
+        return {"metadata": metadata | ours, "item": item, "_b": []}
 
 
 def _write(document: dict[str, Any], file: io.BufferedIOBase) -> None:
@@ -116,6 +119,13 @@ def _read(data: bytes) -> Any:
     formats.refuse_other(data[: formats.HEAD_SIZE], "Burn")
     if data.startswith(formats.GZIP_MAGIC):
         data = _gunzip(data)
+        with attempting("read what gunzip makes of it"):
+            found = formats.identify(data[: formats.HEAD_SIZE])
+        if found != "Burn" or data.startswith(formats.GZIP_MAGIC):
+            raise RecorderError(
+                f"it is a gzip file whose content starts with {data[:16]!r}, unlike Burn's "
+                ".mpk.gz; unpack it with gunzip, and load the result"
+            )
     document = unpack(data, max_containers=_MAX_CONTAINERS)
     del data
     metadata = document.get("metadata") if type(document) is dict else None

@@ -11,10 +11,11 @@ import numpy as np
 from ruda.record import formats, migrations
 from ruda.record.arrays import StoredArray
 from ruda.record.errors import RecorderError, attempting, brief
-from ruda.record.files import EagerWriter, FilePath, open_regular, replacing
+from ruda.record.files import EagerWriter, open_regular, replacing
 from ruda.record.native.array_loader import ArrayLoader
 from ruda.record.native.frames import FrameReader, FrameWriter
 from ruda.record.packing import MAX_CHUNK, unpack
+from ruda.record.paths import FilePath, located
 from ruda.record.plain import MAX_DEPTH, PRECISIONS, SCALARS, Precision, prepare
 from ruda.settings import Checked, Range
 
@@ -49,7 +50,7 @@ class MsgpackRecorder(Checked):
 
     def load(self, path: FilePath) -> Any:
         """Read and verify a file, and return its plain tree."""
-        with attempting(f"load {os.fspath(path)!r}"), open_regular(path) as file:
+        with attempting(f"load {os.fspath(path)!r}"), open_regular(located(path)) as file:
             return _read(file)
 
     def dumps(self, record: object) -> bytes:

@@ -41,7 +41,9 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     try:
         return expect(json.loads(text), dict, what)
     except (ValueError, RecursionError) as error:
-        raise RecorderError(f"{what} is not valid JSON ({error}); {RESTORE}") from None
+        raise RecorderError(
+            f"{what} is not valid JSON ({error}); correct it, or {RESTORE}"
+        ) from None
 
 
 def _array(name: str, entry: dict[str, Any]) -> Array:

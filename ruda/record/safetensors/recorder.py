@@ -3,15 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from ruda.record import formats, modules
 from ruda.record.arrays import Array, StoredArray
-from ruda.record.errors import RecorderError, attempting, brief, expect
-from ruda.record.files import FilePath, open_regular, replacing
+from ruda.record.errors import RecorderError, attempting, brief, expect, warn
+from ruda.record.files import open_regular, replacing
+from ruda.record.paths import FilePath, expanded, located
 from ruda.record.plain import PRECISIONS, Precision, prepare
 from ruda.record.safetensors import library, shards
 from ruda.settings import COUNT, Checked
@@ -31,6 +31,7 @@ class SafetensorsRecorder(Checked):
             goes by the file's metadata: PyTorch's for "format": "pt", otherwise ruda's.
         rename: regular expressions and their replacements, applied in order to each name that
             is loaded or saved. A match must start and end at a dot or at an end of the name.
+            A rule for "^" adds a prefix, and one for "$" a suffix.
         max_shard_bytes: the most tensor data in one shard, 5 GB by default. A larger tensor
             gets a shard to itself.
     """
@@ -46,7 +47,8 @@ class SafetensorsRecorder(Checked):
         if not isinstance(self.rename, Mapping):
             raise TypeError(f"rename must map patterns to replacements, not {self.rename!r}")
         try:
-            self._renamed([""])
+            for pattern, replacement in self.rename.items():
+                _substitute(pattern, replacement, "")
         except (re.error, IndexError) as error:
             raise ValueError(f"rename has an invalid rule ({error}): {self.rename!r}") from None
 
@@ -56,7 +58,7 @@ class SafetensorsRecorder(Checked):
             tensors, metadata = self._flatten(record)
             if os.fspath(path).endswith(shards.INDEX_SUFFIX):
                 size = self.max_shard_bytes or _DEFAULT_SHARD_BYTES
-                shards.write_sharded(Path(path), tensors, metadata, size)
+                shards.write_sharded(expanded(path), tensors, metadata, size)
             elif self.max_shard_bytes is not None:
                 raise RecorderError('shards need an index; use "model.safetensors.index.json"')
             else:
@@ -65,9 +67,11 @@ class SafetensorsRecorder(Checked):
 
     def load(self, path: FilePath) -> Any:
         """The module tree in a safetensors file, or in the shards of an index."""
-        with attempting(f"load {os.fspath(path)!r}"), open_regular(path) as file:
-            if formats.is_index(file.peek()[: formats.HEAD_SIZE]):
-                return self._to_tree(*shards.read_sharded(Path(path).parent, file.read()))
+        with attempting(f"load {os.fspath(path)!r}"), open_regular(place := located(path)) as file:
+            head = file.peek()[: formats.HEAD_SIZE]
+            formats.refuse_other(head, "safetensors")
+            if formats.is_index(head):
+                return self._to_tree(*shards.read_sharded(place.parent, file.read()))
             return self._to_tree(*library.decode(file.read()))
 
     def dumps(self, record: object) -> bytes:
@@ -90,13 +94,17 @@ class SafetensorsRecorder(Checked):
         if "__metadata__" in params:
             raise RecorderError("safetensors reserves the name '__metadata__'; rename it")
         ids = {name: param.get("id") for name, param in params.items()}
-        metadata = {"ruda": json.dumps({"layout": layout, "ids": ids, "ties": ties})}
+        ours = {"layout": layout, "ids": ids, "ties": ties}
+        if settings := modules.settings_of(params):
+            ours["settings"] = settings
+        metadata = {"ruda": json.dumps(ours)}
         if layout == "pytorch":
             metadata["format"] = "pt"
         return {name: param["value"] for name, param in params.items()}, metadata
 
     def _to_tree(self, tensors: dict[str, Array], metadata: dict[str, Any]) -> dict[str, Any]:
         layout: str = self.layout or ("pytorch" if metadata.get("format") == "pt" else "ruda")
+        ours: dict[str, Any] = {}
         ids: dict[str, Any] = {}
         ties: dict[str, str] = {}
         if "ruda" in metadata:
@@ -112,7 +120,11 @@ class SafetensorsRecorder(Checked):
             for name in ids | tensors
             if name in tensors
         }
-        return modules.module_tree(layout, *self._rename(params, ties))
+        modules.add_settings(params, ours)
+        params, ties = self._rename(params, ties)
+        if self.layout is None and "ruda" not in metadata and layout == "ruda":
+            _warn_of_square_weights(params)
+        return modules.module_tree(layout, params, ties)
 
     def _check_layout(self, layout: str) -> None:
         if self.layout not in (None, layout):
@@ -130,17 +142,44 @@ class SafetensorsRecorder(Checked):
             {names[alias]: names[first] for alias, first in ties.items()},
         )
 
-    def _renamed(self, names: Iterable[str]) -> dict[str, str]:
+    def _renamed(self, names: list[str]) -> dict[str, str]:
+        renamed = names
+        for pattern, replacement in self.rename.items():
+            results = [_substitute(pattern, replacement, name) for name in renamed]
+            if not any(count for _, count in results):
+                warn(
+                    f"rename: the rule {pattern!r} matches none of the names {brief(renamed)}; "
+                    "correct or remove it. A match must start and end at a dot or at an end of "
+                    "the name, and sees the names as the earlier rules left them"
+                )
+            renamed = [name for name, _ in results]
         sources: dict[str, str] = {}
-        for old in names:
-            new = old
-            for pattern, replacement in self.rename.items():
-                # Whole components only, so that a rule for "gamma" spares "gamma_scale".
-                bounded = rf"(?:(?<![^.])|(?=\.))(?:{pattern})(?:(?![^.])|(?<=\.))"
-                new = re.sub(bounded, replacement, new)
+        for old, new in zip(names, renamed):
             if sources.setdefault(new, old) != old:
                 raise RecorderError(
                     f"rename turns both {brief(sources[new])} and {brief(old)} into {brief(new)}; "
                     "make its patterns narrower"
                 )
-        return {old: new for new, old in sources.items()}
+        return dict(zip(names, renamed))
+
+
+def _substitute(pattern: str, replacement: str, name: str) -> tuple[str, int]:
+    """The name after one rule, and the number of matches."""
+    # Whole components only, so that a rule for "gamma" spares "gamma_scale".
+    bounded = rf"(?:(?<![^.])|(?=\.))(?:{pattern})(?:(?![^.])|(?<=\.))"
+    result, count = re.subn(bounded, replacement, name)
+    if count:
+        return result, count
+    # The empty match at an end comes second, or "(.*)" would match each name twice.
+    return re.subn(rf"(?:^|\Z)(?:{pattern})(?:^|\Z)", replacement, name, count=1)
+
+
+def _warn_of_square_weights(params: dict[str, Any]) -> None:
+    """Any other matrix in the wrong layout fails to fit its layer. A square one would load."""
+    shapes = {name: x["value"].shape for name, x in params.items() if name.endswith("weight")}
+    if square := [name for name, x in shapes.items() if len(x) == 2 and x[0] == x[1] > 1]:
+        warn(
+            f"the safetensors file does not state its layout, and the weights {brief(square)} are "
+            "square, so a Linear from PyTorch would be loaded transposed. Read it with "
+            'SafetensorsRecorder(layout="pytorch"), or with layout="ruda" if they are [in, out]'
+        )

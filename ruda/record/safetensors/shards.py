@@ -10,7 +10,7 @@ from typing import Any
 
 from ruda.record.arrays import Array, StoredArray
 from ruda.record.errors import RESTORE, RecorderError, attempting, brief, expect
-from ruda.record.files import open_regular, publish, staging, staging_folder
+from ruda.record.files import most_private, open_regular, publish, staging, staging_folder
 from ruda.record.safetensors import library
 
 INDEX_SUFFIX = ".index.json"
@@ -37,7 +37,12 @@ def read_sharded(folder: Path, index: bytes) -> tuple[dict[str, Array], dict[str
 def _read_index(data: bytes) -> tuple[dict[str, str], dict[str, Any]]:
     """The shard that holds each tensor, and the metadata."""
     index = library.parse_json(data, "the index")
-    weight_map = expect(index.get("weight_map"), dict, "the weight_map of the index")
+    if "weight_map" not in index:
+        raise RecorderError(
+            f"it is JSON with the keys {brief(list(index))}, but an index of shards has a "
+            "'weight_map'; give the .safetensors file or the .index.json file"
+        )
+    weight_map = expect(index["weight_map"], dict, "the weight_map of the index")
     for shard in weight_map.values():
         name = expect(shard, str, "the name of a shard")
         # An index must not reach the other files of the machine.
@@ -59,8 +64,10 @@ def write_sharded(
     # Ids and ties describe the whole set, so only the index has them.
     shard_metadata = {key: value for key, value in metadata.items() if key != "ruda"}
     total_size = sum(stored.nbytes for stored in tensors.values())
+    # The shards have new names, so each takes the permissions of the old set as a whole.
+    old = most_private([index, *_shards_of(index)])
     try:
-        with staging(index.parent) as token:
+        with staging(index.parent, is_private=old is not None) as token:
             stage = staging_folder(index.parent, token)
             shards = {f"{name}-{token}.safetensors": group for name, group in zip(names, groups)}
             for shard, group in shards.items():
@@ -70,11 +77,19 @@ def write_sharded(
                 "weight_map": {name: shard for shard, group in shards.items() for name in group},
             }
             (stage / index.name).write_text(json.dumps(content, indent=2))
-            for name in (*shards, index.name):
-                publish(stage / name, index.parent / name)
+            for shard in shards:
+                publish(stage / shard, index.parent / shard, old)
+            publish(stage / index.name, index, most_private([index]))
     finally:
         with suppress(OSError, RecorderError):
             _remove_unused(index, stem)
+
+
+def _shards_of(index: Path) -> set[Path]:
+    """Those that an index names: none if it is absent or damaged."""
+    with suppress(OSError, RecorderError), open_regular(index) as file:
+        return {index.parent / name for name in _read_index(file.read())[0].values()}
+    return set()
 
 
 def _split(tensors: dict[str, StoredArray], max_bytes: int) -> Iterator[dict[str, StoredArray]]:
