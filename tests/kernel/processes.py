@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import ruda
 
 ROOT = Path(ruda.__file__).parents[1]
@@ -24,8 +22,6 @@ TANH = 0.4621
 
 def run(script, cache, folder=ROOT, **variables):
     """What a new process prints as JSON. It imports ruda from `folder`, and must not warn."""
-    if os.environ.get("RUDA_JIT") == "0":
-        pytest.skip("RUDA_JIT=0")
     environment = {**os.environ, "RUDA_CACHE_DIR": str(cache), "RUDA_NUM_THREADS": "2"}
     done = subprocess.run(
         [sys.executable, "-B", "-W", "error::RuntimeWarning", "-c", script],

@@ -63,7 +63,7 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def with_kernels():
+def with_kernels(kernels):
     return run(TRAIN, disk.folder().parent if disk.folder() else "")
 
 
@@ -112,7 +112,7 @@ cache.machine.cpu = lambda: (triple, "nehalem", "")
 """
 
 
-def test_a_function_that_the_c_library_lacks(tmp_path):
+def test_a_function_that_the_c_library_lacks(kernels, tmp_path):
     (warning,) = run(KERNEL + ONE_FAILS.format(NO_SUCH_FUNCTION, "x**x"), tmp_path)
     assert "no function no_powf" in warning
 
@@ -150,7 +150,7 @@ def test_undefined_symbols_in_each_kind_of_object_file(kernels, system):
         ("numba.np.arrayobj", f"print({TANH})"),  # the process exits while numba is at work
     ],
 )
-def test_ctrl_c_while_the_compiler_is_imported(tmp_path, module, then):
+def test_ctrl_c_while_the_compiler_is_imported(kernels, tmp_path, module, then):
     script = f"""
 import signal, threading
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,7 +13,7 @@ from tests.kernel.processes import KERNEL, REPORT, ROOT, TANH, run
 
 
 @pytest.fixture(scope="module")
-def filled(tmp_path_factory):
+def filled(kernels, tmp_path_factory):
     """A cache that two processes filled at once, and what they reported."""
     cache = tmp_path_factory.mktemp("cache")
     with ThreadPoolExecutor() as threads:
@@ -81,7 +81,7 @@ FACTS = {
 }
 
 
-def test_the_key_covers_what_machine_code_assumes(tmp_path):
+def test_the_key_covers_what_machine_code_assumes(kernels, tmp_path):
     script = "import json, os, sys\nfrom ruda.kernel.cpu import cache\ncache.machine.cpu()\n"
     script += "def key():\n    return cache._toolchain.__wrapped__().hex()\nkeys = [key()]\n"
     for change in ["os.environ['NUMBA_NUM_THREADS'] = '3'", *FACTS.values()]:
@@ -134,6 +134,30 @@ with multiprocessing.get_context("fork").Pool(2) as children:
     assert run(KERNEL + script, cache) == [TANH, *[TANH, -TANH] * 4, TANH]
 
 
+def test_idle_workers_go_to_sleep(cache):
+    script = """
+import time
+from ruda.kernel.cpu import program
+value()
+for _ in range(2000):
+    if not program._pool.is_awake:
+        break
+    time.sleep(0.01)
+print(json.dumps([len(program._pool.gates), program._pool.is_awake, value()]))
+"""
+    assert run(KERNEL + script, cache) == [1, False, TANH]
+
+
+def test_a_process_that_can_start_no_thread(cache):
+    script = """
+import _thread
+def refuse(*args):
+    raise RuntimeError("can't start new thread")
+_thread.start_new_thread = refuse
+"""
+    assert run(script + REPORT, cache) == [TANH, 0, False]
+
+
 def test_two_threads_train_at_once():
     backend = ruda.Autodiff(ruda.NumpyBackend())
     x = ruda.Tensor.random((256, 256), ruda.Distribution.uniform(-0.1, 0.1), backend)
@@ -152,7 +176,7 @@ def test_two_threads_train_at_once():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lanes", [8, 16])
-def test_random_programs_at_either_vector_width(lanes, tmp_path):
+def test_random_programs_at_either_vector_width(kernels, lanes, tmp_path):
     script = f"""
 from ruda.kernel.cpu import machine
 machine.lanes = lambda: {lanes}

@@ -11,7 +11,6 @@ import functools
 import operator
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ import numpy as np
 from ...tensor.protocol import Array
 from ...transaction import Transaction
 from . import cache
+from .cores import usable_cores
 from .isolation import KernelError
 from .machine import immortal
 
@@ -60,14 +60,6 @@ def can_launch(source: str) -> bool:
 _UNUSED = ctypes.addressof(immortal(ctypes.c_int64()))
 
 
-def usable_cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):  # a container may get less than it sees
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return max(min(count or 1, -(-quota // period)), 1)
-    return count or 1
-
-
 def threads_from_environment() -> int | None:
     for name in ("RUDA_NUM_THREADS", "OMP_NUM_THREADS"):
         value = os.environ.get(name, "").strip()
@@ -102,7 +94,8 @@ class _Pool:
                 transaction.add(_thread.start_new_thread, self._serve, (number, work, gate))
                 transaction.add(self.gates.append, gate)
             transaction.add(gate.put, None)
-        transaction.commit()
+        with contextlib.suppress(RuntimeError):  # no more threads can start, so fewer do the work
+            transaction.commit()
 
     def _serve(self, number: int, work: Any, gate: SimpleQueue[None]) -> None:
         while True:

@@ -5,8 +5,6 @@ keeps finding the same data in its cache, and steals from the others when that i
 waits only for tasks that were claimed, so a worker that is asleep or gone delays nothing.
 """
 
-import os
-import platform
 from typing import Any
 
 import numba
@@ -16,12 +14,15 @@ from numba.core import cgutils
 
 from .intrinsics import native, set_word, word
 from .memory import pointer
-from .vectors import I32, I64, call
+from .vectors import I32, I64
+from .waiting import nap, now, pause, yield_core
 
 # Words of the pool's state. Those that different threads write lie on cache lines of their own.
 THREADS, OWNER, EPOCH, OPEN, KERNEL, ARGS, ARRAYS, TASKS, SHARES = 0, 8, 9, 16, 17, 18, 19, 20, 21
 WORKING, CLAIMED, LINE = 24, 32, 16
-SPINS = 30_000  # about a millisecond: longer than the Python between two ops
+SPIN_TIME = 1_500_000  # nanoseconds: longer than the Python between two ops
+LONG_WAIT = 20_000_000  # nanoseconds, after which the caller sleeps between looks at the workers
+SPINS_PER_TURN = 64  # between two offers of the core to other threads
 
 
 def _slot(builder: Any, state: Any, index: Any) -> Any:
@@ -41,16 +42,6 @@ def swap(builder: Any, state: Any, index: Any, value: Any) -> Any:
 @native(types.int64)
 def fetch_add(builder: Any, state: Any, index: Any, value: Any) -> Any:
     return builder.atomic_rmw("add", _slot(builder, state, index), value, "seq_cst")
-
-
-@native()
-def relax(builder: Any, spins: Any) -> None:
-    """Wait a moment, and now and then offer the core to any thread that wants it."""
-    if platform.machine() in ("x86_64", "AMD64"):
-        call(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
-    if os.name == "posix":
-        with builder.if_then(builder.icmp_signed("==", builder.and_(spins, I64(63)), I64(63))):
-            call(builder, "sched_yield", I32, [])
 
 
 @native()
@@ -90,24 +81,35 @@ def run(program: int, arrays: int, state: int) -> None:
         swap(state, OPEN, fetch_add(state, EPOCH, 1) + 1)
         _drain(state, 0)
         swap(state, OPEN, 0)
-        spins = 0
+        spins, deadline = 0, 0
         while read(state, WORKING):
-            relax(spins)
+            pause(0)
             spins += 1
+            if spins % SPINS_PER_TURN == 0:
+                deadline = deadline or now(0) + LONG_WAIT
+                if now(0) < deadline:
+                    yield_core(0)
+                else:
+                    nap(0)
         swap(state, OWNER, 0)
 
 
 def work(thread: int, unused: int, state: int) -> None:
     """Help with jobs, and return when there has been none for a while."""
-    finished, spins = 0, 0
-    while spins < SPINS:
+    finished, spins, deadline = 0, 0, 0
+    while True:
         job = read(state, OPEN)
         if job in (0, finished):
-            relax(spins)
+            pause(0)
             spins += 1
+            if spins % SPINS_PER_TURN == 0:
+                deadline = deadline or now(0) + SPIN_TIME
+                if now(0) >= deadline:
+                    return
+                yield_core(0)
             continue
         fetch_add(state, WORKING, 1)
         if read(state, OPEN) == job:  # still open, so the caller will wait for this thread
             _drain(state, thread)
         fetch_add(state, WORKING, -1)
-        finished, spins = job, 0
+        finished, spins, deadline = job, 0, 0
