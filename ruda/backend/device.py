@@ -14,6 +14,7 @@ from ..tensor import Backend, Op, Tensor, dispatch, dtypes, tracing
 from ..tensor.dtypes import DTypeLike
 from ..tensor.observer import thread
 from ..tensor.tensor import make
+from .plan_cache import keep
 
 
 class Run(Protocol):
@@ -56,8 +57,8 @@ class Device(Backend):
         """Plan `function` for arguments like those of `signature`."""
 
     @functools.cached_property
-    def _op_plan(self) -> Callable[..., Run]:
-        return _planner(self)
+    def _op_plans(self) -> _OpPlans:
+        return _shared_op_plans(self)
 
     def synchronize(self) -> None:
         """Wait until all work that was started on this device is done."""
@@ -67,7 +68,7 @@ class Device(Backend):
 
     def _apply_planned(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         signature, arrays, floats = _split(inputs)
-        run = self._op_plan(op, signature, *attrs.items())
+        run = self._op_plans[op, signature, *attrs.items()]
         results, (shapes, dtypes) = run(arrays, floats), run.plan.output_forms
         if len(results) == 1:
             return make(self, results[0], shapes[0], dtypes[0])
@@ -78,18 +79,25 @@ class Device(Backend):
 
 
 class Fused:
-    """A function of tensors and floats, planned once for each layout of its arguments."""
+    """A function of tensors and floats, planned once for each layout of its arguments.
+
+    It holds its latest plan, whatever the size, so that a steady loop is never planned again.
+    Earlier ones count towards the budget that all plans share.
+    """
 
     def __init__(self, device: Device, function: Callable[..., Sequence[Tensor]]) -> None:
         self.device, self._function = device, function
-        self._plans: list[tuple[Signature, Run]] = []  # the latest first
+        self._latest: tuple[Signature, Run] | None = None
+        self._earlier: dict[Signature, Run] = {}
 
     def plan_for(self, signature: Signature) -> Run:
-        for known, run in self._plans:
-            if known == signature:
-                return run
-        run = self.device._compile(self._function, signature)
-        self._plans = [(signature, run), *self._plans[:7]]
+        latest = self._latest
+        if latest is not None and latest[0] == signature:
+            return latest[1]
+        run = self._earlier.get(signature) or self.device._compile(self._function, signature)
+        if latest is not None and latest[0] not in self._earlier:
+            keep(self._earlier, *latest, latest[1].plan.nbytes)
+        self._latest = signature, run
         return run
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
@@ -102,7 +110,7 @@ class Fused:
         return [make(device, array, shape, dtype) for array, shape, dtype in forms]
 
     def __str__(self) -> str:
-        return str(self._plans[0][1].plan) if self._plans else "not planned yet"
+        return str(self._latest[1].plan) if self._latest else "not planned yet"
 
 
 def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[float]]:
@@ -121,16 +129,22 @@ def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[f
     return tuple(signature), arrays, floats
 
 
-@functools.cache
-def _planner(device: Device) -> Callable[..., Run]:
-    """The plans of single ops, shared by all equal backends."""
+class _OpPlans(dict[tuple[Any, ...], Run]):
+    """The plans of single ops, by (op, signature, *attributes). A missing one is made."""
 
-    @functools.lru_cache(maxsize=1024)
-    def plan(op: Op, signature: Signature, *attrs: tuple[str, Any]) -> Run:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def __missing__(self, key: tuple[Any, ...]) -> Run:
+        op, signature, *attrs = key
+
         def function(*inputs: Any) -> Sequence[Tensor]:
             result = dispatch.apply_all(op, *inputs, **dict(attrs))
             return result if type(result) is tuple else (result,)
 
-        return tracing.untraced(device._compile, (function, signature), {})  # type: ignore[no-any-return]
+        run: Run = tracing.untraced(self._device._compile, (function, signature), {})
+        keep(self, key, run, run.plan.nbytes)
+        return run
 
-    return plan
+
+_shared_op_plans = functools.cache(_OpPlans)  # by all equal backends

@@ -56,8 +56,13 @@ def _quietly(function: Callable[..., Any], arrays: Any, attrs: Any) -> Any:
 
 
 def _in_numpy(op: Op, *arrays: Any, **attrs: Any) -> Any:
-    if op.kind == "view":
-        return IN_NUMPY[op](*arrays, **attrs)
+    try:
+        if op.kind == "view":
+            return IN_NUMPY[op](*arrays, **attrs)
+        return np.asarray(_quietly(IN_NUMPY[op], arrays, attrs))
+    except MemoryError:
+        pass  # as in `buffers.with_room`, but without a further call for every small op
+    buffers.give_back()
     return np.asarray(_quietly(IN_NUMPY[op], arrays, attrs))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +9,12 @@ from ..tensor import Tensor
 from ..tensor.dtypes import DType
 from ..tensor.shapes import Shape
 from . import strides as layout
+from .arena import Arena
 from .fusion import Launch, fuse
 from .graph import Graph, Node
 
 ALIGNMENT = 64
+PLAN_BYTES, NODE_BYTES, STEP_BYTES = 4096, 512, 2048  # of Python objects, as measured
 # (shape, dtype, strides in bytes) for a tensor, `float` for a float, and otherwise the value.
 Signature = Sequence[tuple[Shape, DType, Shape] | type[float] | Any]
 
@@ -40,6 +41,9 @@ class Plan:
         own = [*self.inputs, graph.floats, *self.constants, *self.results]
         self._places = {base: (slot, 0) for slot, base in enumerate(own)}
         self.arena_bytes = self._share_arena(touched, len(own))
+        # About what the plan holds, with its runner. Only the constants depend on the shapes.
+        self.nbytes = PLAN_BYTES + NODE_BYTES * len(graph.nodes) + STEP_BYTES * len(self.steps)
+        self.nbytes += sum(node.attrs["array"].nbytes for node in self.constants)
 
     def locate(self, node: Node) -> tuple[int, int]:
         """The number of the array that holds `node`, and its offset there in bytes."""
@@ -47,23 +51,19 @@ class Plan:
         return slot, start + node.offset * node.dtype.itemsize
 
     def _share_arena(self, touched: list[list[Node]], slot: int) -> int:
-        """Give each temporary the lowest gap that is free for as long as it lives."""
+        """Give each temporary a gap that is free for as long as it lives."""
         last_use = {base: step for step, bases in enumerate(touched) for base in bases}
-        live: list[tuple[int, int, int]] = []  # start, end, last use
-        peak = 0
+        arena = Arena()
         for step, bases in enumerate(touched):
-            live = [block for block in live if block[2] >= step]
             for base in bases:
-                if base in self._places or base.kind == "index":
-                    continue
-                size, start = -(-base.size * base.dtype.itemsize // ALIGNMENT) * ALIGNMENT, 0
-                for taken, end, _ in live:
-                    if start + size <= taken:
-                        break
-                    start = end
-                bisect.insort(live, (start, start + size, last_use[base]))
-                self._places[base], peak = (slot, start), max(peak, start + size)
-        return peak
+                if base not in self._places and base.kind != "index":
+                    self._places[base] = slot, arena.take(_aligned_bytes(base))
+            for base in dict.fromkeys(bases):
+                if last_use[base] == step and base.kind != "index":
+                    own_slot, start = self._places[base]
+                    if own_slot == slot:
+                        arena.give_back(start, _aligned_bytes(base))
+        return arena.peak
 
     def __str__(self) -> str:
         lines = [f"{len(self.steps)} steps, {self.arena_bytes:,} bytes of shared buffers"]
@@ -97,6 +97,10 @@ def _whole(graph: Graph, node: Node) -> Node:
     ):
         return node
     return graph.copy(node, order) if node.size else graph.buffer(node.shape, node.dtype)
+
+
+def _aligned_bytes(node: Node) -> int:
+    return max(-(-node.size * node.dtype.itemsize // ALIGNMENT), 1) * ALIGNMENT
 
 
 def _touched(step: Launch | Node) -> list[Node]:

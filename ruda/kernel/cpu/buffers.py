@@ -1,10 +1,20 @@
-"""Large arrays reuse freed memory. Fresh memory costs a page fault for every 4 KiB."""
+"""Large arrays reuse freed memory. Fresh memory costs a page fault for every 4 KiB.
 
+The pool gives its spare memory back when it is idle, and when an allocation fails.
+"""
+
+import _thread
+import contextlib
+import ctypes
 import functools
 import math
+import os
+import sys
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -14,18 +24,26 @@ from ...tensor.shapes import Shape
 
 SMALLEST, LARGEST = 2**16, 2**30  # bytes; outside these the system allocator does well enough
 HEADROOM = 1.25  # the pool holds at most this many times the most that was ever in use
+# Seconds after which spare memory goes back: all of it if nothing was leased in that time, and a
+# block that a busy pool did not lease. A long step leaves its blocks unused for a while.
+IDLE_POOL, IDLE_BLOCK = 2, 30
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 
 class _Lease(weakref.ref[Array]):
     """A block of memory, and a weak reference to the array that lies in it."""
 
-    __slots__ = ("memory",)
+    __slots__ = ("age", "memory")
     memory: memoryview
+    age: int  # in seconds. Only `_tick` sets it, so that leasing does not pay for it
 
 
 _free: defaultdict[int, list[_Lease]] = defaultdict(list)  # those that have ended, by size
 _leases: dict[int, _Lease] = {}  # by id. A reference must be alive for its callback to run
 _peak = 0
+_is_watched = False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -33,14 +51,43 @@ def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
     """A function that returns a new array with any contents."""
     count = math.prod(shape)
     size = count * dtype.itemsize
-    if not SMALLEST <= size <= LARGEST:
+    if size < SMALLEST:
         return functools.partial(np.empty, shape, dtype)
+    if size > LARGEST:
+        return functools.partial(with_room, np.empty, shape, dtype)
     grain = 1 << (size.bit_length() - 4)  # eight sizes for each power of two
     return functools.partial(_lease, -(-size // grain) * grain, count, shape, dtype)
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
     return allocator(shape, dtype)()
+
+
+def with_room(function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
+    """Call a function that allocates. If memory runs out, empty the pool and call it again."""
+    try:
+        return function(*args)
+    except MemoryError:
+        pass  # the error holds on to what the first call did get
+    give_back()
+    return function(*args)
+
+
+def give_back(older_than: int = 0) -> None:
+    """Return the spare blocks to the system: all, or those of at least this age."""
+    global _peak
+    freed = 0
+    for size, blocks in list(_free.items()):
+        # Leasing takes from the end, so the blocks that have been spare longest come first.
+        ages = [getattr(lease, "age", 0) for lease in blocks[:]]
+        count = next((at for at, age in enumerate(ages) if age < older_than), len(ages))
+        del blocks[:count]
+        freed += size * count
+    if freed:
+        _forget_ended()
+        _peak = max(_peak - freed, 0)
+        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)  # glibc keeps what lies below a block that is still in use
 
 
 def _lease(size: int, count: int, shape: Shape, dtype: DType) -> Array:
@@ -69,9 +116,52 @@ def _allocate(size: int) -> memoryview:
             while surplus > 0 and blocks:
                 del blocks[:1]
                 surplus -= length
-        for key, lease in list(_leases.items()):
-            if lease() is None:  # `_free` holds it, unless it was just dropped
-                _leases.pop(key, None)
-    raw = np.empty(size + 64, np.uint8)
+        _forget_ended()
+    _start_watching()
+    raw = with_room(np.empty, size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw.data[start : start + size]
+
+
+def _forget_ended() -> None:
+    for key, lease in list(_leases.items()):
+        if lease() is None:  # `_free` holds it, unless it was just dropped
+            _leases.pop(key, None)
+
+
+def _start_watching() -> None:
+    global _is_watched
+    if not _is_watched:
+        with contextlib.suppress(RuntimeError):  # no more threads can start
+            _is_watched = True
+            _thread.start_new_thread(_watch, ())
+
+
+def _watch() -> None:
+    while True:
+        time.sleep(1)
+        with contextlib.suppress(MemoryError):
+            _tick()
+
+
+def _tick() -> None:
+    """Another second has passed."""
+    give_back(0 if _grow_older() >= IDLE_POOL else IDLE_BLOCK)
+
+
+def _grow_older() -> int:
+    """Add a second to the age of every lease, and return that of the youngest."""
+    spare = [lease for blocks in list(_free.values()) for lease in blocks[:]]
+    leases = {id(lease): lease for lease in spare} | _leases
+    for lease in leases.values():
+        lease.age = getattr(lease, "age", -1) + 1
+    return min((lease.age for lease in leases.values()), default=0)
+
+
+def _restart_watching() -> None:
+    global _is_watched
+    _is_watched = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_watching)

@@ -3,23 +3,27 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ...tensor import ops
-from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
 from .. import strides as layout
 from ..graph import Graph, Node
-from .machine import DEPTH, PACKED_ROWS, TILE_ROWS, packed_tile, tile_columns
+from .machine import (
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    DEPTH,
+    PACKED_ROWS,
+    TILE_ROWS,
+    packed_tile,
+    tile_columns,
+)
 from .program import Native, import_kernel, num_threads
 
 SHARED_WORK = 2**19  # multiply-adds below which a second thread costs more than it saves
 DEPTH_TASKS = 16  # a small result of a long sum is cut into about this many partial sums
 SLACK = 0.05  # of a task's time, by which the last thread tends to finish late
-BLOCK_COLUMNS = 512
-BLOCK_ROWS = 44 * TILE_ROWS  # rows of A that stay in the second-level cache beside a panel
 
 
 def lower(graph: Graph, inputs: Sequence[Node], labels: tuple[str, str, str], shape: Shape) -> Node:
@@ -57,48 +61,56 @@ def lower(graph: Graph, inputs: Sequence[Node], labels: tuple[str, str, str], sh
         plain = lower(graph, inputs[:2], labels, shape)
         return graph.map(ops.ADD, [plain, bias], shape, plain.dtype)
 
-    def offsets(x: Node, x_labels: str, group: Sequence[str], extra: int = 0) -> Array:
-        """Byte offsets. `extra` repeats of the last let a tile overhang without a mask."""
-        table = np.zeros(1, np.int64)
-        for length, step in zip(sizes(group), steps(x, x_labels, group)):
-            table = np.add.outer(table, np.arange(length) * step * x.dtype.itemsize).ravel()
-        return np.concatenate([table, table[-1:].repeat(extra)])
-
     unit, batches = a.dtype.itemsize, math.prod(sizes(batch))
-    width, a_rows = tile_columns(unit), offsets(a, a_labels, rows, TILE_ROWS)
-    tiles_are_adjacent = ((np.diff(a_rows[:m]) == unit) | (np.arange(1, m) % TILE_ROWS == 0)).all()
+
+    def axes(x: Node, x_labels: str, group: Sequence[str]) -> list[int]:
+        return _axes_words(sizes(group), [step * unit for step in steps(x, x_labels, group)])
+
+    width, a_rows = tile_columns(unit), axes(a, a_labels, rows)
+    _, run, row_stride, *_ = a_rows
+    tiles_are_adjacent = row_stride == unit and (run == m or run % TILE_ROWS == 0)
     packs_a = m > 1 and tiles_are_adjacent and n >= 4 * width and k > DEPTH // 2
-    m_cuts, n_cuts, k_cuts = _cuts(batches, m, n, k, width, packs_a)
+    m_block, n_block, k_block = _blocks(batches, m, n, k, width, packs_a)
+    # For each axis, from the innermost of the tasks: its length, a block's, and how many blocks.
+    cuts = [(x, block, -(-x // block)) for x, block in ((n, n_block), (m, m_block), (k, k_block))]
+    tasks, partials = batches * math.prod(count for _, _, count in cuts), -(-k // k_block)
     operands = [(result, out), (a, a_labels), (b, b_labels), (bias or a, out if bias else "")]
-    starts = np.stack([offsets(x, x_labels, batch) for x, x_labels in operands], axis=1)
-    blocks = np.array([(*ms, *ns, *ks) for ks in k_cuts for ms in m_cuts for ns in n_cuts])
-    jobs = np.hstack([starts.repeat(len(blocks), axis=0), np.tile(blocks, (batches, 1))])
-    # Each cut of the depth has a partial result of its own.
-    jobs[:, 0] += jobs[:, 8] // k_cuts[0][1] * result.size * a.dtype.itemsize
     tile, row = np.divmod(np.arange(PACKED_ROWS * packs_a), TILE_ROWS)
     tables = [
-        jobs.ravel(),
+        *(axes(x, x_labels, batch) for x, x_labels in operands),
         a_rows,
-        offsets(a, a_labels, depth),
-        offsets(result, out, rows, TILE_ROWS),
-        offsets(b, b_labels, depth),
-        offsets(b, b_labels, columns, width),
+        axes(result, out, rows),
+        axes(a, a_labels, depth),
+        axes(b, b_labels, columns if is_transposed else depth),
         (tile * packed_tile() + row) * unit,
         np.arange(DEPTH * packs_a) * TILE_ROWS * unit,
     ]
-    options = [bias is not None, packs_a, is_transposed, _even(k_cuts[0][1], DEPTH, 16)]
-    places = itertools.accumulate((len(table) * 8 for table in tables[:-1]), initial=20 * 8)
+    options = [bias is not None, packs_a, is_transposed, _even(k_block, DEPTH, 16)]
+    options += [result.size * unit, *itertools.chain(*cuts)]
+    places = itertools.accumulate((len(table) * 8 for table in tables[:-1]), initial=32 * 8)
     words = np.concatenate([[*options, *places], *tables])
     source = import_kernel("contraction", f"contraction({a.dtype.name!r})")
     result.inputs = (a, b, bias or a)
-    result.attrs = {"native": Native(source, words, len(jobs), batches * m * n * k > SHARED_WORK)}
+    result.attrs = {"native": Native(source, words, tasks, batches * m * n * k > SHARED_WORK)}
     graph.add(result)
-    if len(k_cuts) == 1:
+    if partials == 1:
         return result
     strides = result.strides
-    result.shape, result.strides = (len(k_cuts), *shape), (result.size, *strides)
+    result.shape, result.strides = (partials, *shape), (result.size, *strides)
     total = graph.reduce(ops.SUM, result, (0,))
     return graph.view(total, shape, total.strides[1:])
+
+
+def _axes_words(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """A group of axes as `native.offsets` reads it, with neighbours merged where they can be."""
+    axes: list[tuple[int, int]] = []
+    for size, stride in zip(reversed(sizes), reversed(strides)):
+        if axes and stride == math.prod(axes[-1]):
+            axes[-1] = (axes[-1][0] * size, axes[-1][1])
+        elif size > 1:
+            axes.append((size, stride))
+    axes += [(1, 0)] * (2 - len(axes))
+    return [len(axes), *itertools.chain(*axes)]
 
 
 def _even(length: int, most: int, multiple: int) -> int:
@@ -106,8 +118,8 @@ def _even(length: int, most: int, multiple: int) -> int:
     return -(-length // (-(-length // most) * multiple)) * multiple
 
 
-def _cuts(batches: int, m: int, n: int, k: int, width: int, packs_a: bool) -> list[list[Any]]:
-    """The (start, end) blocks of the rows, the columns and the depth."""
+def _blocks(batches: int, m: int, n: int, k: int, width: int, packs_a: bool) -> Shape:
+    """How many rows, columns and steps of the depth a task takes."""
     # Cutting the depth changes the order of sums, so that depends on the shape alone.
     parts = min(DEPTH_TASKS // (batches * -(-m // PACKED_ROWS) * -(-n // 192)), k // (2 * DEPTH))
     k_block = _even(k, -(-k // parts), 16) if parts > 2 else k
@@ -127,7 +139,4 @@ def _cuts(batches: int, m: int, n: int, k: int, width: int, packs_a: bool) -> li
 
     heights = choices(m, PACKED_ROWS if packs_a else BLOCK_ROWS, TILE_ROWS)
     m_block, n_block = min(itertools.product(heights, choices(n, BLOCK_COLUMNS, width)), key=time)
-    return [
-        [(start, min(start + block, length)) for start in range(0, length, block)]
-        for length, block in ((m, m_block), (n, n_block), (k, k_block))
-    ]
+    return m_block, n_block, min(k_block, k)

@@ -14,6 +14,7 @@ from ..expression import REDUCTIONS, Kernel, accumulator_dtype
 from ..fusion import Launch
 from ..graph import Node
 from ..writer import constant_words
+from .buffers import with_room
 
 BLOCK = 2**15  # elements at a time, so that the values in between stay in the cache
 
@@ -70,33 +71,42 @@ def evaluate(
 ) -> None:
     """Load from `sources` and store to `targets`. Both have an array for each operand, with the
     `sizes` of the loop axes, or 1 where it is fixed. `constants` are 64-bit words."""
-    axes = tuple(axis for axis, is_reduced in enumerate(kernel.reduced) if is_reduced)
     for block in _blocks(sizes, kernel.reduced):
-        values: list[Array] = []
-        for instruction in kernel.instructions:
-            op, name, args, value = instruction
-            dtype, inputs = dtypes.resolve(name), [values[at] for at in args]
-            if op in ("load", "index"):
-                result = _part(sources[value], block)
-            elif op == "literal":
-                result = np.array(value, ndmin=len(sizes))
-            elif op == "constant":
-                word = np.array(constants[value], np.int64, ndmin=len(sizes))
-                result = word.view(np.float64) if "float" in name else word
-            elif op in REDUCTIONS:
-                whole = [
-                    sizes[axis] if axis in axes else n for axis, n in enumerate(inputs[0].shape)
-                ]
-                terms, wide = np.broadcast_to(inputs[0], whole), accumulator_dtype(instruction)
-                reduce = getattr(np, REDUCTIONS[op]).reduce
-                result = reduce(terms, axes, dtypes.resolve(wide), keepdims=True)
-            elif op == "cast":
-                result = inputs[0]
-            else:
-                result = (_erf if op == "erf" else getattr(np, op))(*inputs)
-            values.append(result.astype(dtype, copy=False))
+        values = with_room(_values, kernel, constants, sources, block)
         for at, operand in kernel.stores:
             _part(targets[operand], block)[...] = values[at]
+
+
+def _values(
+    kernel: Kernel,
+    constants: Sequence[int],
+    sources: Sequence[Array | _Ramp],
+    block: Sequence[range],
+) -> list[Array]:
+    """The value of each instruction in one block."""
+    axes = tuple(axis for axis, is_reduced in enumerate(kernel.reduced) if is_reduced)
+    values: list[Array] = []
+    for instruction in kernel.instructions:
+        op, dtype, args, value = instruction
+        inputs = [values[at] for at in args]
+        if op in ("load", "index"):
+            result = _part(sources[value], block)
+        elif op == "literal":
+            result = np.array(value, ndmin=len(block))
+        elif op == "constant":
+            word = np.array(constants[value], np.int64, ndmin=len(block))
+            result = word.view(np.float64) if "float" in dtype else word
+        elif op in REDUCTIONS:
+            whole = [len(block[at]) if at in axes else n for at, n in enumerate(inputs[0].shape)]
+            terms, wide = np.broadcast_to(inputs[0], whole), accumulator_dtype(instruction)
+            reduce = getattr(np, REDUCTIONS[op]).reduce
+            result = reduce(terms, axes, dtypes.resolve(wide), keepdims=True)
+        elif op == "cast":
+            result = inputs[0]
+        else:
+            result = (_erf if op == "erf" else getattr(np, op))(*inputs)
+        values.append(result.astype(dtypes.resolve(dtype), copy=False))
+    return values
 
 
 def _blocks(sizes: Sequence[int], reduced: Sequence[bool]) -> Iterator[tuple[range, ...]]:

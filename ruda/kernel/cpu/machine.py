@@ -8,6 +8,8 @@ from .isolation import isolated
 TILE_ROWS = 6  # with two vectors a row, a tile's sums take 12 of the 16 AVX2 registers
 PACKED_ROWS = 24 * TILE_ROWS  # of the other operand, where that is packed too
 DEPTH = 256  # steps of a contraction whose packed operand stays in the first-level cache
+BLOCK_ROWS = 44 * TILE_ROWS  # rows of A that stay in the second-level cache beside a panel
+BLOCK_COLUMNS = 512
 
 
 @isolated

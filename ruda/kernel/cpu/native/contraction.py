@@ -1,7 +1,8 @@
 """The kernel behind every matrix product and convolution: C[m, n] = bias[n] + Σ A[m, k]·B[k, n].
 
-Offsets come from tables, so m and k may each stand for several axes with any strides. A window
-view of an image is then a valid A, and a convolution copies no patches.
+Each task fills small tables with the offsets of its block, so m and k may each stand for several
+axes with any strides. A window view of an image is then a valid A, and a convolution copies no
+patches.
 """
 
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.core import cgutils
+from numba.extending import register_jitable
 
 from ..machine import DEPTH, PACKED_ROWS, TILE_ROWS, packed_tile, tile_columns
 from . import memory
-from .intrinsics import native, operand, word
+from .intrinsics import BARE, native, operand, word
+from .offsets import fill, new_table, offset_of
 from .vectors import ELEMENTS, I64, LANES, Vector, vector_type
 
 FROM_C, FROM_ZERO = 0, 1
@@ -132,6 +135,15 @@ def _row_packer(dtype: str) -> tuple[Any, Any]:
     return new_block, pack_step
 
 
+@register_jitable(**BARE)  # type: ignore[untyped-decorator]
+def _cut(words: int, task: int) -> tuple[int, int, int, int]:
+    """Of an axis with these `words`, the number, start and end of the block that `task` takes.
+    Before them comes the task's number among the blocks of the axes further out."""
+    length, block, blocks = word(words, 0), word(words, 1), word(words, 2)
+    rest, number = (task, 0) if blocks == 1 else (task // blocks, task % blocks)
+    return rest, number, number * block, min((number + 1) * block, length)
+
+
 def contraction(dtype: str) -> Callable[[int, int, int], None]:
     itemsize = np.dtype(dtype).itemsize
     width, tile_bytes = tile_columns(itemsize), packed_tile() * itemsize
@@ -141,30 +153,37 @@ def contraction(dtype: str) -> Callable[[int, int, int], None]:
     new_block, pack_step = _row_packer(dtype)
 
     def kernel(args: int, arrays: int, task: int) -> None:
-        # `cpu.contraction` lays out the words of `args`: operands, options, then table offsets.
+        # `cpu.contraction` lays out the words of `args`: operands, options, cuts, table offsets.
         has_bias, packs_a, b_is_transposed = word(args, 8), word(args, 9), word(args, 10)
-        block, job = word(args, 11), args + word(args, 12) + task * 80
-        a_rows, a_steps, c_rows = (
-            args + word(args, 13),
-            args + word(args, 14),
-            args + word(args, 15),
-        )
-        b_steps, b_columns = args + word(args, 16), args + word(args, 17)
-        packed_rows, packed_steps = args + word(args, 18), args + word(args, 19)
-        c, a = operand(args, 0, arrays) + word(job, 0), operand(args, 2, arrays) + word(job, 1)
-        b, bias = operand(args, 4, arrays) + word(job, 2), operand(args, 6, arrays) + word(job, 3)
-        m_first, m_end, n_first, n_end = word(job, 4), word(job, 5), word(job, 6), word(job, 7)
-        k_first, k_end = word(job, 8), word(job, 9)
-        panel, packed = new_panel(0), new_block(0)
+        block, partial_bytes = word(args, 11), word(args, 12)
+        batch, _, n_first, n_end = _cut(args + 13 * 8, task)
+        batch, _, m_first, m_end = _cut(args + 16 * 8, batch)
+        batch, partial, k_first, k_end = _cut(args + 19 * 8, batch)
+        c = operand(args, 0, arrays) + offset_of(args + word(args, 22), batch)
+        a = operand(args, 2, arrays) + offset_of(args + word(args, 23), batch)
+        b = operand(args, 4, arrays) + offset_of(args + word(args, 24), batch)
+        bias = operand(args, 6, arrays) + offset_of(args + word(args, 25), batch)
+        c += partial * partial_bytes  # each cut of the depth has a partial result of its own
+        a_rows, c_rows, a_steps, b_offsets = new_table(0), new_table(0), new_table(0), new_table(0)
+        fill(a_rows, args + word(args, 26), m_first, m_end, 1)  # tiles have even heights
+        fill(c_rows, args + word(args, 27), m_first, m_end, 1)
+        a_axes, b_axes = args + word(args, 28), args + word(args, 29)
+        if b_is_transposed:
+            fill(b_offsets, b_axes, n_first, n_end, (n_first - n_end) % width)
+        packed_rows, packed_steps = args + word(args, 30), args + word(args, 31)
+        panel, packed, height = new_panel(0), new_block(0), m_end - m_first
         for k in range(k_first, k_end, block):
-            depth, left, all_rows, steps = min(block, k_end - k), a, a_rows, a_steps + k * 8
+            depth, left, all_rows, steps = min(block, k_end - k), a, a_rows, a_steps
+            fill(a_steps, a_axes, k, k + depth, 0)
+            if not b_is_transposed:
+                fill(b_offsets, b_axes, k, k + depth, 0)
             if packs_a:
                 for at in range(depth):
                     target, source = packed + at * TILE_ROWS * itemsize, a + word(steps, at)
-                    for m in range(m_first, m_end, TILE_ROWS):
-                        pack_step(target, source + word(a_rows, m), min(m_end - m, TILE_ROWS))
+                    for m in range(0, height, TILE_ROWS):
+                        pack_step(target, source + word(a_rows, m), min(height - m, TILE_ROWS))
                         target += tile_bytes
-                left, all_rows, steps = packed, packed_rows - m_first * 8, packed_steps
+                left, all_rows, steps = packed, packed_rows, packed_steps
             for n in range(n_first, n_end, width):
                 columns = n_end - n
                 if b_is_transposed:
@@ -172,20 +191,21 @@ def contraction(dtype: str) -> Callable[[int, int, int], None]:
                         for at in range(0, depth, LANES):
                             target = panel + at * row_bytes + j * itemsize
                             source = b + (k + at) * itemsize
-                            pack_square(target, source, b_columns + (n + j) * 8, depth - at)
+                            offsets = b_offsets + (n - n_first + j) * 8
+                            pack_square(target, source, offsets, depth - at)
                 else:
                     for at in range(depth):
-                        source = b + word(b_steps, k + at) + n * itemsize
+                        source = b + word(b_offsets, at) + n * itemsize
                         pack_row(panel + at * row_bytes, source, columns)
                 start = bias + n * itemsize if has_bias and k == 0 else FROM_ZERO
                 start = start if k == k_first else FROM_C
-                m = m_first
-                while m < m_end:
+                m = 0
+                while m < height:
                     rows, out, outs = all_rows + m * 8, c + n * itemsize, c_rows + m * 8
-                    if m_end - m > 8 or 4 < m_end - m <= TILE_ROWS:
+                    if height - m > 8 or 4 < height - m <= TILE_ROWS:
                         full_tile(left, rows, steps, depth, panel, out, outs, columns, start)
                         m += TILE_ROWS
-                    elif m_end - m > 2:  # twice for the last 8 rows: 2 rows leave the CPU waiting
+                    elif height - m > 2:  # twice for the last 8 rows: 2 rows leave the CPU waiting
                         short_tile(left, rows, steps, depth, panel, out, outs, columns, start)
                         m += 4
                     else:
