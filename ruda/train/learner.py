@@ -201,12 +201,14 @@ class Learner(Generic[M]):
         if self._monitor not in names:
             self._save()  # so that a slip in a name does not cost the epoch
             raise ValueError(f"Learner: monitor is {self._monitor!r}, but the metrics are {names}")
-        row = self._write_row("epoch", progress.epoch_sums, validated)
-        progress.history.append(row)
-        progress.epoch_sums, self._is_mid_epoch = {}, False
-        self._display.say(f"{title}  {describe({k: row[k] for k in row if k != 'epoch'})}")
+        row = self._row(progress.epoch_sums, validated)
         for schedule in _plateaus(self._lr):
             schedule.observe(self._score(row))
+        row["lr"] = self._next_rate()  # which a plateau has just lowered
+        progress.history.append(row)
+        progress.epoch_sums, self._is_mid_epoch = {}, False
+        self._write_row("epoch", row)
+        self._display.say(f"{title}  {describe({k: row[k] for k in row if k != 'epoch'})}")
         if self._best_epoch() == row["epoch"] and not self._checkpoints:
             self._best = self._model.map(ModuleMapper())  # with running state of its own
         self._save(self._score(row))
@@ -229,7 +231,7 @@ class Learner(Generic[M]):
         progress.epoch_sums = merged([progress.epoch_sums, sums])
         progress.recent_sums = merged([progress.recent_sums, sums])
         if progress.step % self._log_every == 0:
-            self._write_row("step", progress.recent_sums, {})
+            self._write_row("step", self._row(progress.recent_sums, {}))
             progress.recent_sums = {}
         if self._checkpoint_every and progress.step % self._checkpoint_every == 0:
             self._save()
@@ -264,14 +266,19 @@ class Learner(Generic[M]):
         check_value("Learner", "the loss function's count", count, NOT_NEGATIVE)
         return weighted(numbers, count)
 
-    def _write_row(self, kind: str, trained: Sums, validated: Sums) -> logs.Row:
+    def _next_rate(self) -> float:
+        return self._lr.rate if isinstance(self._lr, LrScheduler) else float(self._lr)
+
+    def _row(self, trained: Sums, validated: Sums) -> logs.Row:
         progress = self._progress
-        rate = self._lr.rate if isinstance(self._lr, LrScheduler) else float(self._lr)
-        row = {"epoch": len(progress.history) + 1, "step": progress.step, "lr": rate}
-        row |= means(merged(self._ranks.gather(trained)), "train_") | means(validated, "valid_")
+        row = {"epoch": len(progress.history) + 1, "step": progress.step, "lr": self._next_rate()}
+        return (
+            row | means(merged(self._ranks.gather(trained)), "train_") | means(validated, "valid_")
+        )
+
+    def _write_row(self, kind: str, row: logs.Row) -> None:
         self._ranks.on_first(lambda: self._log.write(kind, row) if self._log else None)
-        progress.logged_rows += 1
-        return row
+        self._progress.logged_rows += 1
 
     def _score(self, row: logs.Row) -> float:
         keys = (f"valid_{self._monitor}", f"train_{self._monitor}")
