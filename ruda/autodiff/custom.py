@@ -1,20 +1,23 @@
 """Functions with a backward of the user's own."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
-from ..tensor import Tensor, dispatch, dtypes, shapes
+from ..tensor import Backend, Tensor, dispatch, dtypes, shapes
 from ..tensor.decorator import Decorator
-from .decorator import Autodiff
-from .tape import TapeNode
+from ..tensor.tensor import make
+from .decorator import Autodiff, is_only_tracked_inside
+from .tape import MixedTapeNode, TapeNode
+
+_Pullback: TypeAlias = Callable[[Tensor], Sequence[Tensor | None]]
 
 
 def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[..., Tensor]:
     """Give a function its own backward.
 
-    `function` runs on the inner backend and returns `(result, backward)`. `backward(grad)`
-    returns one gradient, or None, for each positional tensor argument:
+    `function` runs once, on the inner backend, and returns `(result, backward)`.
+    `backward(grad)` returns one gradient, or None, for each positional tensor argument:
 
         @custom_gradient
         def round_straight_through(x):
@@ -32,6 +35,7 @@ def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[...
             return backend._wrap(wrapper(*inner, **options))  # the tape is further in
         tensors = [value for value in inputs if isinstance(value, Tensor)]
         values = [value.inner() if isinstance(value, Tensor) else value for value in inputs]
+        start = TapeNode((), backend.float_dtype).order  # later nodes have lower numbers
         returned = function(*values, **options)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise TypeError(f"{name}: must return (result, backward)")
@@ -43,15 +47,50 @@ def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[...
                 f"{name}: the result is on {result.backend}, not on {backend.inner}; "
                 "pass every tensor that it uses as an argument"
             )
-        if backend.inner.tapes:  # the inner tape must use this backward too
-            result = wrapper(*values, **options)
-        parents, expected = [x._node for x in tensors], [x.shape for x in tensors]
-        if not any(parents) or not dtypes.is_float(result.dtype):
-            return backend._wrap(result)
-        checked = functools.partial(_checked, name, pullback, expected)
-        return backend._wrap(result, TapeNode(result.shape, result.dtype, parents, checked))
+        if result.backend.tapes and _uses_others(result, [x._value for x in tensors], start):
+            raise ValueError(
+                f"{name}: the result depends on a tracked tensor that backward cannot reach; "
+                "pass every tensor that it uses as an argument"
+            )
+        checked = functools.partial(_checked, name, pullback, [x.shape for x in tensors])
+        return _on_every_tape(backend, result, tensors, checked)
 
     return wrapper
+
+
+def _on_every_tape(
+    backend: Backend, result: Tensor, inputs: list[Tensor], pullback: _Pullback
+) -> Tensor:
+    """`result`, which is on the inner backend, with `pullback` as its backward on each tape.
+
+    The function has run once, so all tapes share its random draws and whatever else it saved.
+    """
+    inner = backend.inner
+    if isinstance(inner, Decorator) and inner.tapes:
+
+        def lowered(grad: Tensor) -> list[Tensor | None]:
+            return [None if x is None else x._value for x in pullback(inner._wrap(grad))]
+
+        result = _on_every_tape(inner, result._value, [x._value for x in inputs], lowered)
+    node, parents = result._node, [x._node for x in inputs]
+    if backend.is_autodiff:
+        kind = MixedTapeNode if any(map(is_only_tracked_inside, inputs)) else TapeNode
+        is_tracked = any(parents) and dtypes.is_float(result.dtype)
+        node = kind(result.shape, result.dtype, parents, pullback) if is_tracked else None
+    return make(backend, result, result.shape, result.dtype, node)
+
+
+def _uses_others(result: Tensor, inputs: list[Tensor], start: int) -> bool:
+    """Whether a tape leads from `result` to a node from before `start` that is not an input's."""
+    seen, queue = {None, *(x._node for x in inputs)}, [result._node]
+    for node in queue:
+        if node not in seen:
+            if node.order > start:
+                return True
+            seen.add(node)
+            queue += node.parents or ()
+    inner = [x._value for x in inputs]
+    return result.backend.inner.tapes > 0 and _uses_others(result._value, inner, start)
 
 
 def _checked(name: str, pullback: Any, expected: list[shapes.Shape], grad: Tensor) -> Any:

@@ -44,7 +44,7 @@ class Autodiff(Decorator):
             pullbacks, kind = RULES[op](outputs, *values, **attrs), TapeNode
             if None in parents:
                 pullbacks = [parent and pullback for parent, pullback in zip(parents, pullbacks)]
-                if self.tapes > 1 and any(map(_is_only_tracked_inside, inputs)):
+                if self.tapes > 1 and any(map(is_only_tracked_inside, inputs)):
                     kind = MixedTapeNode
             node = kind(first.shape, first.dtype, parents, pullbacks)
         result = make(self, first, first.shape, first.dtype, node)
@@ -79,17 +79,18 @@ class Autodiff(Decorator):
         inner = values if self.depth == 1 else self._inner._leaf(values)
         return make(self, inner, values.shape, values.dtype, TapeNode(values.shape, values.dtype))
 
-    def _backward(self, tensor: Tensor, keep_tape: bool) -> Gradients:
+    def _backward(self, tensor: Tensor, keep_tape: bool, seed: Tensor | None) -> Gradients:
         if tensor._node is None:
             raise RuntimeError(
                 "backward: the tensor depends on nothing that requires a gradient; "
                 "is the module frozen, or is a require_grad() missing?"
             )
         is_partial = self.tapes > 1 and reaches_inner_tape(tensor._node)
-        return Gradients(backward(tensor._node, tensor._value.ones_like(), keep_tape), is_partial)
+        grad = tensor._value.ones_like() if seed is None else seed._value
+        return Gradients(backward(tensor._node, grad, keep_tape), is_partial)
 
 
-def _is_only_tracked_inside(value: Any) -> bool:
+def is_only_tracked_inside(value: Any) -> bool:
     if type(value) is not Tensor or value._node is not None:
         return False
     while value.backend.tapes and value._node is None:

@@ -12,6 +12,7 @@ from typing import Any
 from ..tensor import Tensor, ops, random, where
 from ..tensor.composites import activations, convolution, norms, reductions, softmax
 from ..tensor.dispatch import apply
+from ..tensor.dtypes import FLOAT32, DType, working
 from ..tensor.linalg import contract
 from ..tensor.ops import Op
 from ..tensor.shapes import Shape
@@ -26,25 +27,48 @@ def _zero(g: Tensor) -> Tensor:
     return g.zeros_like()
 
 
-def _share(g: Tensor, wins: Any, ties: Any) -> Tensor:
-    return where(ties, g * 0.5, where(wins, g, 0.0))
+def _wide(x: Tensor) -> Tensor:
+    """For a rule of several ops, whose parts may overflow half precision when the whole fits."""
+    return x if x.dtype.itemsize > 2 else x.astype(FLOAT32)
 
 
-def _power(y: Tensor, a: Any, b: Any) -> Any:
-    a, b = (x if type(x) is Tensor else Tensor.full((), x, y.backend, y.dtype) for x in (a, b))
+def _as_tensor(x: Tensor | float, like: Tensor) -> Tensor:
+    """A number takes the dtype in which the op itself saw it."""
+    return x if isinstance(x, Tensor) else Tensor.full((), x, like.backend, working(like.dtype))
+
+
+def _share(g: Tensor, own: Tensor | float, other: Tensor | float, op: Op) -> Tensor:
+    """The gradient for the operand `own` of `maximum` or `minimum`. NaN wins."""
+    a, b = _as_tensor(own, g), _as_tensor(other, g)
+    wins = (a >= b if op is ops.MAXIMUM else a <= b) | a.isnan()
+    ties = (a == b) | b.isnan()
+    return where(wins, where(ties, g * 0.5, g), 0.0)
+
+
+def _pairwise(op: Op) -> Callable[..., Any]:
+    return lambda y, a, b: (lambda g: _share(g, a, b, op), lambda g: _share(g, b, a, op))
+
+
+def _power(y: Tensor, base: Tensor | float, exponent: Tensor | float) -> Any:
+    a, b = _as_tensor(base, y), _as_tensor(exponent, y)
     # The masks keep 0⁰ and ln 0 from turning a zero gradient into NaN.
     return (
-        lambda g: g * b * a ** where((b == 0.0) & (a == 0.0), 1.0, b - 1.0),
-        lambda g: g * y * where((a == 0.0) & (b >= 0.0), 1.0, a).log(),
+        lambda g: _wide(g) * b * a ** where((b == 0.0) & (a == 0.0), 1.0, _wide(b) - 1.0),
+        lambda g: _wide(g) * y * where((a == 0.0) & (b >= 0.0), 1.0, _wide(a)).log(),
     )
 
 
 def _extreme(y: Tensor, x: Tensor, axes: Shape) -> Any:
     def pullback(g: Tensor) -> Tensor:
-        hits = (x == y).astype(g.dtype)
-        return hits * (g / hits.sum(axes, keepdims=True))
+        hits = (x == y) | x.isnan()
+        return where(hits, (_wide(g) / hits.sum(axes, keepdims=True)).astype(g.dtype), 0.0)
 
     return (pullback,)
+
+
+def _sum_as(y: Tensor, x: Tensor, axes: Shape, dtype: DType, is_mean: bool) -> Any:
+    shape, count = x.shape, math.prod(x.shape[axis] for axis in axes) if is_mean else 1
+    return (lambda g: (g / float(count)).broadcast_to(shape),)
 
 
 def _contract(y: Tensor, a: Tensor, b: Tensor, bias: Any, labels: tuple[str, str, str]) -> Any:
@@ -95,23 +119,17 @@ RULES: dict[Op, Callable[..., Any]] = {
     ops.SIN: lambda y, x: (lambda g: g * x.cos(),),
     ops.COS: lambda y, x: (lambda g: -g * x.sin(),),
     ops.TANH: lambda y, x: _by(activations.TANH_BACKWARD, y),
-    ops.ERF: lambda y, x: (lambda g: g * (-x * x).exp() * (2 / math.sqrt(math.pi)),),
+    ops.ERF: lambda y, x: (lambda g: g * (-(_wide(x) ** 2)).exp() * (2 / math.sqrt(math.pi)),),
     **dict.fromkeys([ops.SIGN, ops.FLOOR, ops.CEIL, ops.RINT], lambda y, x: (_zero,)),
     ops.ADD: lambda y, a, b: (_same, _same),
     ops.SUBTRACT: lambda y, a, b: (_same, lambda g: -g),
     ops.MULTIPLY: lambda y, a, b: (lambda g: g * b, lambda g: g * a),
-    ops.DIVIDE: lambda y, a, b: (lambda g: g / b, lambda g: -g * (y / b)),
+    ops.DIVIDE: lambda y, a, b: (lambda g: g / b, lambda g: -g * (_wide(y) / b)),
     ops.POWER: _power,
     ops.FLOOR_DIVIDE: lambda y, a, b: (_zero, _zero),
     ops.REMAINDER: lambda y, a, b: (_same, lambda g: -g * (a // b)),
-    ops.MAXIMUM: lambda y, a, b: (
-        lambda g: _share(g, a > b, a == b),
-        lambda g: _share(g, b > a, a == b),
-    ),
-    ops.MINIMUM: lambda y, a, b: (
-        lambda g: _share(g, a < b, a == b),
-        lambda g: _share(g, b < a, a == b),
-    ),
+    ops.MAXIMUM: _pairwise(ops.MAXIMUM),
+    ops.MINIMUM: _pairwise(ops.MINIMUM),
     ops.WHERE: lambda y, c, a, b: (None, lambda g: where(c, g, 0.0), lambda g: where(c, 0.0, g)),
     ops.CAST: lambda y, x, dtype: (_same,),
     ops.SUM: lambda y, x, axes: _by(ops.BROADCAST, shape=x.shape),
@@ -141,6 +159,8 @@ RULES: dict[Op, Callable[..., Any]] = {
         *_by(softmax.SOFTMAX_BACKWARD, y, axis=-1),
     ),
     norms.NORMALIZE: _normalize,
+    reductions.SUM_AS: _sum_as,
+    reductions.CUMPROD: lambda y, x, axis: _by(reductions.CUMPROD_BACKWARD, x, axis=axis),
     reductions.MAX_POOL: lambda ys, x, **window: _by(
         reductions.MAX_POOL_BACKWARD, ys[1], shape=x.shape, **window
     ),

@@ -196,7 +196,7 @@ class _Exported:
     """A tensor for DLPack. CuPy's own `copy` would land on whichever device is current."""
 
     def __init__(self, backend: CupyBackend, tensor: Tensor) -> None:
-        self._backend, self._tensor = backend, tensor
+        self._backend, self._tensor, self.strides = backend, tensor, tensor._value.strides
 
     def copy(self) -> _Exported:
         return _Exported(self._backend, self._backend._copy(self._tensor))
@@ -207,11 +207,8 @@ class _Exported:
         return self._in_cupy(start).__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
-        # PyTorch aborts on a negative stride.
-        is_reversed = min(self._tensor._value.strides, default=0) < 0
-        array = (self.copy() if is_reversed else self)._tensor._value
         with self._backend._gpu.current():
-            return self._in_cupy(array).__dlpack__(**options)
+            return self._in_cupy(self._tensor._value).__dlpack__(**options)
 
     def _in_cupy(self, array: DeviceArray) -> Any:
         device = self._backend._gpu

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..kernel.expression import piles_up
 from ..tensor import Op, ops, shapes
 from ..tensor.composites import reductions
+from ..tensor.dtypes import accumulator, is_float
+from ..tensor.protocol import Array
 from ..tensor.shapes import Region, Shape
 
 
@@ -73,10 +76,19 @@ def assemble(*parts: Any, shape: Shape, regions: tuple[Region, ...]) -> Any:
     return result
 
 
+def cumprod(x: Array, axis: int) -> Array:
+    products = x.cumprod(axis, accumulator(x.dtype))
+    if is_float(x.dtype) and (is_nan := np.isnan(products)).any():
+        # Finite factors give NaN only where a zero meets a product that has overflowed.
+        products[is_nan & np.logical_and.accumulate(np.isfinite(x), axis)] = 0
+    return products.astype(x.dtype, copy=False)
+
+
 def add_rows(values: Any, rows: Any, shape: Shape) -> Any:
-    result = np.zeros(shape, values.dtype)
-    np.add.at(result, rows, values)
-    return result
+    wide = accumulator(values.dtype) if piles_up(rows.size, shape[0]) else values.dtype
+    result = np.zeros(shape, wide)
+    np.add.at(result, rows, values.astype(wide, copy=False))
+    return result.astype(values.dtype, copy=False)
 
 
 def check_index(indices: Any, name: str, lowest: int, size: int) -> Any:
@@ -96,8 +108,8 @@ IN_NUMPY: dict[Op, Callable[..., Any]] = {
     ops.MIN: lambda x, axes: x.min(axis=axes, keepdims=True),
     ops.ARGMAX: lambda x, axis: x.argmax(axis=axis, keepdims=True).astype("int64", copy=False),
     ops.ARGSORT: lambda x, axis: np.argsort(x, axis, kind="stable").astype("int64", copy=False),
-    ops.CUMSUM: lambda x, axis: x.cumsum(axis=axis),
-    reductions.CUMPROD: lambda x, axis: x.cumprod(axis),
+    ops.CUMSUM: lambda x, axis: x.cumsum(axis, accumulator(x.dtype)).astype(x.dtype, copy=False),
+    reductions.CUMPROD: cumprod,
     ops.CONTRACT: contract,
     ops.FULL: lambda value, shape, dtype: np.full(shape, value, dtype),
     ops.ARANGE: lambda size: np.arange(size, dtype="int64"),

@@ -86,9 +86,15 @@ def neutral(instruction: Instruction) -> float:
 
 
 def accumulator_dtype(instruction: Instruction) -> str:
-    """Floats add up in float64, so that a long sum loses nothing."""
-    is_float_sum = instruction.op == "sum" and "float" in instruction.dtype
-    return "float64" if is_float_sum else instruction.dtype
+    """The dtype that a reduction is carried out in."""
+    if instruction.op != "sum":
+        return instruction.dtype
+    return dtypes.accumulator(dtypes.resolve(instruction.dtype)).name
+
+
+def piles_up(added: int, rows: int) -> bool:
+    """Whether `add_rows` adds so many rows to so few that the CPU gives it a float64 table."""
+    return added > 2**14 and added > 4 * rows
 
 
 class Expression:

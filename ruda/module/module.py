@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABCMeta
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -105,6 +105,27 @@ class Module(Frozen, metaclass=_Freezing):
             )
         result: Self = with_own_states(_rebuild(type(self), vars(self) | fields), self)
         return result
+
+    @must_use
+    def with_values(self, mapping: Mapping[ParamId, Tensor]) -> Self:
+        """The module with other values for some parameters, by id, which keep their tape.
+
+        Gradients flow through them to what they were computed from, frozen parameters included.
+        Each value has its parameter's shape, dtype and device, and fills all places of a tie.
+        """
+        if not isinstance(mapping, Mapping):
+            kind = type(mapping).__name__
+            raise TypeError(f"with_values: expected a dict from ParamId to tensor, got {kind}")
+        paths = {param.id: path for path, param in self.named_params()}
+        if unknown := [repr(id) for id in mapping if id not in paths]:
+            raise ValueError(
+                f"with_values: this {type(self).__name__} has no parameter with the ids "
+                f"{records.abridged(unknown)}; use param.id of those in named_params()"
+            )
+        return self._map_leaves(
+            lambda p: p._with_value(paths[p.id], mapping[p.id]) if p.id in mapping else p,
+            lambda x: x,
+        )
 
     @must_use
     def clone(self) -> Self:

@@ -7,9 +7,10 @@ import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..tensor import Backend, Tensor, dispatch
+from ..tensor import Backend, Tensor, dispatch, ops
 from ..tensor.decorator import on_base
 from ..tensor.dtypes import is_float
+from ..tensor.interop import is_tracked
 from ..tensor.tracing import current
 
 
@@ -55,7 +56,11 @@ class ParamMapper(NamedTuple):
 
 
 class Param:
-    """A tensor with an identity. It is trainable if it holds floats, and it never changes."""
+    """A tensor with an identity. It is trainable if it holds floats, and it never changes.
+
+    `Param(tensor)` is a new leaf: no gradient flows back to what `tensor` was computed from. For
+    that, use `Module.with_values`.
+    """
 
     __slots__ = ("_id", "_mapper", "_value")
     _id: ParamId
@@ -101,7 +106,10 @@ class Param:
         return self._id, self._value if current.capture is None else self.value, self._mapper
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Param:
-        """The parameter with the value `function(value)`, and the same id, flags and mappers."""
+        """The parameter with the value `function(value)`, and the same id, flags and mappers.
+
+        A new value is a new leaf. `Module.with_values` keeps its tape instead.
+        """
         tensor = function(self.value)
         if tensor is self._value:
             return self
@@ -116,10 +124,11 @@ class Param:
         return self._with_trainable(True)
 
     def _with_trainable(self, flag: bool) -> Param:
-        if flag == self._mapper.is_trainable:
+        # A frozen parameter is tracked only if `with_values` gave it a tape.
+        if flag == self._mapper.is_trainable and (flag or not is_tracked(self._value)):
             return self
         mapper = self._mapper._replace(is_trainable=flag)
-        return Param.from_mapped_value(self._id, self.value, mapper)
+        return (_linked if flag else Param.from_mapped_value)(self._id, self.value, mapper)
 
     def set_distributed(self, collective: Any) -> Param:
         """The parameter, marked so that `step` averages its gradient over `collective`.
@@ -143,9 +152,22 @@ class Param:
 
     def _moved(self, backend: Backend, keep_link: bool) -> Param:
         tensor, mapper = self.value.to_device(backend), self._mapper._replace(is_lowered=False)
-        if keep_link and tensor._node is not None:
-            return make_param(self._id, tensor.require_grad(), mapper)
-        return Param.from_mapped_value(self._id, tensor, mapper)
+        return (_linked if keep_link else Param.from_mapped_value)(self._id, tensor, mapper)
+
+    def _with_value(self, path: str, tensor: Tensor) -> Param:
+        name, old = f"with_values: {path}", self._value
+        if dispatch.expect_tensor(name, tensor).shape != old.shape:
+            raise ValueError(f"{name} has shape {old.shape}, but its new value has {tensor.shape}")
+        if tensor.dtype != old.dtype:
+            raise TypeError(
+                f"{name} has dtype {old.dtype}, but its new value has {tensor.dtype}; "
+                "convert it with astype"
+            )
+        backend, (_, tensor) = dispatch.unify(name, (old, tensor))
+        is_lowered = self._mapper.is_lowered and backend.tapes == old.backend.tapes
+        # A node of its own keeps its gradient apart from that of the tensor's other uses.
+        own = tensor._apply(ops.RESHAPE, shape=tensor.shape)
+        return _linked(self._id, own, self._mapper._replace(is_lowered=is_lowered))
 
     def _lowered(self) -> Param:
         if self._mapper.is_lowered or not self._value.backend.is_autodiff:
@@ -157,7 +179,7 @@ class Param:
         if self._value.backend.is_autodiff and not self._mapper.is_lowered:
             return self
         mapper = self._mapper._replace(is_lowered=False)
-        return Param.from_mapped_value(self._id, Tensor.from_inner(self.value), mapper)
+        return _linked(self._id, Tensor.from_inner(self.value), mapper)
 
     def __repr__(self) -> str:
         frozen = "" if self.is_trainable else ", frozen"
@@ -177,6 +199,13 @@ def make_param(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
     param = _new(Param)
     param._id, param._value, param._mapper = id, tensor, mapper
     return param
+
+
+def _linked(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
+    """A parameter whose gradient flows on to what `tensor` was computed from, on every tape."""
+    if not is_tracked(tensor):
+        return Param.from_mapped_value(id, tensor, mapper)
+    return make_param(id, tensor.require_grad() if mapper.is_trainable else tensor, mapper)
 
 
 class RunningState:

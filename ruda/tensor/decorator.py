@@ -63,8 +63,8 @@ class Decorator(Backend):
     def _require_grad(self, tensor: Tensor) -> Tensor:
         return self._wrap(tensor._value.require_grad())
 
-    def _backward(self, tensor: Tensor, keep_tape: bool) -> Any:
-        return tensor._value.backward(keep_tape)
+    def _backward(self, tensor: Tensor, keep_tape: bool, seed: Tensor | None) -> Any:
+        return tensor._value.backward(keep_tape, gradient=None if seed is None else seed._value)
 
     def _lift(self, tensor: Tensor) -> Tensor | None:
         if tensor.backend == self:

@@ -53,6 +53,11 @@ def working(dtype: DType) -> DType:
     return FLOAT32 if is_half(dtype) else dtype
 
 
+def accumulator(dtype: DType) -> DType:
+    """The dtype of a running total. Floats add up in float64, so that a long sum loses nothing."""
+    return FLOAT64 if is_float(dtype) else dtype
+
+
 @functools.cache
 def promote(first: DType, second: DType) -> DType:
     """The common dtype. Unlike in NumPy, an integer never widens a float."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import dispatch, ops, shapes
+from . import dispatch, interop, ops, shapes
 from .dispatch import Operand
 from .dtypes import BOOL, INT64
 from .shapes import Axes, Region, Shape
@@ -89,6 +89,8 @@ def pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:
     padded = assemble([x], [region], shape)
     if isinstance(value, int | float) and value == 0:
         return padded
+    if interop.is_tracked(value):
+        interop.warn_gradient_stops("pad", "use concat or where")
     inside = assemble([Tensor.ones(x.shape, x.backend, BOOL)], [region], shape)
     return where(inside, padded, dispatch.number("pad", value, x.dtype))
 

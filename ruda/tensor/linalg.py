@@ -7,7 +7,7 @@ import string
 from typing import Any
 
 from . import dispatch, ops, shapes
-from .dtypes import BOOL
+from .dtypes import BOOL, working
 from .shapes import Shape
 from .tensor import Tensor
 
@@ -80,10 +80,16 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
         summed = x.sum(lone).astype(x.dtype) if lone else x
         return summed, "".join(label for label in term if label in needed)
 
+    dtype = tensors[0].dtype
+    is_one_step = len(terms) == 1 or (
+        len(terms) == 2 and set(terms[0]) ^ set(terms[1]) <= set(output)
+    )
+    if not is_one_step:  # so that half precision is rounded once
+        tensors = [x.astype(working(dtype)) for x in tensors]
     result, held = keep(tensors[0], terms[0], "".join(terms[1:]) + output)
     for position in range(1, len(terms)):
         later = "".join(terms[position + 1 :]) + output
         x, term = keep(tensors[position], terms[position], held + later)
         joined = "".join(label for label in dict.fromkeys(held + term) if label in later)
         result, held = contract(f"{held},{term}->{joined}", result, x), joined
-    return result.transpose([held.index(label) for label in output])
+    return result.transpose([held.index(label) for label in output]).astype(dtype)

@@ -101,7 +101,7 @@ class Backend(ABC):
     def _require_grad(self, tensor: Tensor) -> Tensor:
         raise self._no_tape("require_grad")
 
-    def _backward(self, tensor: Tensor, keep_tape: bool) -> Any:
+    def _backward(self, tensor: Tensor, keep_tape: bool, seed: Tensor | None) -> Any:
         raise self._no_tape("backward")
 
     def _no_tape(self, name: str) -> TypeError:
@@ -125,6 +125,11 @@ class Backend(ABC):
 
     def _read_dlpack(self, source: Any) -> Array | Tensor:
         """Another library's array, in a form that `Tensor` takes."""
+        if "bfloat16" in str(getattr(source, "dtype", "")):  # which NumPy's importer lacks
+            raise TypeError(
+                "from_dlpack: bfloat16 cannot be read on the CPU; convert the source to float32, "
+                'which is exact, and pass dtype="bfloat16"'
+            )
         on_host = source.__dlpack_device__()[0] == 1
         return np.from_dlpack(source) if on_host else np.from_dlpack(source, device="cpu")
 

@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from . import dispatch, dtypes, shapes, tracing
+from . import dispatch, dtypes, interop, shapes, tracing
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT32, DType, DTypeLike
 from .functions import where
 from .ops import composite
@@ -37,6 +37,8 @@ class Distribution:
     @staticmethod
     def uniform(low: float = 0.0, high: float = 1.0) -> Distribution:
         """Uniform from `low` up to `high`. An integer dtype gets the integers in [low, high)."""
+        if interop.is_tracked((low, high)):
+            interop.warn_gradient_stops("uniform", "scale and shift a draw from uniform(0, 1)")
         if not -math.inf < low <= high < math.inf:
             raise ValueError(f"uniform: needs finite low <= high, got {low} and {high}")
         return Distribution("uniform", float(low), float(high))
@@ -44,6 +46,8 @@ class Distribution:
     @staticmethod
     def normal(mean: float = 0.0, std: float = 1.0) -> Distribution:
         """Normal with the given mean and standard deviation."""
+        if interop.is_tracked((mean, std)):
+            interop.warn_gradient_stops("normal", "scale and shift a draw from normal(0, 1)")
         if not (math.isfinite(mean) and 0 <= std < math.inf):
             raise ValueError(f"normal: needs a finite mean and std >= 0, got {mean} and {std}")
         return Distribution("normal", float(mean), float(std))

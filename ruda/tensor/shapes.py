@@ -15,8 +15,11 @@ def integers(name: str, values: Any) -> Shape:
     """One integer or several, also as the only element of `*args`, as a tuple."""
     if isinstance(values, tuple) and len(values) == 1 and isinstance(values[0], (tuple, list)):
         values = values[0]
+    is_several = type(values) is tuple or (
+        isinstance(values, Iterable) and getattr(values, "shape", None) != ()
+    )
     try:
-        return tuple(map(operator.index, values if isinstance(values, Iterable) else (values,)))
+        return tuple(map(operator.index, values if is_several else (values,)))
     except TypeError:
         raise TypeError(f"{name}: expected integers, got {values!r}") from None
 

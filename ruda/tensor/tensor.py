@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import NoneType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from . import dispatch, dtypes, ops, shapes
-from .dtypes import BOOL, INT64, DType, DTypeLike
+from . import dispatch, dtypes, interop, ops, shapes
+from .dtypes import INT64, DType, DTypeLike
 from .observer import thread
 from .ops import Op
 from .protocol import Array, Backend
@@ -19,6 +20,8 @@ from .tracing import CaptureError, Placeholder
 if TYPE_CHECKING:
     from .dispatch import Operand
     from .random import Distribution
+
+_Comparison: TypeAlias = "Callable[[Tensor, Operand], Tensor]"
 
 
 def _unary(op: Op, summary: str) -> Callable[[Tensor], Tensor]:
@@ -41,7 +44,7 @@ class Tensor:
     """An immutable array on a backend. Operations are spelled as in NumPy.
 
     `Tensor(data, backend)` copies `data`. Float data takes the backend's float dtype unless
-    `dtype` is given.
+    `dtype` is given. The copy is on no tape.
     """
 
     # `_value` belongs to the backend: an array on a device, the inner tensor under a decorator.
@@ -69,6 +72,8 @@ class Tensor:
                     dispatch.number("Tensor", end.item(), dtype)
         elif dtypes.is_float(dtype := dtypes.resolve(source.dtype)):
             dtype = backend.float_dtype
+        if backend.tapes and dtypes.is_float(dtype) and interop.is_tracked(data):
+            interop.warn_gradient_stops("Tensor(data)", "use ruda.stack, astype or to_device")
         if isinstance(source, Tensor):
             return source.detach()._move(backend, dtype)
         return backend.from_numpy(source, dtype)
@@ -80,6 +85,8 @@ class Tensor:
         """A tensor filled with `value`, of the backend's float dtype unless `dtype` is given."""
         backend = dispatch.place("full", backend)
         dtype = backend.float_dtype if dtype is None else dtypes.resolve(dtype)
+        if type(value) not in (int, float) and backend.tapes and interop.is_tracked(value):
+            interop.warn_gradient_stops("full", "use value.broadcast_to(shape)")
         value, shape = dispatch.number("full", value, dtype), shapes.as_shape("full", shape)
         return dispatch.create(backend, ops.FULL, value, shape=shape, dtype=dtype)
 
@@ -107,6 +114,9 @@ class Tensor:
         start: float, stop: float, count: int, backend: Backend, dtype: DTypeLike = None
     ) -> Tensor:
         """`count` evenly spaced values from `start` to `stop`, both included."""
+        if interop.is_tracked((start, stop)):
+            interop.warn_gradient_stops("linspace", "scale and shift linspace(0, 1, count)")
+            start, stop = float(start), float(stop)
         return Tensor(
             np.linspace(start, stop, shapes.as_shape("linspace", [count])[0]), backend, dtype
         )
@@ -231,13 +241,33 @@ class Tensor:
         backend = dispatch.expect_tensor("from_inner", tensor).backend.with_autodiff()
         return make(backend, tensor, tensor.shape, tensor.dtype)
 
-    def backward(self, keep_tape: bool = False) -> Any:
-        """The `Gradients` of this tensor's sum.
+    def backward(self, keep_tape: bool = False, *, gradient: Operand | None = None) -> Any:
+        """The `Gradients` of this tensor's sum, or with a `gradient` of its shape those of
+        `(self * gradient).sum()`, in which `gradient` is a constant.
 
         This tensor then lets go of its tape; pass `keep_tape=True` to differentiate through it
         again. Other tensors keep theirs.
         """
-        return self.backend._backward(self, keep_tape)
+        if not isinstance(keep_tape, (int, np.bool_, np.integer, NoneType)):
+            raise TypeError(
+                f"backward: keep_tape is True or False, got a {type(keep_tape).__name__}; to "
+                "weight the elements of the result, write backward(gradient=...)"
+            )
+        seed = None if gradient is None else self._seed(gradient)
+        return self.backend._backward(self, keep_tape, seed)
+
+    def _seed(self, gradient: Operand) -> Tensor:
+        """`gradient` on this tensor's backend and in its dtype."""
+        if not isinstance(gradient, Tensor):
+            gradient = Tensor(gradient, self.backend.base, self.dtype)
+        if gradient.shape != self.shape:
+            raise ValueError(
+                f"backward: the tensor has shape {self.shape}, but gradient has {gradient.shape}"
+            )
+        lifted: Tensor = dispatch.unify("backward", (self, gradient))[1][1]
+        while lifted.backend.depth > self.backend.depth:
+            lifted = lifted._value
+        return lifted.astype(self.dtype)
 
     def grad(self, gradients: Any) -> Tensor | None:
         """This tensor's gradient on the inner backend, or None if it has none."""
@@ -259,7 +289,8 @@ class Tensor:
     __and__, __rand__ = _binary(ops.AND), _swapped(ops.AND)
     __or__, __ror__ = _binary(ops.OR), _swapped(ops.OR)
     __xor__, __rxor__ = _binary(ops.XOR), _swapped(ops.XOR)
-    __lshift__, __rshift__ = _binary(ops.LEFT_SHIFT), _binary(ops.RIGHT_SHIFT)
+    __lshift__, __rlshift__ = _binary(ops.LEFT_SHIFT), _swapped(ops.LEFT_SHIFT)
+    __rshift__, __rrshift__ = _binary(ops.RIGHT_SHIFT), _swapped(ops.RIGHT_SHIFT)
     __lt__, __gt__ = _binary(ops.LESS), _swapped(ops.LESS)
     __le__, __ge__ = _binary(ops.LESS_EQUAL), _swapped(ops.LESS_EQUAL)
     __rpow__ = _swapped(ops.POWER)
@@ -287,6 +318,12 @@ class Tensor:
 
     def __pos__(self) -> Tensor:
         return self
+
+    def __divmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __pow__(self, exponent: Operand) -> Tensor:
         if isinstance(exponent, int | float):
@@ -326,9 +363,14 @@ class Tensor:
         return self.abs() < math.inf
 
     def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-        """The values limited to [min, max]. NaN stays NaN."""
-        result = self if min is None else functions.where(self < min, min, self)
-        return result if max is None else functions.where(result > max, max, result)
+        """The values limited to [min, max]. NaN stays NaN, and a limit of NaN gives NaN."""
+        result = self if min is None else self._limited(min, Tensor.__lt__, Tensor.__ge__)
+        return result if max is None else result._limited(max, Tensor.__gt__, Tensor.__le__)
+
+    def _limited(self, limit: Operand, is_beyond: _Comparison, is_within: _Comparison) -> Tensor:
+        if type(limit) in (int, float) and limit == limit:  # which saves two ops
+            return functions.where(is_beyond(self, limit), limit, self)
+        return functions.where(is_within(self, limit) | self.isnan(), self, limit)
 
     # Reductions
 
@@ -339,12 +381,25 @@ class Tensor:
         result = self._apply(op, axes=axes) if axes else self
         return result if keepdims else result._reshape(shapes.without(self.shape, axes))
 
+    def _reduce_widened(
+        self, name: str, op: Op, axis: Axes, keepdims: bool, **attrs: DType | bool
+    ) -> Tensor:
+        axes = shapes.axes_of(name, axis, self.shape)
+        result = self._apply(op, axes=axes, **attrs)
+        return result if keepdims else result._reshape(shapes.without(self.shape, axes))
+
+    def _is_countable(self) -> bool:
+        return self.dtype.kind in "fV" or self.dtype.itemsize == 8
+
     def _countable(self) -> Tensor:
-        return self if dtypes.is_float(self.dtype) or self.dtype == "uint64" else self.astype(INT64)
+        return self if self._is_countable() else self.astype(INT64)
+
+    def _float_dtype(self) -> DType:
+        return self.dtype if dtypes.is_float(self.dtype) else self.backend.float_dtype
 
     def _precise(self) -> tuple[Tensor, DType]:
         """Values in which statistics do not overflow, and the dtype of the result."""
-        dtype = self.dtype if dtypes.is_float(self.dtype) else self.backend.float_dtype
+        dtype = self._float_dtype()
         return self.astype(dtypes.working(dtype)), dtype
 
     def _count(self, name: str, axis: Axes) -> int:
@@ -352,7 +407,10 @@ class Tensor:
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The sum. Integers and booleans add up in 64 bits."""
-        return self._countable()._reduce(ops.SUM, axis, keepdims)
+        if self._is_countable():
+            return self._reduce(ops.SUM, axis, keepdims)
+        op = composites.reductions.SUM_AS
+        return self._reduce_widened("sum", op, axis, keepdims, dtype=INT64, is_mean=False)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The largest value. Equal values share the gradient."""
@@ -364,9 +422,11 @@ class Tensor:
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The arithmetic mean."""
-        x, dtype = self._precise()
-        count = float(self._count("mean", axis))
-        return (x.sum(axis, keepdims) / count).astype(dtype)
+        if self.dtype.kind == "f" and self.dtype.itemsize > 2:
+            count = float(self._count("mean", axis))
+            return self.sum(axis, keepdims) / count
+        op, dtype = composites.reductions.SUM_AS, self._float_dtype()
+        return self._reduce_widened("mean", op, axis, keepdims, dtype=dtype, is_mean=True)
 
     def var(self, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
         """The variance, divided by n - ddof."""
@@ -394,29 +454,34 @@ class Tensor:
         return (root * peak._reshape(root.shape)).astype(dtype)
 
     def logsumexp(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        """ln Σ eˣ, without overflow."""
+        """ln Σ eˣ, without overflow. Where it is -inf, its gradient is 0."""
         x, dtype = self._precise()
         if self._count("logsumexp", axis) == 0:
             return (x.sum(axis, keepdims) - math.inf).astype(dtype)
         peak = functions.finite_peak(x, axis, 0.0)
         total = (x - peak).exp().sum(axis, keepdims)
-        return (total.log() + peak._reshape(total.shape)).astype(dtype)
+        logs = functions.where(total == 0, 1.0, total).log() + peak._reshape(total.shape)
+        return functions.where(total == 0, -math.inf, logs).astype(dtype)
 
     def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The product."""
-        axes, result = shapes.axes_of("prod", axis, self.shape), self._countable()
-        for at in axes:
-            empty = self.shape[at] == 0
-            result = result.sum(at, True) + 1 if empty else result.cumprod(at)._narrow(at, -1, None)
-        return result if keepdims else result._reshape(shapes.without(self.shape, axes))
+        axes = shapes.axes_of("prod", axis, self.shape)
+        kept, count = shapes.without(self.shape, axes), self._count("prod", axes)
+        # All axes at once, so that the product of a part is not rounded to infinity.
+        order = [*(at for at in range(self.ndim) if at not in axes), *axes]
+        rows = self.transpose(order)._reshape((*kept, count))
+        result = rows.cumprod(-1)[..., -1] if count else rows.sum(-1) + 1
+        return result._reshape(shapes.reduced(self.shape, axes)) if keepdims else result
 
     def any(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """Whether any value is true."""
-        return self.astype(BOOL).sum(shapes.axes_of("any", axis, self.shape), keepdims) != 0
+        op = composites.reductions.ANY
+        return self.detach()._reduce_widened("any", op, axis, keepdims, truth=True)
 
     def all(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """Whether every value is true."""
-        return ~(~self.astype(BOOL)).any(shapes.axes_of("all", axis, self.shape), keepdims)
+        op = composites.reductions.ANY
+        return ~self.detach()._reduce_widened("all", op, axis, keepdims, truth=False)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
         """The index of the first largest value; in the flattened tensor if `axis` is None."""
@@ -622,6 +687,9 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
+    def __contains__(self, value: Operand | None) -> bool:
+        return value is not None and bool((self == value).any())
+
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ValueError(f"a tensor of shape {self.shape} is not one bool; use any() or all()")
@@ -632,6 +700,18 @@ class Tensor:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or not dtypes.is_integer(self.dtype):
+            raise TypeError(
+                f"a {self.dtype} tensor of shape {self.shape} is not an integer; only one of "
+                "shape () and an integer dtype is"
+            )
+        return int(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> float:
+        result: float = round(self.item(), ndigits)
+        return result
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -647,10 +727,23 @@ class Tensor:
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
+            return NotImplemented  # it is the other library's call
+        return interop.call_function(function, args, kwargs)
+
+    @property
+    def __array_wrap__(self) -> Callable[..., object]:
+        return interop.wrapper_for(self)
+
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        # Most consumers ignore the read-only flag, so sharing is only done on request.
-        array = self.backend._export(self)
-        return (array if copy is False else array.copy()).__dlpack__(**options)
+        return interop.exported(self, is_shared=copy is False).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self.backend._export(self).__dlpack_device__()
@@ -659,7 +752,8 @@ class Tensor:
     def from_dlpack(source: Any, backend: Backend, dtype: DTypeLike = None) -> Tensor:
         """A copy of another library's array."""
         device = dispatch.place("from_dlpack", backend).base
-        return Tensor(device._read_dlpack(source), backend, dtype)
+        is_own = isinstance(source, Tensor)
+        return Tensor(source.detach() if is_own else device._read_dlpack(source), backend, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self.numpy(), self.backend, self.dtype)

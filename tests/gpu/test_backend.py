@@ -92,7 +92,7 @@ def test_dlpack_shares_memory_only_on_request(make_gpu, counts):
     x = Tensor([[1.0, 2.0], [3.0, 4.0]], gpu)
     assert np.from_dlpack(x.T).tolist() == [[1, 3], [2, 4]]
     assert gpu._is_private(x)
-    assert np.from_dlpack(x.flip(0), copy=False).strides == (8, 4)
+    assert np.from_dlpack(x.flip(0)).strides == (8, 4)
     shared = np.from_dlpack(x, copy=False)
     assert shared.ctypes.data == x._value.address and not gpu._is_private(x)
     assert not counts["waits"]

@@ -201,6 +201,12 @@ GROUPS = {
     },
     "reductions": {
         "sum": alike(lambda x: x.sum(1, keepdims=True), X),
+        "any and all": alike(lambda x: (x > 1.5).any(1) ^ (x > -1.5).all(1), X),
+        "mean as one op": Formula(
+            lambda x: apply(reductions.SUM_AS, x, axes=(1,), dtype=x.dtype, is_mean=True),
+            lambda x: x.mean(1, keepdims=True),
+            [X],
+        ),
         "max": alike(lambda x: x.max(1, keepdims=True), TIED),
         "min": alike(lambda x: x.min(1, keepdims=True), -TIED),
     },

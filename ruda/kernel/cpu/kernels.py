@@ -7,6 +7,7 @@ from ...tensor import Op, ops
 from ...tensor.composites import reductions
 from ...tensor.dtypes import FLOAT32, FLOAT64, INT64
 from ...tensor.shapes import Shape
+from ..expression import piles_up
 from ..graph import Graph, KernelTable, Node
 from . import contraction
 from .program import Native, import_kernel
@@ -54,6 +55,10 @@ def _take(graph: Graph, table: Node, rows: Node) -> Node:
 def _add_rows(graph: Graph, values: Node, rows: Node, shape: Shape) -> Node | None:
     if values.dtype not in (FLOAT32, FLOAT64):
         return None
+    if values.dtype == FLOAT32 and piles_up(rows.size, shape[0]):
+        wide = graph.tensor(values).astype(FLOAT64)
+        sums = graph.apply(ops.ADD_ROWS, wide, graph.tensor(rows), shape=shape)
+        return graph.map(ops.CAST, [sums._value], shape, FLOAT32)
     name = f"add_rows({values.dtype.name!r}, {values.dtype.itemsize})"
     return _by_rows(graph, ops.ADD_ROWS, name, [values, rows], shape, values.size // rows.size)
 

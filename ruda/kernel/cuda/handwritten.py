@@ -1,15 +1,16 @@
 """The kernels that are not loop nests. None adds floats with atomics, so a run repeats its bits.
 
-The first word is the number of work items, and `T` is the dtype.
+The first word is the number of work items, `T` is the dtype, and `Sum` is that of a running total.
 """
 
-from ...tensor.dtypes import DType
+from ...tensor.dtypes import DType, accumulator
 from ..graph import Node
 from .emitter import Call, blocks_for
 
 
 def call(kernel: str, dtype: DType, count: int, *words: int | Node) -> Call:
-    return Call(f"typedef {dtype.name} T;\n{kernel}", [count, *words], blocks_for(count))
+    types = f"typedef {dtype.name} T; typedef {accumulator(dtype).name} Sum;"
+    return Call(f"{types}\n{kernel}", [count, *words], blocks_for(count))
 
 
 # The integers first, first + step, ... With a step of 0 it fills memory with the bits of any value.
@@ -49,11 +50,11 @@ ADD_ROWS = """KERNEL(7) {
     EACH(at, words.at[0]) {
         const int64 first = at / width, column = at % width, row = rows[order[first]];
         if (first > 0 && rows[order[first - 1]] == row) continue;
-        T total = T(0);
+        Sum total = 0;
         for (int64 next = first; next < length && rows[order[next]] == row; ++next) {
-            total = op::add(total, values[order[next] * width + column]);
+            total = op::add(total, Sum(values[order[next] * width + column]));
         }
-        result[row * width + column] = total;
+        result[row * width + column] = T(total);
     }
 }"""
 
@@ -93,12 +94,12 @@ SCAN = """KERNEL(8) {
     EACH(at, words.at[0]) {
         const int64 first = at / inner % runs * run;
         const int64 base = at / inner / runs * length * inner + at % inner;
-        T total = first > 0 && !totals_only ? before[at - inner] : T(0);
+        Sum total = first > 0 && !totals_only ? before[at - inner] : T(0);
         for (int64 next = first; next < first + run && next < length; ++next) {
-            total = op::add(total, x[base + next * inner]);
-            if (!totals_only) result[base + next * inner] = total;
+            total = op::add(total, Sum(x[base + next * inner]));
+            if (!totals_only) result[base + next * inner] = T(total);
         }
-        if (totals_only) result[at] = total;
+        if (totals_only) result[at] = T(total);
     }
 }"""
 
