@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..module import Module
-from ..tensor import Backend, Tensor, where
+from ..tensor import Backend, Tensor, dtypes, where
 from . import checks, functional
 from .initializer import Initializer
 from .linear import Linear
@@ -30,6 +30,9 @@ def attention(
     added. A query that may see no key gives zeros. Under `causal` the last query lines up with the
     last key, as a key-value cache needs. k and v may have fewer heads than q, each shared by a
     group of q's. `dropout` is always applied to the weights, so pass 0 outside training.
+
+    A key and value that a bool mask hides from every query are never read, so padding may be NaN.
+    Half precision is computed in float32 and rounded once.
     """
     name = "attention"
     q, k, v = checks.operands(name, q, *(checks.tensor(name, x) for x in (k, v)))
@@ -50,11 +53,22 @@ def attention(
         dropout = checks.number(name, "dropout", dropout, 0, 1)
     if mask is not None:
         _check_mask(name, mask, (*q.shape[:3], k.shape[2]))
-        mask = mask if mask.dtype == bool else mask.astype(q.dtype)
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    dtype, wide = q.dtype, dtypes.working(q.dtype)
+    q, k, v = (x.astype(wide).swapaxes(1, 2) for x in (q, k, v))
     if k.shape[2] != q.shape[2]:
         k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    return functional.attention(q, k, v, mask, bool(causal), scale, dropout).swapaxes(1, 2)
+    if mask is not None and mask.dtype == bool:
+        sees, is_seen = (_any(mask, axis).swapaxes(1, 2).expand_dims(3) for axis in (3, 2))
+        q, k, v = where(sees, q, 0.0), where(is_seen, k, 0.0), where(is_seen, v, 0.0)
+    elif mask is not None:
+        mask = mask.astype(wide)
+    y = functional.attention(q, k, v, mask, bool(causal), scale, dropout)
+    return y.astype(dtype).swapaxes(1, 2)
+
+
+def _any(mask: Tensor, axis: int) -> Tensor:
+    """`any` along an axis of [batch, heads, queries, keys], which the mask may lack."""
+    return mask.reshape((1,) * (4 - mask.ndim) + mask.shape).any(axis)
 
 
 def _check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:
@@ -70,10 +84,20 @@ def _check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:
         )
 
 
-class KeyValueCache(NamedTuple):
-    """The keys and values so far, as [batch, capacity, heads, dim] with zeros after `length`.
+def _check_layer_mask(mask: Tensor, shape: tuple[int, ...]) -> None:
+    if isinstance(mask, Tensor) and mask.ndim == 3 and mask.shape[0] > 1:
+        raise ValueError(
+            f"{_NAME}: axis 0 of a mask of shape {mask.shape} could be the batch or the "
+            "heads; use mask[:, None] for the batch, or mask[None] for the heads"
+        )
+    _check_mask(_NAME, mask, shape)
 
-    Its shapes never change and `length` is a tensor, so every step runs the same kernels.
+
+class KeyValueCache(NamedTuple):
+    """The keys and values so far, as [batch, capacity, heads, dim].
+
+    Its shapes never change and `length` is a tensor, so every step runs the same kernels. What
+    lies after `length` is never read, so a lower one takes the latest elements back.
     """
 
     keys: Tensor
@@ -131,6 +155,12 @@ class MultiHeadAttention(Module):
             checks.shaped(_NAME, key, batch, "keys", self.d_model, what="a key")
         key = query if key is None else key
         value = key if value is None else checks.shaped(_NAME, value, *key.shape, what="a value")
+        if isinstance(mask, Tensor) and mask.dtype == bool:
+            # `attention` reads nothing that is hidden, but the projections' gradients would.
+            _check_layer_mask(mask, (batch, self.n_heads, query.shape[1], key.shape[1]))
+            sees, is_seen = (_any(mask, axis).any(1).expand_dims(2) for axis in (3, 2))
+            query = where(sees, query, False)
+            key, value = where(is_seen, key, False), where(is_seen, value, False)
         # Under `causal` the last query has the position of the last key.
         lead = key.shape[1] - query.shape[1] if causal else 0
         keys, values = self.keys_and_values(key, value, max(-lead, 0))
@@ -161,10 +191,14 @@ class MultiHeadAttention(Module):
         places = Tensor.arange(seq, x.backend) + cache.length
         places = functional.checked_places(f"{_NAME}: the cache is full", places, capacity)
         new_keys, new_values = self.keys_and_values(x, x, cache.length)
-        keys = functional.add_at(_NAME, cache.keys, places, new_keys)
-        values = functional.add_at(_NAME, cache.values, places, new_values)
-        seen = Tensor.arange(capacity, x.backend) <= places.expand_dims(1)
-        if mask is not None:
+        slots = Tensor.arange(capacity, x.backend)
+        is_old = (slots < cache.length).reshape(capacity, 1, 1)
+        keys = where(is_old, cache.keys, functional.spread(_NAME, new_keys, places, capacity))
+        values = where(is_old, cache.values, functional.spread(_NAME, new_values, places, capacity))
+        seen = slots <= places.expand_dims(1)
+        if mask is None:  # the rest of the cache is zeros; a bool mask would clear it again
+            seen = where(seen, 0.0, -math.inf)
+        else:
             _check_mask(_NAME, mask, (batch, self.n_heads, seq, capacity))
             seen = seen & mask if mask.dtype == bool else where(seen, mask, -math.inf)
         y = self.forward_projected(x, keys, values, mask=seen, start=cache.length)
@@ -193,16 +227,11 @@ class MultiHeadAttention(Module):
         start: int | Tensor = 0,
     ) -> Tensor:
         """The second half, on what `keys_and_values` gave, for queries from position `start`."""
-        if isinstance(mask, Tensor) and mask.ndim == 3 and mask.shape[0] > 1:
-            raise ValueError(
-                f"{_NAME}: axis 0 of a mask of shape {mask.shape} could be the batch or the "
-                "heads; use mask[:, None] for the batch, or mask[None] for the heads"
-            )
         q = self._heads(self.query(query)).swapaxes(1, 2)
         q = q if self.rotary is None else self.rotary(q, start)
         k, v = keys.swapaxes(1, 2), values.swapaxes(1, 2)
         if mask is not None:
-            _check_mask(_NAME, mask, (*q.shape[:3], k.shape[2]))
+            _check_layer_mask(mask, (*q.shape[:3], k.shape[2]))
         mixed = attention(q, k, v, mask, causal, dropout=self.dropout if self.training else 0)
         result: Tensor = self.output(mixed.swapaxes(1, 2).reshape(query.shape))
         return result

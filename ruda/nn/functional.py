@@ -80,12 +80,12 @@ def attention(
 
 
 def checked_places(name: str, places: Tensor, size: int) -> Tensor:
-    """`places` for `add_at`. One that is outside [0, size) raises IndexError."""
+    """`places` for `spread`. One that is outside [0, size) raises IndexError."""
     return indexing.checked(name, places, size, wrap=False)
 
 
-def add_at(name: str, x: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    """`x` with `values` added at the checked `places` of axis 1."""
+def spread(name: str, values: Tensor, places: Tensor, size: int) -> Tensor:
+    """Zeros with `size` places on axis 1, and `values` at the checked `places` of it."""
     inputs = dispatch.unify(name, (values.swapaxes(0, 1), places))[1]
-    spread = dispatch.apply(ops.ADD_ROWS, *inputs, shape=x.shape[1::-1] + x.shape[2:])
-    return x + spread.swapaxes(0, 1)
+    shape = (size, values.shape[0], *values.shape[2:])
+    return dispatch.apply(ops.ADD_ROWS, *inputs, shape=shape).swapaxes(0, 1)

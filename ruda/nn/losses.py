@@ -1,4 +1,8 @@
-"""Losses. Each takes `reduction`: "mean", "sum", or "none" for the loss of every element."""
+"""Losses. Each takes `reduction`: "mean", "sum", or "none" for the loss of every element.
+
+Half precision is computed in float32 and rounded at the end: one element's loss may overflow it
+although the mean does not.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from ..tensor import Tensor, dispatch, dtypes, indexing, ops, where
 from ..tensor.composites.softmax import CROSS_ENTROPY
+from ..tensor.dtypes import DType
 from . import checks
 from .activations import log_softmax, softplus
 
@@ -13,27 +18,30 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 Weights: TypeAlias = Tensor | Sequence[float]
 
 
-def _reduced(name: str, losses: Tensor, reduction: str) -> Tensor:
+def _reduced(name: str, losses: Tensor, reduction: str, dtype: DType) -> Tensor:
     if reduction == "mean":
-        return losses.mean()
+        return losses.mean().astype(dtype)
     checks.choice(name, "reduction", reduction, "mean", "sum", "none")
-    return losses.sum() if reduction == "sum" else losses
+    return (losses.sum() if reduction == "sum" else losses).astype(dtype)
 
 
-def _paired(name: str, predictions: Tensor, targets: Tensor) -> list[Tensor]:
-    pair = checks.operands(name, predictions, dispatch.expect_tensor(name, targets))
+def _paired(name: str, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, DType]:
+    """Both in the dtype to compute in, and the dtype of the loss."""
+    predictions, targets = checks.operands(name, predictions, dispatch.expect_tensor(name, targets))
     if predictions.shape != targets.shape:
         raise ValueError(
             f"{name}: predictions of shape {predictions.shape} and targets of shape "
             f"{targets.shape} differ; reshape one, since broadcasting would compare every pair"
         )
-    return pair
+    wide = dtypes.working(predictions.dtype)
+    return predictions.astype(wide), targets.astype(wide), predictions.dtype
 
 
 def _beside(name: str, weights: Any, like: Tensor) -> Tensor:
+    wide = dtypes.working(like.dtype)
     if not isinstance(weights, Tensor):
-        return Tensor(weights, like.backend, like.dtype)
-    result: Tensor = dispatch.unify(name, (like, weights))[1][1].astype(like.dtype)
+        return Tensor(weights, like.backend, wide)
+    result: Tensor = dispatch.unify(name, (like, weights))[1][1].astype(wide)
     return result
 
 
@@ -51,7 +59,7 @@ def cross_entropy(
     Float targets of [..., classes] are probabilities. `weights` has one factor for each class,
     and `smoothing` moves that share of each target to the uniform distribution. With integer
     targets the mean divides by the total weight of those that are not `ignore_index`, and is 0 if
-    there are none.
+    there are none. The logits of an ignored target are never read.
     """
     name = "cross_entropy"
     logits, targets = checks.floats(name, logits), dispatch.expect_tensor(name, targets)
@@ -73,10 +81,10 @@ def cross_entropy(
         return _by_class(logits, targets, factors, smoothing, ignore_index, reduction)
     if ignore_index is not None:
         raise ValueError(f"{name}: ignore_index needs integer targets, got {targets.dtype}")
-    logits, shares = checks.operands(name, logits, targets)
+    logits, shares, dtype = _paired(name, logits, targets)
     shares = shares * (1 - smoothing) + smoothing / classes if smoothing else shares
     shares = shares if factors is None else shares * factors
-    return _reduced(name, -_weighted(shares, log_softmax(logits)).sum(-1), reduction)
+    return _reduced(name, -_weighted(shares, log_softmax(logits)).sum(-1), reduction, dtype)
 
 
 def _weighted(shares: Tensor, logs: Tensor) -> Tensor:
@@ -98,6 +106,7 @@ def _by_class(
         targets = targets.astype(dtypes.INT64)
         kept = targets != checks.count(name, "ignore_index", ignore_index, -(2**63))
         targets = where(kept, targets, 0)
+        logits = where(kept.expand_dims(-1), logits, 0.0)  # an ignored row may be NaN or -inf
     targets = indexing.checked(name, targets, classes, wrap=False)
     _, inputs = dispatch.unify(name, (logits, targets))
     losses: Tensor = dispatch.apply_all(CROSS_ENTROPY, *inputs)[0]
@@ -112,10 +121,10 @@ def _by_class(
         losses = where(kept, losses, 0.0)
         counts = kept if counts is None else where(kept, counts, 0.0)
     if counts is None or reduction != "mean":
-        return _reduced(name, losses, reduction)
+        return _reduced(name, losses, reduction, logits.dtype)
     wide = dtypes.working(losses.dtype)
     total = counts.astype(wide).sum()
-    return (losses.astype(wide).sum() / where(total == 0.0, 1.0, total)).astype(losses.dtype)
+    return (losses.astype(wide).sum() / where(total == 0.0, 1.0, total)).astype(logits.dtype)
 
 
 def binary_cross_entropy_with_logits(
@@ -131,7 +140,7 @@ def binary_cross_entropy_with_logits(
     w is `weights` and p is `positive_weights`; both broadcast to that shape.
     """
     name = "binary_cross_entropy_with_logits"
-    logits, targets = _paired(name, logits, targets)
+    logits, targets, dtype = _paired(name, logits, targets)
 
     def fitted(given: Any) -> Tensor:
         factors = _beside(name, given, logits)
@@ -141,29 +150,29 @@ def binary_cross_entropy_with_logits(
 
     positive = targets if positive_weights is None else targets * fitted(positive_weights)
     losses = positive * softplus(-logits) + (1.0 - targets) * softplus(logits)
-    return _reduced(name, losses if weights is None else losses * fitted(weights), reduction)
+    return _reduced(name, losses if weights is None else losses * fitted(weights), reduction, dtype)
 
 
 def mse_loss(predictions: Tensor, targets: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """(prediction - target)², for two tensors of one shape."""
-    predictions, targets = _paired("mse_loss", predictions, targets)
-    return _reduced("mse_loss", (predictions - targets) ** 2, reduction)
+    predictions, targets, dtype = _paired("mse_loss", predictions, targets)
+    return _reduced("mse_loss", (predictions - targets) ** 2, reduction, dtype)
 
 
 def l1_loss(predictions: Tensor, targets: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """|prediction - target|, for two tensors of one shape."""
-    predictions, targets = _paired("l1_loss", predictions, targets)
-    return _reduced("l1_loss", (predictions - targets).abs(), reduction)
+    predictions, targets, dtype = _paired("l1_loss", predictions, targets)
+    return _reduced("l1_loss", (predictions - targets).abs(), reduction, dtype)
 
 
 def huber_loss(
     predictions: Tensor, targets: Tensor, *, delta: float = 1.0, reduction: Reduction = "mean"
 ) -> Tensor:
     """e² / 2 for an error e up to `delta`, and delta · (e - delta / 2) beyond."""
-    predictions, targets = _paired("huber_loss", predictions, targets)
+    predictions, targets, dtype = _paired("huber_loss", predictions, targets)
     error = (predictions - targets).abs()
     limited = error.clip(max=checks.number("huber_loss", "delta", delta))
-    return _reduced("huber_loss", limited * (error - limited * 0.5), reduction)
+    return _reduced("huber_loss", limited * (error - limited * 0.5), reduction, dtype)
 
 
 def kl_div_loss(
@@ -180,10 +189,10 @@ def kl_div_loss(
     """
     name = "kl_div_loss"
     checks.choice(name, "reduction", reduction, "mean", "batchmean", "sum", "none")
-    log_predictions, targets = _paired(name, log_predictions, targets)
+    log_predictions, targets, dtype = _paired(name, log_predictions, targets)
     shares = targets.exp() if log_target else targets
     logs = targets if log_target else where(targets == 0.0, 1.0, targets).log()
     losses = shares * where(shares == 0.0, 0.0, logs - log_predictions)
     if reduction == "batchmean":
-        return losses.sum(range(1, losses.ndim)).mean()
-    return _reduced(name, losses, reduction)
+        return losses.sum(range(1, losses.ndim)).mean().astype(dtype)
+    return _reduced(name, losses, reduction, dtype)

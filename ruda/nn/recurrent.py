@@ -87,8 +87,8 @@ class _OneWay(Module):
     ) -> tuple[Tensor, Any]:
         """The outputs [batch, seq, d_hidden] and the last state, of [batch, d_hidden].
 
-        `state` defaults to zeros. Where the bool `mask` of [batch, seq] is False, a step keeps
-        the state and gives zeros.
+        `state` defaults to zeros. Where the bool `mask` of [batch, seq] is False, a step does
+        not read its input, keeps the state and gives zeros.
         """
         name = type(self).__name__
         _check_input(name, x, self.d_input, mask)
@@ -99,6 +99,8 @@ class _OneWay(Module):
         else:
             parts = _state_parts(name, state, self._has_cell, batch, self.d_hidden)
         x, _, *parts = checks.operands(name, x, self.named_params()[0][1], *parts)
+        if mask is not None:  # a gradient of 0 would not cancel a NaN in the padding
+            x = where(mask.expand_dims(2), x, 0.0)
         input_transforms = [gate.input_transform for gate in gates]
         from_input = _side_by_side(name, input_transforms)
         from_hidden = _side_by_side(name, [gate.hidden_transform for gate in gates])
@@ -187,7 +189,7 @@ class _TwoWay(Module):
         """The outputs [batch, seq, 2·d_hidden] and the last state, of [2, batch, d_hidden].
 
         In both, `onward` comes before `reverse`. Where the bool `mask` of [batch, seq] is False, a
-        step keeps the state and gives zeros.
+        step does not read its input, keeps the state and gives zeros.
         """
         name, has_cell = type(self).__name__, self._kind is Lstm
         states: list[Any] = [None, None]
