@@ -87,7 +87,9 @@ class NumpyBackend(Device):
         return make(self, array, array.shape, array.dtype)
 
     def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
-        return Runner(Plan(RunnableGraph(self.float_dtype), function, signature), _in_numpy)
+        return buffers.with_room(
+            lambda: Runner(Plan(RunnableGraph(self.float_dtype), function, signature), _in_numpy)
+        )
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         if array.size * dtype.itemsize < buffers.SMALLEST:
