@@ -72,13 +72,12 @@ def test_all_plans_share_one_budget(monkeypatch, fused):
 
     functions = [device._fuse(function) if fused else function for _ in range(3)]
 
-    def ever_new_shapes(sizes):
-        for size in sizes:
+    def many_shapes():
+        for size in range(40, 340):
             functions[size % 3](Tensor.ones((size, 40), device))
 
-    ever_new_shapes(range(30, 36))
-    # The rest is in caches of shapes, which are bounded by their number of entries.
-    assert held_after(lambda: ever_new_shapes(range(40, 340))) < 2 * plan_cache.BUDGET
+    many_shapes()  # fills the caches of shapes, which are bounded by their number of entries
+    assert 0.3 * plan_cache.BUDGET < held_after(many_shapes) < 1.5 * plan_cache.BUDGET
 
 
 def test_plans_are_counted_with_their_constants_and_the_latest_is_always_kept(monkeypatch, device):
@@ -174,7 +173,7 @@ def beyond_the_pool():
 requests = [
     lambda: Tensor(ones, device),
     lambda: x + x,
-    lambda: x.cumsum(0),
+    lambda: x % 2.0,
     lambda: Tensor.ones(ones.shape, device),
     lambda: y.broadcast_to(2, 20 * MB).flatten(),
     lambda: ruda.compile(lambda x: x * 2.0)(x),
