@@ -1,41 +1,55 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 RUN := $(BIN)/python -m
+PYTEST := $(RUN) pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-slow test-stand-in test-gpu lint bench bench-gpu
+.PHONY: demo test test-no-jit test-slow test-stand-in test-gpu test-platforms record-oracles
+.PHONY: lint bench bench-gpu
 
-demo: .venv/has-demo
+demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
 
-test: .venv/has-test
-	$(RUN) pytest -q -n auto --maxprocesses 4
+test: $(VENV)/has-test
+	$(PYTEST)
 
-test-slow: .venv/has-test
-	$(RUN) pytest -q -n auto --maxprocesses 4 -m slow
+test-no-jit: $(VENV)/has-test
+	RUDA_JIT=0 $(PYTEST)
 
-test-stand-in: .venv/has-test .venv/has-nvrtc
-	$(RUN) pytest -q -n auto --maxprocesses 4 --backend stand-in
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m slow
 
-test-gpu: .venv/has-test .venv/has-cuda
+test-stand-in: $(VENV)/has-test $(VENV)/has-nvrtc
+	$(PYTEST) --backend stand-in
+
+test-gpu: $(VENV)/has-test $(VENV)/has-cuda
 	$(RUN) pytest -q --backend cuda
 
-lint: .venv/has-test .venv/has-lint
+test-platforms:
+	tests/platforms/run
+
+record-oracles: $(VENV)/has-test $(VENV)/has-oracles
+	rm -rf tests/recorded
+	$(RUN) pytest -q --record-oracles \
+		$$(grep -rlE --include='test_*.py' '^from tests\.(recording|optim\.references) ' tests)
+
+lint: $(VENV)/has-test $(VENV)/has-lint
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-bench
+bench: $(VENV)/has-bench
 	$(RUN) benchmarks.training --cold --chart docs/speed.png
 
-bench-gpu: .venv/has-bench .venv/has-cuda
+bench-gpu: $(VENV)/has-bench $(VENV)/has-cuda
 	$(RUN) benchmarks.optimizer --device cuda
 	$(RUN) benchmarks.training --device cuda main large
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/has-%: pyproject.toml | $(BIN)/python
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(RUN) pip install --quiet --editable '.[$*]'
 	touch $@

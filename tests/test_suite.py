@@ -1,7 +1,6 @@
 """The suite's own machinery, each time in a run of pytest of its own."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +10,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def run_pytest(folder, *options, **how):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.conftest", *options]
+def run_pytest(folder, *options, launcher=()):
+    command = [*launcher, sys.executable, "-m", "pytest", "-q", "-p", "tests.conftest", *options]
     variables = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_ADDOPTS": ""}
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     return subprocess.run(
-        command, cwd=folder, env=variables, capture_output=True, text=True, timeout=120, **how
+        command, cwd=folder, env=variables, capture_output=True, text=True, timeout=120
     ).stdout
 
 
@@ -58,12 +58,9 @@ def test_in_a_subprocess(name):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_signals_arrive_in_a_job_that_was_started_with_them_ignored(tmp_path):
-    def ignore():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-
+    ignoring = ["sh", "-c", 'trap "" INT TERM; exec "$@"', "sh"]
     (tmp_path / "test_signals.py").write_text(SIGNALS)
-    assert "3 passed" in run_pytest(tmp_path, preexec_fn=ignore)
+    assert "3 passed" in run_pytest(tmp_path, launcher=ignoring)
 
 
 ORACLE = """

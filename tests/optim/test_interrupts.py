@@ -74,7 +74,7 @@ def interrupted_at(position, function):
 
 
 @needs_timer
-def test_five_hundred_interrupts_at_random_moments_tear_no_step():
+def test_five_hundred_interrupts_at_random_moments_tear_no_step(kernels):
     model = twin = nn.Linear(1500, 1500, backend=BACKEND)
     optim, undisturbed, rng = Adam().init(), Adam().init(), random.Random(0)
     sources = [
@@ -229,8 +229,9 @@ def test_an_interrupted_accumulation_counts_once_or_not_at_all():
     assert position > 20
 
 
-def test_an_interrupt_while_the_pool_is_woken_leaves_it_working():
+def test_an_interrupt_while_the_pool_is_woken_leaves_it_working(kernels):
     x, count = Tensor.ones(400_000, NumpyBackend()), ruda.num_threads()
+    assert (x + x).numpy().min() == 2
     try:
         ruda.set_num_threads(max(count, 2))
         for position in itertools.count():

@@ -149,7 +149,7 @@ def test_gradients_that_are_views_or_inputs_are_not_overwritten(backend):
         (OptimizerChoice.left(AdamW()), {}, "float32"),
     ],
 )
-def test_a_step_allocates_nothing_of_parameter_size(rule, options, dtype, monkeypatch):
+def test_a_step_allocates_nothing_of_parameter_size(rule, options, dtype, monkeypatch, kernels):
     def address(tensor):
         return tensor.numpy().ctypes.data
 
