@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Any
@@ -37,9 +38,16 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 
 def unwalked(value: Any, items: dict[Any, Any]) -> list[Any]:
-    """The attributes of a dataclass that are not among its `children`. `rebuild` shares them."""
-    fields = getattr(value, "__dict__", {}) if _is_dataclass(value) else {}
-    return [item for name, item in fields.items() if name not in items]
+    """The attributes of a container that are not among its `children`. `rebuild` shares them."""
+    if type(value) in (list, tuple, dict):
+        return []
+    attributes = [item for name, item in attributes_of(value).items() if name not in items]
+    return [*attributes, value.default_factory] if isinstance(value, defaultdict) else attributes
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Its `__dict__`, if any. A subclass of `dict` may answer every name with `__getattr__`."""
+    return vars(value) if type(value).__dictoffset__ else {}
 
 
 def _is_dataclass(value: Any) -> bool:
@@ -48,13 +56,32 @@ def _is_dataclass(value: Any) -> bool:
 
 def rebuild(like: Any, items: Iterable[Any]) -> Any:
     """A container like `like`, with `items` in the places of its children."""
-    if isinstance(like, (list, tuple)):
-        return sequence_of(type(like), items)
-    if isinstance(like, dict):
+    if type(like) is dict:
         return dict(zip(like, items))
+    if isinstance(like, dict):
+        return _dict_like(like, dict(zip(like, items)))
+    if isinstance(like, (list, tuple)):
+        result = sequence_of(type(like), items)
+        attributes_of(result).update(attributes_of(like))
+        return result
     result = copy.copy(like)
     for name, item in zip(children(like) or (), items):
         object.__setattr__(result, name, item)
+    return result
+
+
+def _dict_like(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """None of a subclass's code runs, since its constructor may take anything."""
+    base = OrderedDict if isinstance(like, OrderedDict) else dict
+    result: dict[Any, Any] = base.__new__(type(like))
+    for key, item in items.items():
+        base.__setitem__(result, key, item)  # type: ignore[arg-type]
+    if isinstance(like, defaultdict) and isinstance(result, defaultdict):
+        result.default_factory = like.default_factory
+    if (attributes := attributes_of(like)) is like:
+        object.__setattr__(result, "__dict__", result)
+    else:  # some keep each item as an attribute too
+        attributes_of(result).update({key: items.get(key, x) for key, x in attributes.items()})
     return result
 
 

@@ -25,7 +25,7 @@ class TapeNode:
     returns all the parents' gradients. A leaf has no parents; a released node has None.
     """
 
-    __slots__ = ("dtype", "is_reported", "order", "parents", "pullbacks", "shape")
+    __slots__ = ("__weakref__", "dtype", "is_reported", "order", "parents", "pullbacks", "shape")
 
     def __init__(
         self,

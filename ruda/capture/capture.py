@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import types
+from collections import deque
 from collections.abc import Callable
 from operator import getitem
 from typing import Any
@@ -20,15 +22,19 @@ from ..optim.grads import CONSUMED
 from ..settings import is_built_in
 from ..tensor import Backend, Tensor, dtypes
 from ..tensor.decorator import on_base
-from ..tensor.stateful import ABSENT, Stateful, assign
+from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
-from .attributes import Attributes, check_unchanged, has_setter
+from .arguments import Copy
+from .outside import Outside
 from .script import Variable, pack, pack_dict
-from .signature import is_fixed, module_form
+from .signature import module_form, tensor_of
+from .snapshots import BUFFERS, METHODS, PLAIN_KINDS, is_read_only
+from .tapes import Tapes
 from .trace import Scalar, Symbols, Trace
 
 _INPUTS = (float, np.floating, np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
+_CONSTANTS = (*PLAIN_KINDS, *METHODS, Tensor, Module, type, types.FunctionType, frozenset)
 
 
 class _Unknown:
@@ -47,25 +53,28 @@ class Capture:
     A user's override of an effect is an effect too, unless this trace `enters_overrides`.
     """
 
-    def __init__(self, array_backend: Backend | None, enters_overrides: bool) -> None:
-        self.attributes, self._enters_overrides = Attributes(), enters_overrides
+    def __init__(self, array_backend: Callable[[], Backend], enters_overrides: bool) -> None:
         self.overriders: list[Stateful] = []  # the objects whose overrides became effects
+        self.is_nested = False  # whether an argument is on several tapes
         self.symbols, self._array_backend = Symbols(), array_backend
-        self.script = self.symbols.script
+        self.script, self._enters_overrides = self.symbols.script, enters_overrides
+        self.outside = Outside(self.script, self.real)
+        self._tapes = Tapes(self.script, self._gradient_stand_in)
         self._traces: dict[Backend, Trace] = {}
         # Proxies for which a replay has the real object at hand, by their `id`.
         self._known: dict[int, tuple[Any, Variable]] = {}
         self._states: list[tuple[RunningState, Variable]] = []
         self._gradients: list[tuple[GradientsParams, Variable]] = []
         self._proxies: dict[int, Any] = {}  # by the `id` of what they stand for
+        self._copies: list[Copy] = []
         # For each module from a user's code: its check, and the script's position just after it.
         self._predictions: list[tuple[Variable, int]] = []
-        self._follows_effect = False
 
     def close(self) -> None:
+        """Let go of every proxy."""
         self.symbols.close()
-        self.attributes.take_back()
         self._known, self._states, self._gradients, self._proxies = {}, [], [], {}
+        del self._copies, self._tapes, self.outside
 
     # What the rest of ruda asks of a trace
 
@@ -95,19 +104,6 @@ class Capture:
     def placeholder(self) -> Scalar:
         return Scalar(self.symbols, self.script.variable())
 
-    def read(self, owner: Stateful, name: str) -> None:
-        value = self.attributes.read(owner, name)
-        if self._follows_effect:  # only a replay shows whether that effect changes it
-            self.script.effect(check_unchanged, owner, name, value)
-
-    def write(self, owner: Stateful, name: str, value: Any) -> None:
-        if has_setter(owner, name):  # which is traced like a method
-            assign(owner, name, value)
-            return
-        is_proxy = isinstance(value, Tensor | Scalar | Module | Param)
-        self.attributes.write(owner, name, value, is_proxy or is_fixed(value) or value is ABSENT)
-        self.script.effect(assign, owner, name, self.real(value) if is_proxy else value)
-
     def call(self, function: Callable[..., Any], predict: Callable[..., Any], *given: Any) -> Any:
         args, kwargs = given
         is_override = not is_built_in(function)
@@ -115,6 +111,8 @@ class Capture:
             return function(*args, **kwargs)
         if any(isinstance(value, Module) for value in trees.nodes((args, kwargs))):
             self._write_states()
+        if is_method := bool(args) and isinstance(args[0], Stateful):
+            self._add_writes()
         real_args = [self.real(value) for value in args]
         real_kwargs = {name: self.real(value) for name, value in kwargs.items()}
         prediction = predict(*args, **kwargs)
@@ -122,9 +120,10 @@ class Capture:
             return function(*args, **kwargs)
         if is_override:
             self.overriders.append(args[0])
-            self.attributes.find_change()  # so that `finish` finds only later ones
         result = self.script.effect(function, *real_args, **real_kwargs)
-        self._proxies, self._follows_effect = {}, True
+        self._proxies = {}
+        if is_method:
+            self.outside.follow_effect()
         if isinstance(prediction, Module):  # a step has taken the pending statistics
             for state, real in self._states:
                 state._base = self._tensor(state._base, self.script.call(getattr, real, "_value"))
@@ -139,7 +138,7 @@ class Capture:
         if isinstance(prediction, GradientsParams):
             return self._know(prediction, real)
         if isinstance(prediction, Module):
-            tensors = [x if type(x) is Tensor else x._value for x in flatten(prediction)[1]]
+            tensors = map(tensor_of, flatten(prediction)[1])
             form, backends = module_form(prediction), [_real(x.backend) for x in tensors]
             leaves = self.script.call(_leaves_as_predicted, real, form, backends)
             proxy = self._module(prediction, real, leaves)
@@ -152,18 +151,35 @@ class Capture:
 
     # From real values to proxies
 
-    def argument(self, value: Any) -> Any:
-        """A proxy for an argument. The order is that of `signature.describe`."""
+    def arguments(self, values: Any) -> Any:
+        """Proxies for a tuple of arguments. The order is that of `signature.describe`."""
+        proxies = self._argument(values)
+        self._tapes.link_arguments()
+        return proxies
 
-        def proxy(leaf: Any) -> Any:
-            if isinstance(leaf, Stateful) and not is_built_in(type(leaf)):
-                self.attributes.watch(leaf)
-            if not isinstance(leaf, _INPUTS):
-                return leaf
+    def _argument(self, value: Any) -> Any:
+        reads, name = self.outside.reads, f"an argument of type {type(value).__name__}"
+        items = None if isinstance(value, _INPUTS) else trees.children(value)
+        if isinstance(value, Module) or not (items is not None or isinstance(value, _INPUTS)):
+            reads.take(value, name)
+        if items is None and not isinstance(value, _INPUTS):
+            return value
+        if not isinstance(value, tuple):
             self.script.parameters.append(real := self.script.variable())
-            return self._proxy(leaf, real)
-
-        return trees.map_leaves(proxy, value)
+        if items is None:
+            is_shared = not isinstance(value, float | np.floating | np.ndarray)
+            if not is_shared or id(value) not in self._proxies:
+                self._proxies[id(value)] = self._proxy(value, real)
+            return self._proxies[id(value)]
+        for part in (type(value), *trees.unwalked(value, items)):
+            reads.take(part, name)
+        container = trees.rebuild(value, [self._argument(item) for item in items.values()])
+        if isinstance(value, tuple):
+            return container
+        if id(value) not in self._proxies:
+            self._proxies[id(value)] = self._know(container, real)
+            self._copies.append(Copy(value, container, real))
+        return self._proxies[id(value)]
 
     def _proxy(self, value: Any, real: Variable) -> Any:
         call = self.script.call
@@ -171,8 +187,6 @@ class Capture:
             return Scalar(self.symbols, real)
         if isinstance(value, np.ndarray):
             return self._array(value, real)
-        if isinstance(value, Tensor):
-            return self._tensor(value, real)
         if isinstance(value, GradientsParams):
             by_id, items = call(getattr, real, "_tensors"), value._tensors.items()
             proxies = {id: self._tensor(x, call(getitem, by_id, id)) for id, x in items}
@@ -180,6 +194,8 @@ class Capture:
             return grads
         if isinstance(value, Module):
             return self._module(value, real, call(getitem, call(flatten, real), 1))
+        if isinstance(value, Tensor) and id(value) not in self._proxies:
+            self._proxies[id(value)] = self._tensor(value, real)
         if id(value) not in self._proxies:
             tensor = self._tensor(value._value, call(getattr, real, "_value"))
             if isinstance(value, Param):
@@ -199,17 +215,23 @@ class Capture:
         return proxy
 
     def _tensor(self, like: Tensor, real: Variable) -> Tensor:
-        backend = self.translate(like.backend)
-        for _ in range(backend.depth):
-            real = self.script.call(getattr, real, "_value")
+        backend: Any = self.translate(like.backend)
+        if not backend.depth:
+            tensor: Tensor = backend.tensor(real, like.shape, like.dtype)
+            return tensor
+        self.is_nested |= backend.tapes > 1
+        inner = self._tensor(like._value, self.script.call(getattr, real, "_value"))
+        node = self._tapes.node_for(like, real, backend) if backend.is_autodiff else inner._node
+        tensor = make(backend, inner, like.shape, like.dtype, node)
+        return tensor if node is None else self._know(tensor, real)  # type: ignore[no-any-return]
+
+    def _gradient_stand_in(self, real: Variable, node: TapeNode, backend: Backend) -> Tensor:
         trace: Any = backend.base
-        tensor: Tensor = trace.tensor(real, like.shape, like.dtype)
-        return tensor._move(backend, like.dtype) if like._node is None else backend._leaf(tensor)
+        tensor: Tensor = trace.tensor(real, node.shape, node.dtype)
+        return tensor._move(backend.inner, node.dtype)
 
     def _array(self, array: Any, real: Variable) -> Tensor:
-        if self._array_backend is None:
-            raise TypeError("compile: no backend is in sight for a NumPy argument; pass a Tensor")
-        device, dtype = self._array_backend.base, dtypes.resolve(array.dtype)
+        device, dtype = self._array_backend().base, dtypes.resolve(array.dtype)
         trace: Any = self.translate(device)
         copied = self.script.call(device.from_numpy, real, dtype)
         tensor: Tensor = trace.tensor(copied, array.shape, dtype)
@@ -219,11 +241,8 @@ class Capture:
 
     def finish(self, result: Any) -> None:
         """End the script. Gradients that were passed in are left as the function left them."""
-        if (changed := self.attributes.find_change()) is not None and self.overriders:
-            raise CaptureError(
-                f"the compiled function changes a {type(changed).__name__} in place after a step, "
-                "which runs only later. Change it before the step, in it, or outside the function"
-            )
+        self._add_writes()
+        self.outside.finish(self._copies, has_overrides=bool(self.overriders))
         # Reading a plain field leaves no step, so a module is checked if anything came after it.
         has_constants = any(map(_is_constant, trees.nodes(result)))
         end = self.script.position
@@ -236,6 +255,12 @@ class Capture:
             by_id = CONSUMED if is_consumed else self.real(grads._by_id)
             self.script.effect(setattr, real, "_by_id", by_id)
         self.script.finish(self.real(result))
+        self._tapes.check_nothing_is_lost()
+
+    def _add_writes(self) -> None:
+        self.outside.add_writes()
+        for copied in self._copies:
+            copied.add_to_script(self.script, self.real)
 
     def _write_states(self) -> None:
         """Hand the updates of running state to the real modules."""
@@ -252,13 +277,13 @@ class Capture:
         if isinstance(value, Scalar):
             return value.variable
         if isinstance(value, Tensor) and isinstance(value.backend.base, Trace):
-            variable = on_base(value)._value.variable
             if not value.backend.depth:
-                return variable
-            is_tracked = value._node is not None and value._node.parents is not None
-            return call(_wrapped, _real(value.backend), variable, is_tracked)
+                return value._value.variable
+            return self._tapes.wrap(value, _real(value.backend), self.real(value._value))
         if isinstance(value, Param):
-            tensor = self.real(value.value.detach())
+            if not self._tapes.is_new_leaf(value.value):
+                return call(make_param, value._id, self.real(value._value), value._mapper)
+            tensor = self.real(value._value.detach())
             return call(Param.from_mapped_value, value._id, tensor, value._mapper)
         if isinstance(value, RunningState):
             self.check_owned(value._base, "RunningState")
@@ -271,17 +296,35 @@ class Capture:
             for grad in value._tensors.values():
                 self.check_owned(grad, "gradient")
             return call(GradientsParams._of, self.real(value._tensors))
+        if isinstance(value, Backend):
+            return _real(value)
+        if self.outside.reads.is_outside(value) and not isinstance(value, _CONSTANTS):
+            return self.script.hold(value)
         if (items := trees.children(value)) is None:
-            return _real(value) if isinstance(value, Backend) else value
-        if isinstance(value, dict):
+            return self._made_anew(value)
+        if type(value) is dict:
             return call(pack_dict, *(x for key in value for x in (key, self.real(value[key]))))
         packed = call(pack, *map(self.real, items.values()))
         if type(value) is tuple:
             return packed
         empty = trees.rebuild(value, [None] * len(items))
-        if trees.unwalked(value, items):  # which two results must not share
-            empty = call(copy.deepcopy, empty)
-        return call(trees.rebuild, empty, packed)
+        return call(_rebuilt if trees.unwalked(value, items) else trees.rebuild, empty, packed)
+
+    def _made_anew(self, value: object) -> object:
+        """An object that the function made. No two calls may share one that can change."""
+        if isinstance(value, _CONSTANTS) or is_read_only(value) or type(value) is object:
+            return value
+        if isinstance(value, (*BUFFERS, set, deque)) and not isinstance(value, memoryview):
+            return self.script.call(copy.copy, value)
+        reads = self.outside.reads
+        if not is_built_in(type(value)):
+            reads.use_once(f"it makes a new {type(value).__name__} that outlasts the trace")
+            reads.meet(value, type(value).__name__)
+        elif isinstance(value, Stateful):
+            held = [self.script.hold(x) for x in reads.outside() if isinstance(x, Stateful)]
+            self._know(value, self.script.call(_copy_without, _copy_without(value, *held), *held))
+            return self.real(value)
+        return value
 
 
 def _is_constant(value: Any) -> bool:
@@ -318,16 +361,13 @@ def _running_state(id: Any, base: Tensor, pending: Tensor | None) -> RunningStat
     return state
 
 
-def _no_tape(grad: Tensor) -> Any:
-    raise CaptureError(
-        "backward cannot pass through the result of a compiled function; "
-        "call backward inside it, or detach() the result"
-    )
+def _rebuilt(empty: object, items: tuple[object, ...]) -> object:
+    """A container whose other attributes are copies too, since two results must not share them."""
+    result = trees.rebuild(empty, items)
+    attributes, children = trees.attributes_of(result), trees.children(result) or {}
+    attributes |= copy.deepcopy({name: x for name, x in attributes.items() if name not in children})
+    return result
 
 
-def _wrapped(backend: Backend, values: Tensor, is_tracked: bool) -> Tensor:
-    inner = _wrapped(backend.inner, values, is_tracked) if backend.depth > 1 else values
-    node = inner._node
-    if is_tracked and backend.is_autodiff:
-        node = TapeNode(values.shape, values.dtype, [None], _no_tape)
-    return make(backend, inner, values.shape, values.dtype, node)
+def _copy_without(value: object, *shared: object) -> object:
+    return copy.deepcopy(value, {id(x): x for x in shared})

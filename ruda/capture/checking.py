@@ -6,8 +6,7 @@ import numpy as np
 
 from ..tensor import Tensor, dtypes
 from ..tensor.tracing import CaptureError
-from .script import Call, Script, Segment
-from .signature import snapshot
+from .script import Segment
 
 # Fused kernels add in another order. Errors are relative to the norm of the eager result.
 _TOLERANCES = {2: 3e-2, 4: 1e-3, 8: 1e-9}
@@ -36,20 +35,3 @@ def _agree(got: Tensor, wanted: Tensor) -> bool:
     allowed = tolerance * (np.linalg.norm(b[finite]) + 1e-2 * b.size**0.5)
     is_close = np.linalg.norm(a[finite] - b[finite]) <= allowed
     return bool(is_close) and np.array_equal(a[~finite], b[~finite], equal_nan=True)
-
-
-def check_same_trace(first: Script, second: Script) -> None:
-    """Raise if a second trace differs from the first, which a replay would have repeated."""
-
-    def contents(script: Script) -> Any:
-        calls = [step for step in script.steps if isinstance(step, Call)]
-        values = [x for call in calls for x in (*call.args, *call.kwargs.values())]
-        values = [x for x in (*values, script.result) if isinstance(x, Tensor | float)]
-        constants = [x.numpy().tobytes() if isinstance(x, Tensor) else snapshot(x) for x in values]
-        return repr([segment.ops for segment in script.segments]), constants
-
-    if contents(first) != contents(second):
-        raise CaptureError(
-            "check: for the same kind of arguments the function now does something else, so a "
-            "replay would be stale. It reads a value that changes: pass that as an argument"
-        )

@@ -2,55 +2,37 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
-import gc
 import inspect
 import os
+import sys
 import types
 import warnings
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from .. import trees
-from ..module import Module, Param, RunningState
-from ..module.walker import flatten
-from ..tensor import Backend, Tensor, tracing
+from ..module import Module
+from ..tensor import tracing
 from ..tensor.observer import thread
 from ..tensor.tracing import CaptureError
-from . import checking
-from .attributes import has_plain_state
-from .capture import Capture
-from .guards import Guards
-from .script import Script
-from .signature import describe, difference, sharing
-from .trace import ESCAPED
+from .replay import Replay
+from .signature import describe, difference
+from .tracer import trace
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-MOST_PLANS, QUIET_TRACES = 16, 5
+MOST_PLANS, QUIET_PLANS, QUIET_STREAK = 16, 5, 50
+# A replay is compared with a new trace on its second call, and then ever more rarely. Once two
+# traces have differed for no visible reason, the next replay must pass more comparisons in a row.
+CHECK_GROWTH, PROBATION = 4, 16
 
 
 class RetraceWarning(UserWarning):
     """A compiled function keeps being traced again, which is slower than not compiling it."""
 
 
-class _Replay:
-    def __init__(self, key: Any, guards: Guards, script: Script, check: bool) -> None:
-        self.key, self.guards, self.script = key, guards, script
-        self.source, names = script.source()
-        self.fused = [segment.device._fuse(segment) for segment in script.segments]
-        for number, (segment, fused) in enumerate(zip(script.segments, self.fused)):
-            # A segment may take no tensor at all, so this one shows it where it runs.
-            anchor = Tensor.zeros((), segment.device)
-            plan = functools.partial(fused, anchor)
-            names[f"plan_{number}"] = checking.checked(segment, plan, anchor) if check else plan
-        exec(builtins.compile(self.source, "<ruda.compile>", "exec"), names)
-        self.run = names["replay"]
-
-
 class Compiled(Generic[Arguments, Result]):
-    """What `compile` returns. `traces` counts how often it has traced the function."""
+    """What `compile` returns. `traces` counts the traces that gave a new plan."""
 
     def __init__(self, function: Callable[Arguments, Result], enabled: bool, check: bool) -> None:
         if not callable(function) or isinstance(function, Module):
@@ -61,7 +43,9 @@ class Compiled(Generic[Arguments, Result]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._check, self.traces = function, check, 0
         self._enabled = enabled and os.environ.get("RUDA_COMPILE") != "0"
-        self._replays: list[_Replay] = []  # the latest first
+        self._replays: list[Replay] = []  # the latest first
+        self._streak = 0  # the calls in a row that were traced
+        self._next_warning = QUIET_PLANS
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         is_watched = thread.observers and any(x.needs_eager for x in thread.observers)
@@ -69,24 +53,31 @@ class Compiled(Generic[Arguments, Result]):
             return self._function(*args, **kwargs)
         inputs: list[Any] = []
         key = [describe(value, inputs) for value in (*args, *kwargs.values())]
-        key += (tuple(kwargs), sharing(inputs))
-        replays = self._replays
+        key.append(tuple(kwargs))
+        replays, found = self._replays, None
         for replay in replays:
-            if replay.key == key and not replay.guards.changed():
-                if self._check:
-                    checking.check_same_trace(replay.script, self._trace(key, args, kwargs).script)
+            if replay.key == key and replay.mismatch(inputs) is None:
+                found = replay
                 break
+        if found is None or found.calls >= found.next_check or self._check:
+            found = self._trace(found, key, inputs, args, kwargs)
         else:
-            self._count_trace(key, args, kwargs)
-            replay = self._trace(key, args, kwargs)
-            self.traces += 1
-        if not replays or replay is not replays[0]:
-            self._replays = [replay, *(x for x in replays if x is not replay)][:MOST_PLANS]
-        result: Result = replay.run(*inputs)
+            self._streak, found.is_unchecked = 0, True
+            if found is not replays[0]:
+                self._replays = [found, *(x for x in replays if x is not found)]
+        found.calls += 1
+        result: Result = found.run(*inputs)
         return result
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where it has taken its function's, as a decorator does. Plans are not kept."""
+        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Compiled, (self._function, self._enabled, self._check))
 
     def explain(self) -> str:
         """The latest replay as text: its Python, and the kernels of each plan."""
@@ -96,71 +87,74 @@ class Compiled(Generic[Arguments, Result]):
         lines = self._replays[0].source.splitlines()
         return "\n".join([*(x if len(x) <= 100 else x[:97] + "..." for x in lines), "", *plans])
 
-    def _trace(self, key: Any, args: Any, kwargs: Any) -> _Replay:
-        arguments, first_error = list(trees.nodes((args, kwargs))), None
-        # A user's `step` may return or do something else than ruda's. If the function then fails on
-        # the predicted result, a second trace goes through that `step`.
-        while True:
-            guards = Guards(self._function, arguments)
-            backend = _first_backend([*arguments, *guards.values()])
-            capture = Capture(backend, enters_overrides=first_error is not None)
-            try:
-                tracing.current.capture = capture
-                self._run_on_proxies(capture, args, kwargs)
-                break
-            except Exception as error:
-                if first_error is not None:
-                    raise error from first_error
-                can_retry = capture.overriders and all(map(has_plain_state, capture.overriders))
-                if isinstance(error, CaptureError) or not can_retry:
-                    raise
-                first_error = error
-            finally:
-                tracing.current.capture = None
-                capture.close()
-        if capture.symbols.alive:
-            gc.collect()
-            if capture.symbols.alive:
-                raise CaptureError(ESCAPED)
-        guards.settle(capture.attributes.guards)
-        return _Replay(key, guards, capture.script, self._check)
+    def _trace(
+        self, expected: Replay | None, key: list[Any], inputs: list[Any], args: Any, kwargs: Any
+    ) -> Replay:
+        """A new replay. `expected` is one whose guards hold, which it must then agree with."""
+        traced = trace(self._function, args, kwargs)
+        alike = [replay for replay in self._replays if replay.key == key]
+        new = Replay(key, inputs, traced, alike, self._check)
+        twins = [old for old in alike if old.fingerprint.plan == new.fingerprint.plan]
+        cause = self._cause(key, inputs, len(args), kwargs) if expected is None else _UNSEEN
+        # One that was good for a single call stays for its kernels, until another has them.
+        others = [x for x in self._replays if x is not expected and not (x.is_spent and x in twins)]
+        if expected is None:
+            self._streak += 1
+        else:
+            self._replays = others
+            self._compare(expected, new)
+        self._replays = [new, *others][:MOST_PLANS]
+        self.traces += 0 if twins else 1
+        if self.traces > self._next_warning or self._streak == QUIET_STREAK:
+            self._next_warning = max(self._next_warning, 2 * self.traces - 2)
+            warnings.warn(
+                f"{getattr(self, '__name__', 'a compiled function')} keeps being traced again, "
+                f"which is slow: {cause}",
+                RetraceWarning,
+                stacklevel=3,
+            )
+        return new
 
-    def _run_on_proxies(self, capture: Capture, args: Any, kwargs: Any) -> None:
-        """A function of its own, so that no proxy is left in a local variable afterwards."""
-        args, kwargs = capture.argument((args, kwargs))
-        capture.finish(self._function(*args, **kwargs))
+    def _compare(self, old: Replay, new: Replay) -> None:
+        """The safety net under the guards. It also sets when `new` is to be checked in its turn."""
+        if old.fingerprint.whole == new.fingerprint.whole:
+            new.calls, new.probation, self._streak = old.calls, old.probation, 0
+            is_trusted = new.calls >= new.probation
+            new.next_check = new.calls * CHECK_GROWTH + 3 if is_trusted else new.calls
+        elif old.fingerprint.plan != new.fingerprint.plan and (old.is_unchecked or self._check):
+            raise CaptureError(
+                "for the same kind of arguments the function now does something else, so earlier "
+                "calls may have been stale. It reads a value whose changes compile cannot see, "
+                "such as the time or a file: pass that as an argument"
+            )
+        else:
+            new.probation = PROBATION
+            self._streak += 1
 
-    def _count_trace(self, key: Any, args: Any, kwargs: Any) -> None:
-        if self.traces < QUIET_TRACES or self.traces % QUIET_TRACES:
-            return
-        latest, cause = self._replays[0], "the arguments changed"
-        if latest.key == key:
-            cause = f"the outer variable {latest.guards.changed()} changed"
-        for name, old, new in zip([*_names(self._function, len(args)), *kwargs], latest.key, key):
-            if old != new:
-                cause = f"in the argument {name}, {difference(old, new)}"
-        warnings.warn(
-            f"{getattr(self, '__name__', 'a compiled function')} is being traced for time number "
-            f"{self.traces + 1}: {cause}. Floats and tensors of one shape may change freely, so "
-            "pass a changing number as a float argument, and pad batches to a few shapes",
-            RetraceWarning,
-            stacklevel=3,
-        )
+    def _cause(self, key: list[Any], inputs: list[Any], count: int, kwargs: Any) -> str:
+        """Why the latest replay does not serve this call, and what to do about it."""
+        if not self._replays:
+            return ""
+        if (latest := next((x for x in self._replays if x.key == key), None)) is not None:
+            return f"{latest.mismatch(inputs)}. {_ADVICE}"
+        names = [*_names(self._function, count), *kwargs]
+        changes = [x for x in zip(names, self._replays[0].key, key) if x[1] != x[2]]
+        cause = "the arguments changed"
+        if changes and len(key) == len(self._replays[0].key):
+            cause = f"in the argument {changes[0][0]}, {difference(*changes[0][1:])}"
+        return f"{cause}. {_ADVICE}, and pad batches to a few shapes"
+
+
+_ADVICE = "Pass what changes as a float or a tensor argument"
+_UNSEEN = f"two traces differed, though nothing that compile can see had changed. {_ADVICE}"
 
 
 def _names(function: Any, count: int) -> list[str]:
-    names = list(inspect.signature(function).parameters)
+    try:
+        names = list(inspect.signature(function).parameters)
+    except ValueError:  # some built-in functions have none
+        names = []
     return [names[at] if at < len(names) else f"number {at}" for at in range(count)]
-
-
-def _first_backend(values: list[Any]) -> Backend | None:
-    for value in values:
-        for leaf in flatten(value)[1] if isinstance(value, Module) else [value]:
-            if isinstance(leaf, Param | RunningState):
-                leaf = leaf._value
-            if isinstance(leaf, Tensor | Backend):
-                return leaf.backend if isinstance(leaf, Tensor) else leaf
-    return None
 
 
 @overload

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,13 +34,17 @@ def pack_dict(*keys_and_values: Any) -> dict[Any, Any]:
 
 
 class Call(NamedTuple):
-    """`result = function(*args, **kwargs)`. A pure call is dropped if nothing uses its result."""
+    """`result = function(*args, **kwargs)`. A pure call is dropped if nothing uses its result.
+
+    A write stores a value in one of the user's objects.
+    """
 
     result: Variable
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
     is_pure: bool
+    is_write: bool = False
 
     @property
     def inputs(self) -> list[Variable]:
@@ -93,6 +97,7 @@ class Script:
         self.steps: list[Call | Segment] = []
         self.result: Any = None
         self._open: Segment | None = None
+        self.held: set[int] = set()  # the `id` of each constant whose identity matters
         self.position = 0  # the number of variables so far
 
     def variable(self) -> Variable:
@@ -104,6 +109,19 @@ class Script:
 
     def effect(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Variable:
         return self._add(Call(self.variable(), function, args, kwargs, is_pure=False))
+
+    def write(self, function: Callable[..., Any], *args: Any) -> Variable:
+        return self._add(Call(self.variable(), function, args, {}, is_pure=False, is_write=True))
+
+    def hold(self, value: object) -> object:
+        """A constant that stands for this very object, and not for its contents."""
+        self.held.add(id(value))
+        return value
+
+    def discard(self, results: Collection[Variable]) -> None:
+        """Take out the calls with these results."""
+        if results:
+            self.steps = [x for x in self.steps if type(x) is not Call or x.result not in results]
 
     def _add(self, call: Call) -> Variable:
         """A call goes before the open segment, unless it needs one of that segment's results."""
@@ -142,6 +160,10 @@ class Script:
     @property
     def segments(self) -> list[Segment]:
         return [step for step in self.steps if isinstance(step, Segment)]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [step for step in self.steps if isinstance(step, Call)]
 
     def source(self) -> tuple[str, dict[str, Any]]:
         """The function `replay` in Python, and the constants that it names.

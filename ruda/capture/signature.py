@@ -1,105 +1,51 @@
-"""What a plan depends on: structure, ties, flags, ints, shapes and dtypes."""
+"""What a plan depends on in the arguments: structure, ties, flags, ints, shapes and dtypes."""
 
 from __future__ import annotations
 
-import enum
 import operator
-import types
-from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import trees
-from ..module import Module, Param, RunningState
+from ..module import Module, Param, ParamId, RunningState
 from ..module.fields import Frozen
 from ..module.walker import Branch, Layout, flatten
 from ..optim import GradientsParams
-from ..tensor import Backend, Tensor
+from ..tensor import Tensor
 from ..tensor.stateful import Stateful
+from . import tapes
+from .snapshots import identity, snapshot
 
-_NUMBERS = (bool, int, float, np.generic, enum.Enum)
-_PLAIN = (*_NUMBERS, type(None), str, bytes, range, slice, np.dtype, Backend)
-_CODE = (type, types.ModuleType, types.FunctionType)
-_OPAQUE = (*_CODE, Tensor, Module, Param, RunningState, Stateful)
-# `Frozen` stands for `Module`, whose metaclass makes `isinstance` slow.
-_FLOATS, _HOLDERS = (float, np.floating), (Frozen, Param, RunningState)
-_MOST_BYTES, _MOST_ITEMS, _DEEPEST = 2**16, 256, 4
-
-
-class Same:
-    """Equal only for the very same object."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Same and other.value is self.value
-
-    def __repr__(self) -> str:
-        return f"<{type(self.value).__name__} at {id(self.value):#x}>"
-
-
-def is_fixed(value: Any) -> bool:
-    """Whether the value can never change."""
-    return isinstance(value, _PLAIN + _OPAQUE) or (
-        type(value) is tuple and all(map(is_fixed, value))
-    )
-
-
-def snapshot(value: Any, depth: int = 0) -> Any:
-    """Something that compares equal for as long as `value` would give the same trace."""
-    if isinstance(value, _PLAIN):
-        return type(value), repr(value) if isinstance(value, float | np.floating) else value
-    if isinstance(value, types.MethodType | types.BuiltinMethodType):
-        return value  # made anew on each access, but equal
-    if isinstance(value, _OPAQUE) or depth == _DEEPEST:
-        return Same(value)
-    if isinstance(value, np.ndarray):
-        return (
-            (value.shape, value.dtype, value.tobytes())
-            if value.nbytes <= _MOST_BYTES
-            else Same(value)
-        )
-    if isinstance(value, list | tuple | dict | set | deque) and len(value) > _MOST_ITEMS:
-        return Same(value), len(value)
-    if isinstance(value, set | deque):
-        return Same(value), snapshot(list(value), depth)
-    if (items := trees.children(value)) is None:
-        return Same(value), snapshot(getattr(value, "__dict__", None), depth + 1)
-    parts = [*items.values(), *trees.unwalked(value, items)]
-    return type(value), tuple(items), [snapshot(part, depth + 1) for part in parts]
+_FLOATS = (float, np.floating)
 
 
 def _structure(branch: Branch | int) -> Any:
     if isinstance(branch, int):
         return branch
     children = [(key, _structure(child)) for key, child in branch.children]
-    return branch.kind, snapshot(branch.items), children
+    items = branch.items.items() if isinstance(branch.items, dict) else enumerate(branch.items)
+    return branch.kind, [(key, identity(item)) for key, item in items], children
 
 
-_HOLDER_KEY = operator.attrgetter(
-    "_value.backend", "_value.shape", "_value.dtype", "_id", "_mapper"
-)
+_HOLDER_KEY = operator.attrgetter("_value.backend", "_value.shape", "_value.dtype", "_mapper")
+_VALUE = operator.attrgetter("_value")
 
 
 def _leaf_key(leaf: Any) -> Any:
-    if type(leaf) is Tensor:
-        return leaf.backend, leaf.shape, leaf.dtype, leaf._node is not None
-    return _HOLDER_KEY(leaf)
+    return (leaf.backend, leaf.shape, leaf.dtype) if type(leaf) is Tensor else _HOLDER_KEY(leaf)
 
 
-def _structure_of(layout: Layout) -> Any:
+def structure_of(layout: Layout) -> Any:
     layout.signature = layout.signature or _structure(layout.root)
     return layout.signature
 
 
 def module_form(module: Module) -> Any:
-    """A module's key, without its backends."""
+    """A module's key and ids, without its backends."""
     layout, leaves = flatten(module)
-    return _structure_of(layout), [key[1:] for key in map(_leaf_key, leaves)]
+    return structure_of(layout), [key[1:] for key in map(_leaf_key, leaves)], layout._ids
 
 
 def describe(value: Any, inputs: list[Any]) -> Any:
@@ -107,17 +53,17 @@ def describe(value: Any, inputs: list[Any]) -> Any:
     kind = type(value)
     if kind is Tensor:
         inputs.append(value)
-        return kind, value.shape, value.dtype, value.backend, value._node is not None
+        return kind, value.shape, value.dtype, value.backend
     if isinstance(value, Stateful):
         return id(value), value
     if isinstance(value, _FLOATS):
         inputs.append(float(value))
         return float
-    if isinstance(value, Frozen):
+    if isinstance(value, Frozen):  # `Module`'s metaclass makes `isinstance` slow
         inputs.append(value)
         layout, leaves = flatten(value)
         key = _leaf_key if Tensor in layout.kinds else _HOLDER_KEY
-        return Module, layout.signature or _structure_of(layout), list(map(key, leaves))
+        return Module, layout.signature or structure_of(layout), list(map(key, leaves))
     if isinstance(value, np.ndarray):
         inputs.append(value)
         return np.ndarray, value.shape, value.dtype
@@ -128,19 +74,57 @@ def describe(value: Any, inputs: list[Any]) -> Any:
         inputs.append(value)
         return kind, [(id, _leaf_key(grad)) for id, grad in value._tensors.items()]
     if (items := trees.children(value)) is not None:
+        if not isinstance(value, tuple):  # a replay may write to it
+            inputs.append(value)
         keys = [describe(child, inputs) for child in items.values()]
         return (kind, tuple(items)), keys + list(map(snapshot, trees.unwalked(value, items)))
-    return snapshot(value)
+    return identity(value)
 
 
-def sharing(inputs: list[Any]) -> list[int]:
-    """Which parameters and states several arguments have in common."""
-    holders = [x for x in inputs if type(x) is not Tensor and isinstance(x, _HOLDERS)]
-    if len(holders) < 2:
-        return []
-    leaves = [leaf for x in holders for leaf in (flatten(x)[1] if isinstance(x, Module) else [x])]
+class Relations(NamedTuple):
+    """How the inputs of a call stand to one another."""
+
+    aliases: Sequence[int]  # which are one object
+    tape: object  # which are tracked, and which were computed from which
+    ids: list[ParamId]
+
+
+def relations(inputs: list[Any], is_nested: bool) -> Relations:
+    """`is_nested` says that some tensor is on more than one tape, which is slower to look at."""
+    objects: list[object] = []
+    tensors: list[Tensor] = []
+    ids: list[ParamId] = []
+    for value in inputs:
+        kind = type(value)
+        if kind is Tensor:
+            tensors.append(value)
+        elif kind is float or kind is np.ndarray:
+            continue
+        elif isinstance(value, Frozen):
+            layout, leaves = flatten(value)
+            objects += leaves
+            ids += layout._ids
+            has_bare = Tensor in layout.kinds
+            tensors += map(tensor_of if has_bare else _VALUE, leaves)
+        elif kind is Param or kind is RunningState:
+            tensors.append(value._value)
+            ids.append(value._id)
+        objects.append(value)
+    return Relations(repeats(list(map(id, objects))), tapes.form(tensors, is_nested), ids)
+
+
+def tensor_of(leaf: Any) -> Tensor:
+    """The tensor that a module's leaf is or holds."""
+    tensor: Tensor = leaf if type(leaf) is Tensor else leaf._value
+    return tensor
+
+
+def repeats(values: Sequence[int]) -> Sequence[int]:
+    """The position at which each value first occurs, or nothing if they all differ."""
+    if len(set(values)) == len(values):
+        return ()
     first: dict[int, int] = {}
-    return [first.setdefault(id(leaf), at) for at, leaf in enumerate(leaves)]
+    return [first.setdefault(value, at) for at, value in enumerate(values)]
 
 
 def difference(old: Any, new: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
@@ -21,8 +22,8 @@ from ..tensor.tracing import CaptureError, Placeholder
 from .script import OpCall, Script, Variable
 
 ESCAPED = (
-    "a traced value was kept outside the compiled function, say in a list or an attribute. "
-    "A replay would not store it again: return it instead"
+    "a traced value was kept outside the compiled function, in a way that a replay cannot repeat. "
+    "Assign it to an attribute, append it to a list, or return it instead"
 )
 
 
@@ -84,8 +85,21 @@ class Scalar(Symbol, Placeholder):
     __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, True)
     __pow__, __rpow__ = _arithmetic(_power), _arithmetic(_power, True)
-    __neg__, __abs__ = _arithmetic(operator.neg), _arithmetic(abs)
+    __floordiv__, __mod__ = _arithmetic(operator.floordiv), _arithmetic(operator.mod)
+    __rfloordiv__, __rmod__ = _arithmetic(operator.floordiv, True), _arithmetic(operator.mod, True)
+    __neg__, __pos__ = _arithmetic(operator.neg), _arithmetic(operator.pos)
+    __abs__ = _arithmetic(abs)
     __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = _unreadable
+    __hash__ = __round__ = __trunc__ = is_integer = _unreadable
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Users' `isinstance` takes it for a float. ruda's own must see that it has no value."""
+        is_ruda = str(sys._getframe(1).f_globals.get("__name__")).startswith("ruda.")
+        return Scalar if is_ruda else float
+
+    def __format__(self, form: str) -> str:
+        return _unreadable(self) if form else repr(self)  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return "<traced float>"

@@ -22,16 +22,19 @@ M = TypeVar("M", bound=Module)
 
 
 class _FollowGradients(ModuleMapper):
-    """Moves each parameter to the device on which a step will leave it."""
+    """Makes each parameter that a step will update a new leaf, on the device where it will be."""
 
     def __init__(self, parts: list[GradientsParams]) -> None:
-        known = all(isinstance(part._by_id, dict) for part in parts)
-        self.grads = MultiGradientsParams(parts if known else [])
+        self.are_known = all(isinstance(part._by_id, dict) for part in parts)
+        self.grads = MultiGradientsParams(parts if self.are_known else [])
 
     def map_float(self, param: Param) -> Param:
-        if not (param.is_trainable and (shares := self.grads._shares(param.id))):
+        shares = self.grads._shares(param.id)
+        if not param.is_trainable or (self.are_known and not shares):
             return param
-        return param.map(lambda value: moved_to(shares[0].backend, value))
+        id, value, mapper = param.consume()
+        value = moved_to(shares[0].backend, value) if shares else value
+        return Param.from_mapped_value(id, value, mapper)
 
 
 def predict_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:

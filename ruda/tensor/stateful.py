@@ -5,9 +5,7 @@ from typing import Any
 
 from ..settings import is_built_in
 from ..trees import Opaque
-from .tracing import current, refusing
-
-ABSENT = object()
+from .tracing import refusing
 
 
 class Stateful(Opaque):
@@ -15,8 +13,7 @@ class Stateful(Opaque):
 
     Each public method or property of ruda's own subclasses is an `effect` or `traceable`, or else
     it refuses to run in a trace. An override is treated like the method that it overrides, so a
-    user's `step` runs on every replay. Users' other methods are traced: the attributes that they
-    read are guarded, and each replay repeats their assignments.
+    user's `step` runs on every replay. Users' other methods are traced like any function.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -24,26 +21,6 @@ class Stateful(Opaque):
         for name in dir(cls):
             if not name.startswith("_"):
                 _inherit_mark(cls, name)
-        # This slows every access, and ruda's own classes do not need it.
-        if not is_built_in(cls) and cls.__getattribute__ is object.__getattribute__:
-            cls.__getattribute__ = _guarded_get  # type: ignore[method-assign, assignment]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if current.capture is None or is_built_in(type(self)):
-            assign(self, name, value)
-        else:
-            current.capture.write(self, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        Stateful.__setattr__(self, name, ABSENT)
-
-
-def assign(owner: Stateful, name: str, value: Any) -> None:
-    """Set an attribute, or delete it for `ABSENT`, unseen by a trace."""
-    if value is ABSENT:
-        super(Stateful, owner).__delattr__(name)
-    else:
-        super(Stateful, owner).__setattr__(name, value)
 
 
 def _inherit_mark(cls: type, name: str) -> None:
@@ -61,9 +38,3 @@ def _inherit_mark(cls: type, name: str) -> None:
 
 def _mark_of(member: Any) -> Any:
     return getattr(getattr(member, "fget", member), "_under_trace", None)
-
-
-def _guarded_get(self: Stateful, name: str) -> Any:
-    if current.capture is not None and name != "__class__":
-        current.capture.read(self, name)
-    return object.__getattribute__(self, name)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 if TYPE_CHECKING:
     from .protocol import Backend
-    from .stateful import Stateful
     from .tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -40,12 +39,6 @@ class Capture(Protocol):
 
     def call(self, function: Callable[..., Any], predict: Callable[..., Any], *args: Any) -> Any:
         """Record a call that every replay makes again."""
-
-    def read(self, owner: Stateful, name: str) -> None:
-        """Note that the trace depends on an attribute's present value."""
-
-    def write(self, owner: Stateful, name: str, value: Any) -> None:
-        """Make an assignment, and note it for every replay to repeat."""
 
 
 class _Current(threading.local):

@@ -1,6 +1,7 @@
 import numpy as np
 
 from ruda import Module, Param, Tensor, nn
+from ruda.capture import compiled
 from ruda.optim import GradientsParams
 
 
@@ -40,3 +41,10 @@ def assert_same_state(got, wanted, tolerance=1e-5):
     assert list(got) == list(wanted)
     for path in wanted:
         np.testing.assert_allclose(got[path], wanted[path], tolerance, tolerance, err_msg=path)
+
+
+def count_traces(monkeypatch):
+    """A list that grows whenever a function is traced, whether or not that gives a new plan."""
+    trace, traced = compiled.trace, []
+    monkeypatch.setattr(compiled, "trace", lambda *args: traced.append(None) or trace(*args))
+    return traced

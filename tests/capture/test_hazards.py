@@ -179,33 +179,6 @@ def test_closing_over_state_raises(backend):
         ruda.compile(model)
 
 
-def test_keeping_a_traced_value_raises(device):
-    history = []
-    with pytest.raises(CaptureError, match="return it instead"):
-        ruda.compile(lambda x: history.append(x * 2))(Tensor([1.0], device))
-    with pytest.raises(CaptureError, match="return it instead"):
-        history[0] + 1
-
-
-def test_a_counter_may_count_traces_but_not_feed_them(device):
-    count, x = 0, Tensor([1.0], device)
-
-    def counts(x):
-        nonlocal count
-        count += 1
-        return x + 1
-
-    def uses(x):
-        nonlocal count
-        count += 1
-        return x + count
-
-    compiled = ruda.compile(counts)
-    assert [compiled(x).item(), compiled(x).item(), count] == [2, 2, 1]
-    with pytest.raises(CaptureError, match="'count'"):
-        ruda.compile(uses)(x)
-
-
 def test_foreign_randomness_raises(device):
     generator = np.random.default_rng(0)
     draws = [lambda: generator.normal(), lambda: np.random.rand(), lambda: random.random()]
@@ -265,13 +238,15 @@ def test_compiled_functions_nest(device):
     assert ruda.compile(lambda x: double(double(x)))(Tensor(1.0, device)).item() == 4
 
 
-def test_check_passes_a_right_step_and_catches_a_stale_one(backend):
+def test_check_passes_a_right_step_and_catches_a_stale_one(backend, tmp_path):
     model, optim, step = Net(backend), Sgd().init(), ruda.compile(train_step, check=True)
     for seed in range(2):
         model, _ = step(model, optim, 0.1, *batch(seed, backend))
-    ticks = iter([1.0, 2.0])
-    stale, x = ruda.compile(lambda x: x * next(ticks), check=True), Tensor(1.0, backend)
-    assert stale(x).item() == 1
+    file, x = tmp_path / "factor", Tensor(1.0, backend)
+    stale = ruda.compile(lambda x: x * float(file.read_text()), check=True)
+    file.write_text("1")
+    assert [stale(x).item() for _ in range(4)] == [1] * 4
+    file.write_text("2")
     with pytest.raises(CaptureError, match="stale"):
         stale(x)
 

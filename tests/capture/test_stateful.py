@@ -148,8 +148,10 @@ def test_a_change_in_place_is_made_on_each_call_or_refused(backend):
     before = ruda.compile(lambda model, optim: optim.note() or descend(model, optim, 0.1))
     before(before(model, optim), optim)
     assert (optim.log, optim.count) == ([1, 1], 2)
-    with pytest.raises(CaptureError, match="changes a Counting in place after"):
-        ruda.compile(lambda model: (descend(model, optim, 0.1), optim.note()))(model)
+    ruda.compile(lambda model: (descend(model, optim, 0.1), optim.note()))(model)
+    assert (optim.log, optim.count) == ([1, 1, 1], 3)
+    with pytest.raises(CaptureError, match=r"changes Counting\.log in place after"):
+        ruda.compile(lambda model: (descend(model, optim, 0.1), optim.log.pop()))(model)
 
 
 class Lazy(Lookahead):

@@ -1,0 +1,54 @@
+"""Whose code something is, which decides whether a trace watches it run."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+import types
+
+from ..tensor.stateful import Stateful
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()  # watched if watched code calls it
+    RUDA = enum.auto()  # depends only on its arguments, or tells the trace itself
+    IGNORED = enum.auto()  # neither it nor what it calls can change a result
+
+
+_IGNORED = ("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib")
+_IGNORED_IN_RUDA = ("ruda.kernel.", "ruda.backend.")
+
+
+@functools.cache
+def of_module(name: str) -> Origin:
+    package = name.partition(".")[0]
+    if package in _IGNORED or name.startswith(_IGNORED_IN_RUDA):
+        return Origin.IGNORED
+    if package == "ruda":  # the Learner's steps close over the user's loss function
+        return Origin.USER if name.startswith("ruda.train.") else Origin.RUDA
+    is_library = package in (*sys.stdlib_module_names, "numpy") or name.startswith("namedtuple_")
+    return Origin.LIBRARY if is_library else Origin.USER
+
+
+def of_code(code: types.CodeType, scope: dict[str, object]) -> Origin:
+    """The origin of code whose globals are `scope`."""
+    origin = of_module(str(scope.get("__name__")))
+    if origin is Origin.RUDA:  # the settings of an optimizer or a schedule can be assigned
+        owner = scope.get(code.co_qualname.partition(".")[0])
+        return Origin.USER if isinstance(owner, type) and Stateful in owner.__mro__ else origin
+    return origin
+
+
+def of_class(kind: type) -> Origin:
+    return of_module(str(kind.__module__))
+
+
+def is_watched(function: object) -> bool:
+    """Whether all that a call of it does with its arguments is either seen or of no account."""
+    if type(function) is types.MethodType:
+        function = function.__func__
+    if type(function) is not types.FunctionType:
+        return False
+    return of_code(function.__code__, function.__globals__) is not Origin.RUDA

@@ -1,0 +1,93 @@
+"""Values in a form that compares equal for as long as they would give the same trace."""
+
+from __future__ import annotations
+
+import array
+import enum
+import marshal
+import types
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from .. import trees
+from ..module.fields import FrozenDict, FrozenList
+from ..settings import is_built_in
+from ..tensor import Backend
+
+PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, range, slice)
+PLAIN_KINDS = (*PLAIN, np.generic, np.dtype, enum.Enum, Backend)
+METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+METHODS += tuple(types.BuiltinMethodType.__subclasses__())  # type: ignore[assignment]
+FROZEN = (tuple, frozenset, FrozenList, FrozenDict)
+BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
+_MARSHALLED = {bool, int, float, str, bytes, types.NoneType}
+
+
+class Same:
+    """Equal only for the very same object."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Same and other.value is self.value
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__} at {id(self.value):#x}>"
+
+
+def items_of(value: Any) -> Collection[object] | None:
+    """All that a container holds, a dict's keys included, or None for another object."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return [*value.keys(), *dict.values(value)]
+    if issubclass(kind, list | tuple | set | frozenset | deque):
+        return value if kind in (list, tuple) else list(value)
+    if kind is np.ndarray and value.dtype == object:
+        return list(value.flat)
+    if (fields := trees.children(value)) is None:
+        return None
+    attributes = trees.attributes_of(value) | fields
+    return [*attributes, *attributes.values()]
+
+
+def snapshot(value: Any, ancestors: tuple[int, ...] = ()) -> object:
+    """Numbers, arrays and containers by their contents, and other objects by their identity."""
+    kind = type(value)
+    if issubclass(kind, PLAIN_KINDS):
+        return kind, repr(value) if issubclass(kind, float | np.floating) else value
+    if kind in METHODS or kind is Same:  # a method is made anew on each access, but equal
+        return value
+    if id(value) in ancestors:
+        return ancestors.index(id(value))
+    if (items := items_of(value)) is not None:
+        if _MARSHALLED.issuperset(map(type, items)):  # many times quicker for a long list
+            return kind, marshal.dumps(items, 2)
+        ancestors = (*ancestors, id(value))
+        return kind, [snapshot(item, ancestors) for item in items]
+    if issubclass(kind, BUFFERS) and not is_read_only(value):
+        values = np.asarray(value)
+        return kind, values.shape, values.dtype, values.tobytes()
+    return Same(value)
+
+
+def identity(value: object) -> object:
+    """Like `snapshot`, but what can change in place is taken by its identity."""
+    kind = type(value)
+    if issubclass(kind, PLAIN_KINDS) or kind in METHODS:
+        return snapshot(value)
+    if (issubclass(kind, FROZEN) or is_built_in(kind)) and (items := items_of(value)) is not None:
+        return kind, list(map(identity, items))
+    return Same(value)
+
+
+def is_read_only(value: object) -> bool:
+    """Whether it is an array that cannot be written, either directly or through its base."""
+    if not isinstance(value, np.ndarray) or value.flags.writeable:
+        return False
+    return not isinstance(value.base, np.ndarray) or is_read_only(value.base)

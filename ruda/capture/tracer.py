@@ -1,0 +1,91 @@
+"""Runs a function once on proxies, and returns its script with the conditions for replaying it."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .. import trees
+from ..settings import is_built_in
+from ..tensor import tracing
+from ..tensor.stateful import Stateful
+from ..tensor.tracing import CaptureError
+from .arguments import backend_in_sight
+from .capture import Capture
+from .guards import Guards
+from .script import Script
+from .snapshots import PLAIN_KINDS
+from .trace import ESCAPED, Symbols
+from .watcher import Watcher
+
+
+class Traced(NamedTuple):
+    script: Script
+    guards: Guards
+    is_nested: bool  # whether an argument is on several tapes
+    has_ids: bool  # whether the function may tell one parameter's id from another
+    # If it writes anything, the `id` of each outside object that it reaches.
+    reached: frozenset[int]
+
+
+def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Traced:
+    overriders: list[Stateful] = []
+    try:
+        traced, symbols = _trace(function, args, kwargs, overriders)
+    except Exception as first_error:
+        # A user's `step` may return or do something else than ruda's. If the function then fails
+        # on the predicted result, a second trace goes through that `step`.
+        can_retry = overriders and all(map(_has_plain_state, overriders))
+        if isinstance(first_error, CaptureError) or not can_retry:
+            raise
+        try:
+            traced, symbols = _trace(function, args, kwargs, None)
+        except Exception as error:
+            raise error from first_error
+    if symbols.alive:
+        gc.collect()
+        if symbols.alive:
+            raise CaptureError(ESCAPED)
+    return traced
+
+
+def _trace(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], overriders: list[Any] | None
+) -> tuple[Traced, Symbols]:
+    """If `overriders` is given, overrides of effects are effects, and it gets their objects."""
+    given = (*args, *kwargs.values())
+    array_backend = functools.cache(lambda: backend_in_sight(function, given))
+    capture = Capture(array_backend, enters_overrides=overriders is None)
+    outside, reads = capture.outside, capture.outside.reads
+    try:
+        tracing.current.capture = capture
+        reads.take(function, "the function")
+        proxies = capture.arguments(given)
+        named = dict(zip(kwargs, proxies[len(args) :]))
+        capture.finish(Watcher(reads).run(lambda: function(*proxies[: len(args)], **named)))
+    finally:
+        tracing.current.capture = None
+        outside.take_back()
+        capture.close()
+        (overriders if overriders is not None else []).extend(capture.overriders)
+    writes = any(call.is_write for call in capture.script.calls)
+    reached = frozenset(map(id, reads.outside()) if writes else ())
+    traced = Traced(capture.script, outside.guards(), capture.is_nested, reads.has_ids, reached)
+    reads.on_guard = None  # the only cycle among these objects
+    return traced, capture.symbols
+
+
+def _has_plain_state(owner: Stateful, seen: tuple[int, ...] = ()) -> bool:
+    """Whether it holds only constants and other such objects, so that a trace can be taken back."""
+
+    def is_plain(value: object) -> bool:
+        if isinstance(value, Stateful):
+            return id(value) in seen or _has_plain_state(value, (*seen, id(owner)))
+        parts = list((trees.children(value) or {}).values())
+        if type(value) is tuple or (parts and all(isinstance(x, Stateful) for x in parts)):
+            return all(map(is_plain, parts))
+        return isinstance(value, PLAIN_KINDS) or callable(value) or is_built_in(type(value))
+
+    return is_built_in(type(owner)) or all(map(is_plain, vars(owner).values()))

@@ -1,0 +1,92 @@
+"""Watches the Python that really runs during a trace, with `sys.settrace`."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..tensor.tracing import CaptureError
+from . import origins
+from .lookup import Lookup
+from .origins import Origin
+from .reads import Reads
+from .stack import Stack
+
+Result = TypeVar("Result")
+
+
+class Watcher:
+    def __init__(self, reads: Reads) -> None:
+        self.reads, self.lookup = reads, Lookup(reads)
+        self._origins: dict[int, tuple[types.CodeType, Origin]] = {}  # by the `id` of the code
+        self._stacks: dict[types.FrameType, Stack] = {}
+        self._ignored: types.FrameType | None = None  # nothing is watched until this frame ends
+        self._refusal: CaptureError | None = None
+
+    def run(self, function: Callable[[], Result]) -> Result:
+        """A debugger's or a coverage tool's trace function is set aside meanwhile."""
+        previous, own, frame = sys.gettrace(), self._on_call, sys._getframe()
+        # Python 3.12 reports instructions only if some frame asked for them before `settrace`.
+        asked, frame.f_trace_opcodes = frame.f_trace_opcodes, True
+        sys.settrace(own)
+        try:
+            result = function()
+        except Exception:
+            if self._refusal is None or isinstance(sys.exception(), CaptureError):
+                raise
+        finally:
+            is_undisturbed = sys.gettrace() is own
+            if is_undisturbed or sys.gettrace() is None:  # else `breakpoint()` has taken over
+                sys.settrace(previous)
+            frame.f_trace_opcodes, self._stacks, self._ignored = asked, {}, None
+            refusal, self._refusal = self._refusal, None
+            del frame
+        if refusal is not None:  # an `except` caught it, and then did what eager code would not
+            raise refusal
+        if not is_undisturbed or not self._origins:
+            self.reads.use_once("a debugger is active")
+        return result
+
+    def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
+        if self._ignored is not None:
+            return None
+        code = frame.f_code
+        if (known := self._origins.get(id(code))) is None:
+            known = self._origins[id(code)] = code, origins.of_code(code, frame.f_globals)
+        origin = known[1]
+        if origin is Origin.RUDA or (origin is Origin.LIBRARY and frame.f_back not in self._stacks):
+            return None
+        frame.f_trace_lines = False
+        if origin is Origin.IGNORED:
+            self._ignored = frame
+            return self._on_ignored
+        self._stacks[frame] = Stack(self.lookup, frame, origin is Origin.LIBRARY)
+        self.reads.run(code)
+        frame.f_trace = self._on_event  # which Python 3.13 wants before the next line
+        frame.f_trace_opcodes = True
+        return self._on_event
+
+    def _on_ignored(self, frame: types.FrameType, event: str, _: object) -> Any:
+        if event == "return":
+            self._ignored = None
+        return self._on_ignored
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if (stack := self._stacks.get(frame)) is None:  # a generator that outlives the trace
+            return None
+        if event == "opcode":
+            try:
+                stack.step()
+            except CaptureError as refusal:  # raising here would end the watching
+                self._refusal = self._refusal or refusal
+            except Exception as error:  # an odd object; to trace each call is slow, but right
+                self.reads.use_once(f"{frame.f_code.co_qualname} could not be followed: {error!r}")
+        elif event == "exception":
+            stack.forget()
+            if isinstance(argument[1], CaptureError):
+                self._refusal = self._refusal or argument[1]
+        elif event == "return":
+            self._stacks.pop(frame).forget()
+        return self._on_event
