@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from ..record import MsgpackRecorder, RecorderError, load_any
+from ..record import RecorderError, load_any
 from ..tensor import Backend, Tensor
 from . import records, visitors
 from .fields import Frozen, frozen
@@ -203,7 +203,8 @@ class Module(Frozen, metaclass=_Freezing):
         It takes the record's ids, so that saved optimizer state finds its parameters. With
         `keep_ids=False` it gets fresh ones.
         """
-        module, report = self.load_partial(ModuleRecord.from_tree(record), keep_ids)
+        module: Self
+        module, report = records.fit(self, ModuleRecord.from_tree(record), keep_ids)
         if report:
             raise RecorderError(
                 f"the record does not fit {type(self).__name__}: {report}. "
@@ -219,7 +220,7 @@ class Module(Frozen, metaclass=_Freezing):
 
     def save_file(self, path: Path, recorder: Any = None) -> None:
         """Write the record atomically, in ruda's format unless another recorder is given."""
-        (recorder or MsgpackRecorder()).save(self.into_record(), path)
+        records.save(self.into_record(), path, recorder)
 
     @must_use
     def load_file(self, path: Path, recorder: Any = None, keep_ids: bool = True) -> Self:

@@ -89,7 +89,7 @@ class LrScheduler(Stateful, ABC):
     def _restore(self, record: Any) -> None:
         tree, name = tree_of(record, "schedule"), type(self).__name__
         parts = field_of(tree, "parts", list)
-        if tree.get("name") != name or len(parts) != len(self._parts()):
+        if field_of(tree, "name", str) != name or len(parts) != len(self._parts()):
             raise RecorderError(f"the record is of a {tree.get('name')}, which is not this {name}")
         for attribute in self._state:
             kind = type(getattr(self, attribute))

@@ -74,6 +74,27 @@ def test_a_square_linear_of_unknown_layout_warns(backend, tmp_path):
     assert_close(layer.load_file(path).weight.value, layer.weight.value)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "recorder"), [("m.safetensors", SafetensorsRecorder), ("m.MPK", BurnRecorder)]
+)
+def test_the_ending_of_another_format_warns_without_its_recorder(backend, tmp_path, name, recorder):
+    layer = nn.Linear(2, 3, backend=backend)
+    with pytest.warns(UserWarning, match=rf"ruda's format.*{recorder.__name__}\(\)") as caught:
+        layer.save_file(tmp_path / name)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_close(layer.load_file(tmp_path / name).weight.value, layer.weight.value)
+    layer.save_file(tmp_path / name, recorder())
+    layer.save_file(tmp_path / "m.ruda")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_record_that_is_refused_does_not_warn_too(backend):
+    layer = nn.Linear(2, 3, backend=backend)
+    with pytest.raises(RecorderError, match="does not fit"):
+        _ = Bundle(fc=layer).load_record(layer.into_record())
+
+
 def test_another_linear_of_unknown_layout_names_the_option(backend, tmp_path):
     files, path = pytest.importorskip("safetensors.numpy"), tmp_path / "model.safetensors"
     files.save_file({"weight": np.ones((3, 2)), "bias": np.ones(3)}, path)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ruda.optim import ExponentialMovingAverage, GradientsAccumulator, LossScaler
+from ruda.optim import LBFGS, ExponentialMovingAverage, GradientsAccumulator, LossScaler
 from ruda.record import BurnRecorder, RecorderError, SafetensorsRecorder
-from tests.format_v1.test_format_v1 import CPU, Scalar, Tied, adam, loader, read
+from tests.format_v1.test_format_v1 import CPU, Scalar, Tied, adam, loader, plateau, read
 from tests.record.test_fuzz import with_each_node_replaced
 
 VALUES = [np.arange(2), np.zeros(0), None, "text", [1], {"a": 1}]
@@ -20,6 +20,8 @@ READERS = {
     "accumulator": ("accumulator", lambda tree: GradientsAccumulator().load_record(tree, CPU)),
     "average": ("average", lambda x: ExponentialMovingAverage(Scalar(0.0, CPU)).load_record(x)),
     "loss scaler": ("loss_scaler", lambda tree: LossScaler().load_record(tree)),
+    "schedule": ("schedule", lambda tree: plateau().load_record(tree)),
+    "L-BFGS": ("lbfgs", lambda tree: LBFGS().init().load_record(tree, Scalar(2.25, CPU))),
     "loader": ("loader", lambda tree: loader().load_record(tree)),
 }
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Self
@@ -178,6 +179,9 @@ class LBFGS(Stateful, Checked):
         state = {name: field_of(tree, name, kind) for name, kind in kinds.items()}
         state["last"] = field_of(tree, "last", list, None)
         try:
+            state["shapes"] = {
+                path: list(map(operator.index, shape)) for path, shape in state["shapes"].items()
+            }
             size = (sum(map(math.prod, state["shapes"].values())),)
             pairs = [
                 [move, change] for move, change, curvature in state["history"] if curvature > 0
