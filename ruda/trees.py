@@ -75,7 +75,7 @@ def _dict_like(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
     base = OrderedDict if isinstance(like, OrderedDict) else dict
     result: dict[Any, Any] = base.__new__(type(like))
     for key, item in items.items():
-        base.__setitem__(result, key, item)  # type: ignore[arg-type]
+        base.__setitem__(result, key, item)
     if isinstance(like, defaultdict) and isinstance(result, defaultdict):
         result.default_factory = like.default_factory
     if (attributes := attributes_of(like)) is like:

@@ -14,6 +14,7 @@ from ..tensor import Tensor
 from ..tensor.dtypes import DType
 from ..tensor.functions import assemble, sum_to
 from ..tensor.shapes import Region, Shape
+from ..tensor.tracing import current
 
 _clock = itertools.count(0, -1)  # counts down, so that a heap yields the newest node first
 
@@ -78,6 +79,8 @@ class Gradients:
         return self._live().pop(self._find(tensor), None)
 
     def _find(self, tensor: Tensor) -> Any:
+        if current.capture is not None and tensor._node is not None:
+            current.capture.check_owned(tensor, "tensor that is on the tape")
         # Under nested Autodiff these gradients may belong to an inner level of the tensor.
         while tensor._node not in self._live() and tensor.backend.tapes:
             tensor = tensor._value

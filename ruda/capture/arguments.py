@@ -107,5 +107,5 @@ def _names(code: types.CodeType) -> Iterator[str]:
     for instruction in dis.get_instructions(code):
         if isinstance(instruction.argval, types.CodeType):
             yield from _names(instruction.argval)
-        elif instruction.opcode in dis.hasname or instruction.opcode in dis.hasfree:
+        elif instruction.opcode in dis.hasname or instruction.opname == "LOAD_DEREF":
             yield instruction.argval

@@ -7,7 +7,7 @@ import types
 from collections import deque
 from collections.abc import Callable
 from operator import getitem
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from .snapshots import BUFFERS, METHODS, PLAIN_KINDS, is_read_only
 from .tapes import Tapes
 from .trace import Scalar, Symbols, Trace
 
+Proxy = TypeVar("Proxy")
 _INPUTS = (float, np.floating, np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
 _CONSTANTS = (*PLAIN_KINDS, *METHODS, Tensor, Module, type, types.FunctionType, frozenset)
 
@@ -210,7 +211,7 @@ class Capture:
         proxies = [self._proxy(x, call(getitem, real_leaves, at)) for at, x in enumerate(leaves)]
         return self._know(layout.build(proxies), real) if proxies else module
 
-    def _know(self, proxy: Any, real: Variable) -> Any:
+    def _know(self, proxy: Proxy, real: Variable) -> Proxy:
         self._known[id(proxy)] = proxy, real
         return proxy
 
@@ -223,7 +224,7 @@ class Capture:
         inner = self._tensor(like._value, self.script.call(getattr, real, "_value"))
         node = self._tapes.node_for(like, real, backend) if backend.is_autodiff else inner._node
         tensor = make(backend, inner, like.shape, like.dtype, node)
-        return tensor if node is None else self._know(tensor, real)  # type: ignore[no-any-return]
+        return tensor if node is None else self._know(tensor, real)
 
     def _gradient_stand_in(self, real: Variable, node: TapeNode, backend: Backend) -> Tensor:
         trace: Any = backend.base

@@ -74,7 +74,8 @@ class Compiled(Generic[Arguments, Result]):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name where it has taken its function's, as a decorator does. Plans are not kept."""
-        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (Compiled, (self._function, self._enabled, self._check))

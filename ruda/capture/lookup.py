@@ -188,8 +188,8 @@ class Lookup:
     def call(self, function: Any, args: list[Operand]) -> Operand | None:
         """The result of a call that reads only a part of its arguments, or None for another."""
         first = self.settle(args[0]) if args else None
-        is_sized = type(first) in (list, dict, set, tuple, np.ndarray)
-        if function is len and is_sized and getattr(first, "ndim", 1):
+        is_array = type(first) is np.ndarray and first.ndim > 0
+        if function is len and (is_array or type(first) in (list, dict, set, tuple)):
             self._length(first)
             return UNKNOWN
         if type(function) is types.WrapperDescriptorType:  # such as `object.__setattr__`

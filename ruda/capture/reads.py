@@ -68,6 +68,7 @@ class Reads:
         self._cells: defaultdict[str, dict[int, Slot]] = defaultdict(dict)
         self._generators: list[tuple[object, str]] = []
         self._bytes = self._items = 0
+        self.compared: dict[int, object] = {}  # the real objects whose identity the code tests
 
     # Which objects are outside
 
@@ -155,6 +156,14 @@ class Reads:
         """The code mentions an attribute, of any object."""
         self._is_seeded |= name == "seed"
         self.has_ids |= name in ("id", "consume")
+
+    def compare(self, values: Iterable[object]) -> None:
+        """The code tests whether some object is one of these, which no proxy would be."""
+        for value in values:
+            held = value._value if type(value) is Param else value
+            is_real = type(held) is Tensor and not held.backend.base._is_symbolic
+            if is_real or self.is_outside(value):
+                self.compared[id(value)] = value
 
     def read_name(self, name: str) -> None:
         """The code reads or writes this attribute of some object."""
@@ -270,6 +279,8 @@ class Reads:
             if self._items > MOST_ITEMS:
                 break
             leaves += [type(container), *self._loosen(container)]
+            if issubclass(type(container), dict | set):
+                self._compare_keys(container)
             for item in (x for x in items if type(x) not in ATOMS and id(x) not in inside):
                 if issubclass(type(item), BUFFERS) or items_of(item) is not None:
                     self.meet(item, name)
@@ -284,6 +295,10 @@ class Reads:
         guard = Guard(name, lambda: value, NEVER, snapshot(value))
         self._guard(id(value), guard, guard)
         return leaves
+
+    def _compare_keys(self, table: Any) -> None:
+        keys = [key for key in table if issubclass(type(key), (Tensor, Param, Frozen))]
+        self.compared |= {id(key): key for key in keys}
 
     def _loosen(self, owner: Any) -> list[object]:
         """From now on, any attribute that is read from an unknown receiver may be this object's."""
@@ -304,7 +319,7 @@ class Reads:
 
     def _attributes(self, owner: Any, names: Iterable[str] | None) -> list[object]:
         """Read the attributes that the object itself has of these, or of all."""
-        kind = type(owner)
+        kind: Any = type(owner)
         if issubclass(kind, type):
             if not is_changeable(owner):
                 return []
@@ -320,7 +335,7 @@ class Reads:
 
     def attribute(self, owner: Any, name: str) -> Place:
         """Where an outside object keeps an attribute of its own."""
-        kind = type(owner)
+        kind: Any = type(owner)
         if issubclass(kind, type):
             return ClassAttribute(owner, name)
         label = f"{owner.__name__ if kind is types.ModuleType else kind.__name__}.{name}"

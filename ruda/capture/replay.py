@@ -9,6 +9,7 @@ from .. import trees
 from ..module import ParamId
 from ..optim import GradientsParams
 from ..tensor import Tensor
+from ..tensor.tracing import CaptureError
 from . import checking
 from .comparing import Fingerprint
 from .signature import relations, repeats
@@ -20,6 +21,11 @@ class Replay:
         self, key: list[Any], inputs: list[Any], traced: Traced, alike: list[Replay], check: bool
     ) -> None:
         """`alike` are earlier replays for the same key, whose kernels this one may take over."""
+        if _is_compared(inputs, traced):
+            raise CaptureError(
+                "the compiled function tests whether an argument is an object that it reaches from "
+                "elsewhere, but it is traced on a stand-in. Test that outside, and pass a bool"
+            )
         self.key, self._traced, self.fingerprint = key, traced, Fingerprint(traced.script)
         self.is_spent = traced.guards.flaw is not None
         self.calls, self.next_check, self.probation = 0, 1, 0
@@ -28,10 +34,10 @@ class Replay:
         self._pinned = self._ids_that_matter(inputs)
 
         script = traced.script
-        donors = (x for x in alike if x.fingerprint.kernels == self.fingerprint.kernels)
-        self.fused: list[Any] = next((x.fused for x in donors), None) or [
-            segment.device._fuse(segment) for segment in script.segments
-        ]
+        donor = next((x for x in alike if x.fingerprint.kernels == self.fingerprint.kernels), None)
+        self.fused: list[Any] = (
+            donor.fused if donor else [x.device._fuse(x) for x in script.segments]
+        )
         self.source, names = script.source()
         for number, (segment, fused) in enumerate(zip(script.segments, self.fused)):
             # A segment may take no tensor at all, so this one shows it where it runs.
@@ -62,10 +68,15 @@ class Replay:
             has_same_ties = repeats(given.ids) == repeats(own.ids)
             if not has_same_ties or any(given.ids[at] != own.ids[at] for at in self._pinned):
                 return "a module has other parameter ids, as after clone(); fork() keeps them"
-        if traced.reached and not traced.reached.isdisjoint(map(id, _containers(inputs))):
+        is_reached = traced.reached and not traced.reached.isdisjoint(map(id, _containers(inputs)))
+        if is_reached or (traced.compared and _is_compared(inputs, traced)):
             return "it also reaches one of its arguments from elsewhere"
         return traced.guards.broken()
 
 
 def _containers(inputs: list[Any]) -> list[Any]:
     return [x for x in inputs if type(x) is not Tensor and trees.children(x) is not None]
+
+
+def _is_compared(inputs: list[Any], traced: Traced) -> bool:
+    return not traced.compared.keys().isdisjoint(map(id, inputs))

@@ -67,7 +67,7 @@ def snapshot(value: Any, ancestors: tuple[int, ...] = ()) -> object:
         return ancestors.index(id(value))
     if (items := items_of(value)) is not None:
         if _MARSHALLED.issuperset(map(type, items)):  # many times quicker for a long list
-            return kind, marshal.dumps(items, 2)
+            return kind, marshal.dumps(list(items), 2)
         ancestors = (*ancestors, id(value))
         return kind, [snapshot(item, ancestors) for item in items]
     if issubclass(kind, BUFFERS) and not is_read_only(value):

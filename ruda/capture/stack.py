@@ -21,6 +21,7 @@ from ..tensor.tracing import CaptureError
 from . import origins
 from .lookup import UNKNOWN, Lookup, Operand
 from .places import ABSENT, DictItem, Place
+from .snapshots import PLAIN_KINDS
 from .trace import Scalar
 
 _NULL = Operand(object())  # what Python pushes beside a callable that is not a method
@@ -47,7 +48,8 @@ class Instruction(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _instructions(code: types.CodeType, _identity: int) -> dict[int, Instruction]:
     """By offset. Python may announce an instruction at the offset of a prefix, or at both."""
-    found, offsets = {}, []
+    found: dict[int, Instruction] = {}
+    offsets = []
     for given in dis.get_instructions(code):
         offsets.append(given.offset)
         if given.opname != "EXTENDED_ARG":
@@ -133,8 +135,9 @@ class Stack:
         self.lookup.settle(*self._pop(1))
 
     def _identical(self, instruction: Instruction) -> None:
-        for operand in self._pop(2):
-            self.lookup.settle(operand)
+        values = list(map(self.lookup.settle, self._pop(2)))
+        if not any(issubclass(type(value), PLAIN_KINDS) for value in values):
+            self.reads.compare(values)
         self._push(UNKNOWN)
 
     def _constant(self, instruction: Instruction) -> None:
@@ -229,17 +232,20 @@ class Stack:
     # Attributes and items
 
     def _load_attribute(self, instruction: Instruction) -> None:
-        self._push(self.lookup.attribute(*self._pop(1), instruction.value), instruction.effect)
+        (owner,) = self._pop(1)
+        self._push(self.lookup.attribute(owner, instruction.value), instruction.effect)
 
     def _store_attribute(self, instruction: Instruction) -> None:
-        place = self.lookup.attribute_to_store(*self._pop(1), instruction.value)
+        (owner,) = self._pop(1)
+        place = self.lookup.attribute_to_store(owner, instruction.value)
         self._store(place, *self._stored(instruction))
 
     def _load_item(self, instruction: Instruction) -> None:
         self._push(self.lookup.item(*self._pop(2)))
 
     def _store_item(self, instruction: Instruction) -> None:
-        place = self.lookup.item_to_store(*self._pop(2), instruction.name.startswith("DELETE"))
+        container, key = self._pop(2)
+        place = self.lookup.item_to_store(container, key, instruction.name.startswith("DELETE"))
         self._store(place, *self._stored(instruction))
 
     def _contains(self, instruction: Instruction) -> None:
@@ -248,6 +254,8 @@ class Stack:
             self.lookup.settle(self.lookup.item(container, key))
         else:
             self._use([key, container])
+            if type(container.value) in (list, tuple) and self.reads.is_outside(container.value):
+                self.reads.compare(container.value)
         self._push(UNKNOWN)
 
     def _stored(self, instruction: Instruction) -> list[Operand]:

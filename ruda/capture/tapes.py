@@ -81,7 +81,8 @@ class Tapes:
 
     def node_for(self, like: Tensor, real: Variable, backend: Backend) -> TapeNode | None:
         """The node of the proxy for `like`, which is real or else predicted by this trace."""
-        if (node := like._node) is None:
+        node: TapeNode | None = like._node
+        if node is None:
             return None
         if not like.backend.base._is_symbolic:
             if node not in self._proxies:

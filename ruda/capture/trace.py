@@ -99,7 +99,7 @@ class Scalar(Symbol, Placeholder):
         return Scalar if is_ruda else float
 
     def __format__(self, form: str) -> str:
-        return _unreadable(self) if form else repr(self)  # type: ignore[no-any-return]
+        return _unreadable(self) if form else repr(self)
 
     def __repr__(self) -> str:
         return "<traced float>"

@@ -28,6 +28,7 @@ class Traced(NamedTuple):
     has_ids: bool  # whether the function may tell one parameter's id from another
     # If it writes anything, the `id` of each outside object that it reaches.
     reached: frozenset[int]
+    compared: dict[int, object]  # the outside objects whose identity it tests, by their `id`
 
 
 def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Traced:
@@ -72,7 +73,8 @@ def _trace(
         (overriders if overriders is not None else []).extend(capture.overriders)
     writes = any(call.is_write for call in capture.script.calls)
     reached = frozenset(map(id, reads.outside()) if writes else ())
-    traced = Traced(capture.script, outside.guards(), capture.is_nested, reads.has_ids, reached)
+    guards, is_nested = outside.guards(), capture.is_nested
+    traced = Traced(capture.script, guards, is_nested, reads.has_ids, reached, reads.compared)
     reads.on_guard = None  # the only cycle among these objects
     return traced, capture.symbols
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import itertools
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,14 +28,18 @@ class Watcher:
         self._stacks: dict[types.FrameType, Stack] = {}
         self._ignored: types.FrameType | None = None  # nothing is watched until this frame ends
         self._refusal: CaptureError | None = None
+        self._collecting_thread: int | None = None
 
     def run(self, function: Callable[[], Result]) -> Result:
         """A debugger's or a coverage tool's trace function is set aside meanwhile."""
         previous, own, frame = sys.gettrace(), self._on_call, sys._getframe()
         # Python 3.12 reports instructions only if some frame asked for them before `settrace`.
         asked, frame.f_trace_opcodes = frame.f_trace_opcodes, True
-        sys.settrace(own)
+        hooks = self._on_collection_start, self._on_collection_stop
+        gc.callbacks.insert(0, hooks[0])
+        gc.callbacks.append(hooks[1])
         try:
+            sys.settrace(own)
             result = function()
         except Exception:
             if self._refusal is None or isinstance(sys.exception(), CaptureError):
@@ -40,6 +48,8 @@ class Watcher:
             is_undisturbed = sys.gettrace() is own
             if is_undisturbed or sys.gettrace() is None:  # else `breakpoint()` has taken over
                 sys.settrace(previous)
+            for hook in hooks:
+                gc.callbacks.remove(hook)
             frame.f_trace_opcodes, self._stacks, self._ignored = asked, {}, None
             refusal, self._refusal = self._refusal, None
             del frame
@@ -49,8 +59,18 @@ class Watcher:
             self.reads.use_once("a debugger is active")
         return result
 
+    # Python runs finalizers, the collector's callbacks and signal handlers at any moment. They
+    # are no part of the function, so no replay must wait for or repeat what they do.
+
+    def _on_collection_start(self, phase: str, _: object) -> None:
+        self._collecting_thread = threading.get_ident()
+
+    def _on_collection_stop(self, phase: str, _: object) -> None:
+        if phase == "stop":
+            self._collecting_thread = None
+
     def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
-        if self._ignored is not None:
+        if self._ignored is not None or self._collecting_thread == threading.get_ident():
             return None
         code = frame.f_code
         if (known := self._origins.get(id(code))) is None:
@@ -59,7 +79,7 @@ class Watcher:
         if origin is Origin.RUDA or (origin is Origin.LIBRARY and frame.f_back not in self._stacks):
             return None
         frame.f_trace_lines = False
-        if origin is Origin.IGNORED:
+        if origin is Origin.IGNORED or _is_signal_handler(frame):
             self._ignored = frame
             return self._on_ignored
         self._stacks[frame] = Stack(self.lookup, frame, origin is Origin.LIBRARY)
@@ -82,6 +102,8 @@ class Watcher:
             except CaptureError as refusal:  # raising here would end the watching
                 self._refusal = self._refusal or refusal
             except Exception as error:  # an odd object; to trace each call is slow, but right
+                if any(_is_signal_handler(x) for x, _ in traceback.walk_tb(error.__traceback__)):
+                    raise
                 self.reads.use_once(f"{frame.f_code.co_qualname} could not be followed: {error!r}")
         elif event == "exception":
             stack.forget()
@@ -90,3 +112,11 @@ class Watcher:
         elif event == "return":
             self._stacks.pop(frame).forget()
         return self._on_event
+
+
+def _is_signal_handler(frame: types.FrameType) -> bool:
+    """Only a handler is given a number, and then the very frame that it has interrupted."""
+    values = list(frame.f_locals.values())
+    values += [item for value in values if type(value) is tuple for item in value[-2:]]
+    pairs = itertools.pairwise(values)
+    return any(type(number) is int and given is frame.f_back for number, given in pairs)

@@ -37,9 +37,8 @@ class Writes:
     script: Script
     _assignments: dict[Place, _Assignment] = field(default_factory=dict)
     _logs: dict[int, _Log] = field(default_factory=dict)
-    _steps: dict[int, list[Variable]] = field(
-        default_factory=dict
-    )  # by the `id` of what they write
+    # By the `id` of what they write.
+    _steps: dict[int, list[Variable]] = field(default_factory=dict)
 
     def assign(self, place: Place) -> None:
         """The function is about to store a value in `place`, or to delete it."""

@@ -172,8 +172,10 @@ class MultiHeadAttention(Module):
         """An empty cache for `batch` sequences of at most `capacity` elements."""
         sizes = checks.count(_NAME, "batch", batch), checks.count(_NAME, "capacity", capacity)
         like = self.key.named_params()[0][1].value
-        zeros = Tensor.zeros((*sizes, self.n_kv_heads, self.d_k), like.backend, like.dtype)
-        return KeyValueCache(zeros, zeros, Tensor.zeros((), like.backend, "int64"))
+        shape = (*sizes, self.n_kv_heads, self.d_k)
+        # One tensor in both places would get a compiled plan of its own for the first token.
+        keys, values = (Tensor.zeros(shape, like.backend, like.dtype) for _ in range(2))
+        return KeyValueCache(keys, values, Tensor.zeros((), like.backend, "int64"))
 
     def forward_cached(
         self, x: Tensor, cache: KeyValueCache, *, mask: Tensor | None = None

@@ -69,6 +69,50 @@ def test_a_tensor_that_is_given_twice(backend):
     assert slope(x * 2, x).tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("kind", ["tensor", "module"])
+@pytest.mark.parametrize("way", ["is", "in a list", "in a set", "as a key"])
+def test_an_argument_that_is_looked_for_among_outside_objects(device, kind, way):
+    special, other = (
+        Weight(1.0, device) if kind == "module" else Tensor(1.0, device) for _ in "ab"
+    )
+    in_list, in_set, table = [special], {special}, {special: True}
+    is_special = {
+        "is": lambda value: value is special,
+        "in a list": lambda value: value in in_list,
+        "in a set": lambda value: value in in_set,
+        "as a key": lambda value: table.get(value, False),
+    }[way]
+    function, x = ruda.compile(lambda a, x: x * 2 if is_special(a) else x), Tensor(1.0, device)
+    if (kind, way) != ("tensor", "in a list"):  # which compares values
+        assert [function(other, x).item() for _ in range(4)] == [1] * 4
+    with pytest.raises(CaptureError, match=r"pass a bool|has no value"):
+        function(special, x)
+
+
+def test_arguments_that_are_one_object_are_so_in_the_trace(device):
+    function = ruda.compile(lambda a, b: a * 2 if a is b else a)
+    x, y = Tensor(1.0, device), Tensor(1.0, device)
+    assert [function(x, b).item() for b in (y, y, y, x, y, x)] == [1, 1, 1, 2, 1, 2]
+
+
+def test_a_module_with_computed_parameters(backend):
+    """Inside the function their tape is whole. From outside, only their own gradient can be had."""
+    model, code = Weight(3.0, backend), Tensor([2.0], backend).require_grad()
+
+    def fed(model, code):
+        return model.with_values({model.w.id: code * code})
+
+    inside = ruda.compile(lambda m, code: code.grad((fed(m, code).w.value * 5).backward()))
+    assert [inside(model, code).item() for _ in range(3)] == [20] * 3
+    own = ruda.compile(lambda m, code: gradients(m.w.value * 5, m).get(m.w.id))
+    assert own(fed(model, code), code).item() == 5
+    through = ruda.compile(lambda m, code: code.grad((m.w.value * 5).backward()))
+    with pytest.raises(CaptureError, match=LOST):
+        through(fed(model, code), code)
+    with pytest.raises(CaptureError, match="call backward inside"):
+        (ruda.compile(fed)(model, code).w.value * 5).backward()
+
+
 def test_a_parameters_value_as_an_argument(backend):
     model, other = Weight(3.0, backend), Weight(3.0, backend)
     slope = ruda.compile(lambda model, w: gradients(model.w.value * w, model).get(model.w.id))

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import pickle
+import signal
 import sys
 import types
 import warnings
@@ -14,7 +16,8 @@ import pytest
 
 import ruda
 from ruda import CaptureError, Module, Tensor, nn
-from ruda.capture import RetraceWarning, reads
+from ruda.capture import RetraceWarning, reads, stack
+from ruda.data import DataLoader
 from ruda.optim import ExponentialLr, GradientsAccumulator, Sgd
 from ruda.train import Learner
 from tests.capture.helpers import Net, Weight, batch, count_traces, gradients, train_step
@@ -129,13 +132,13 @@ def test_the_learner_sees_what_its_loss_module_reads(backend, monkeypatch):
 
     def run(compile):
         monkeypatch.setitem(globals(), "SCALE", 1.0)
-        loss = Loss()
+        loss, loader = Loss(), DataLoader(np.ones((5, 1)), 1)
         learner = Learner(
             Weight(1.0, backend), Sgd().init(), 0.01, lambda *x: loss(*x), compile=compile
         )
-        learner.fit([np.ones(1)] * 5, epochs=1)
+        learner.fit(loader, epochs=1)
         monkeypatch.setitem(globals(), "SCALE", 10.0)
-        learner.fit([np.ones(1)] * 5, epochs=2)
+        learner.fit(loader, epochs=2)
         return learner.model.w.value.item()
 
     assert [run(True), run(False)] == pytest.approx([0.45] * 2)
@@ -364,3 +367,63 @@ def test_a_state_that_is_updated_in_place(backend):
 
     got, wanted = both(run)
     assert (got[0], got[1]) == (pytest.approx(wanted[0], rel=1e-5), 3)
+
+
+def test_what_the_garbage_collector_runs_is_no_part_of_the_function(x):
+    seen = []
+
+    def callback(phase, info):
+        seen.append(phase)
+
+    class Garbage:
+        def __del__(self):
+            seen.append("freed")
+
+    function = ruda.compile(lambda x: (gc.collect(), x * 2)[1])
+    garbage = Garbage()
+    garbage.cycle = garbage
+    gc.callbacks.append(callback)
+    try:
+        del garbage
+        assert function(x).item() == 2
+    finally:
+        gc.callbacks.remove(callback)
+    before = list(seen)
+    assert [function(x).item() for _ in range(4)] == [2] * 4
+    assert seen == before and seen.count("freed") == 1
+
+
+@pytest.mark.parametrize("form", ["plain", "packed", "partial"])
+def test_a_signal_handler_is_no_part_of_the_function(x, form):
+    state = types.SimpleNamespace(stop=False)
+
+    def plain(number, frame):
+        state.stop = True
+
+    handlers = {
+        "plain": plain,
+        "packed": lambda *args: plain(*args),
+        "partial": functools.partial(lambda extra, number, frame: plain(number, frame), 1),
+    }
+    previous = signal.signal(signal.SIGINT, handlers[form])
+    try:
+        function = ruda.compile(lambda x: (signal.raise_signal(signal.SIGINT), x * 2)[1])
+        assert function(x).item() == 2 and state.stop
+        function(x)  # the second call is traced too
+        state.stop = False
+        assert function(x).item() == 2 and not state.stop
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_an_error_from_a_signal_handler_reaches_the_caller(x, monkeypatch):
+    def time_out(number, frame):
+        raise TimeoutError
+
+    monkeypatch.setattr(stack.Stack, "step", lambda _: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            ruda.compile(lambda x: x * 2)(x)
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -184,9 +184,9 @@ def test_sort_scan_and_argmax(gpu, shape, axis):
 def test_repeated_rows_add_up_in_order(gpu):
     rows, values = random(0).integers(-5, 5, 300), random(1).standard_normal((300, 7), "float32")
     table = Tensor.zeros((9, 7), ruda.Autodiff(gpu)).require_grad()
-    expected = np.zeros((9, 7), "float32")
+    expected = np.zeros((9, 7), "float64")
     np.add.at(expected, rows, values)
-    assert_same(table.grad((table[rows] * values).backward()), expected)
+    assert_same(table.grad((table[rows] * values).backward()), expected.astype("float32"))
 
 
 def test_the_gpu_draws_the_cpus_bits_with_one_kernel(gpu):

@@ -48,11 +48,10 @@ def test_a_plan_does_not_keep_checkpointed_activations(backend):
 
 def test_every_token_replays_one_trace(device):
     layer = nn.MultiHeadAttention(2, 1, rotary=nn.RotaryEncoding(2), backend=device)
-    x, traces, outputs = normal(1, 4, 2), [], []
+    x, outputs = normal(1, 4, 2), []
 
     @ruda.compile
     def step(layer, x, cache):
-        traces.append(x.shape)
         return layer.forward_cached(x, cache)
 
     cache = layer.new_cache(1, 4)
@@ -60,4 +59,4 @@ def test_every_token_replays_one_trace(device):
         y, cache = step(layer, Tensor(token, device), cache)
         outputs.append(y)
     assert_close(ruda.concat(outputs, 1), layer(Tensor(x, device), causal=True))
-    assert len(traces) == 1
+    assert step.traces == 1
