@@ -58,7 +58,8 @@ def attention(
     if k.shape[2] != q.shape[2]:
         k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
     if mask is not None and mask.dtype == bool:
-        sees, is_seen = (_any(mask, axis).swapaxes(1, 2).expand_dims(3) for axis in (3, 2))
+        used = _used(mask, causal, q.shape[1], k.shape[1])
+        sees, is_seen = (x.swapaxes(1, 2).expand_dims(3) for x in used)
         q, k, v = where(sees, q, 0.0), where(is_seen, k, 0.0), where(is_seen, v, 0.0)
     elif mask is not None:
         mask = mask.astype(wide)
@@ -66,9 +67,17 @@ def attention(
     return y.astype(dtype).swapaxes(1, 2)
 
 
-def _any(mask: Tensor, axis: int) -> Tensor:
-    """`any` along an axis of [batch, heads, queries, keys], which the mask may lack."""
-    return mask.reshape((1,) * (4 - mask.ndim) + mask.shape).any(axis)
+def _used(mask: Tensor, causal: bool, queries: int, keys: int) -> tuple[Tensor, Tensor]:
+    """Which queries see a key, and which keys a query sees, as [batch, heads, seq] or less."""
+    mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+    if not causal:
+        return mask.any(3), mask.any(2)
+    mask = mask.broadcast_to(*mask.shape[:3], keys)
+    if mask.shape[2] == 1:  # padding, for which no [queries, keys] need be built
+        first_key = (mask.cumsum(3) == 0).sum(3)
+        return first_key <= Tensor.arange(queries, mask.backend) + (keys - queries), mask.any(2)
+    mask = mask.tril(keys - queries)
+    return mask.any(3), mask.any(2)
 
 
 def _check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:
@@ -158,7 +167,8 @@ class MultiHeadAttention(Module):
         if isinstance(mask, Tensor) and mask.dtype == bool:
             # `attention` reads nothing that is hidden, but the projections' gradients would.
             _check_layer_mask(mask, (batch, self.n_heads, query.shape[1], key.shape[1]))
-            sees, is_seen = (_any(mask, axis).any(1).expand_dims(2) for axis in (3, 2))
+            used = _used(mask, causal, query.shape[1], key.shape[1])
+            sees, is_seen = (x.any(1).expand_dims(2) for x in used)
             query = where(sees, query, False)
             key, value = where(is_seen, key, False), where(is_seen, value, False)
         # Under `causal` the last query has the position of the last key.

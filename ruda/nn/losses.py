@@ -1,7 +1,8 @@
 """Losses. Each takes `reduction`: "mean", "sum", or "none" for the loss of every element.
 
 Half precision is computed in float32 and rounded at the end: one element's loss may overflow it
-although the mean does not.
+although the mean does not. Only `cross_entropy` first rounds the loss of each integer target,
+which spares it a float32 copy of the logits.
 """
 
 import math
@@ -115,7 +116,8 @@ def _by_class(
         counts = dispatch.apply(ops.TAKE, factors, targets)
         losses = losses * counts
     if smoothing:
-        logs = log_softmax(logits) if factors is None else log_softmax(logits) * factors
+        logs = log_softmax(logits.astype(dtypes.working(logits.dtype)))
+        logs = logs if factors is None else _weighted(factors, logs)
         losses = losses * (1 - smoothing) - logs.mean(-1) * smoothing
     if kept is not None:
         losses = where(kept, losses, 0.0)

@@ -100,6 +100,39 @@ def test_attention_does_not_read_what_is_hidden(backend, kind, compiled):
 
 
 @compiled_or_not
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("is_layer", [False, True])
+def test_causal_attention_does_not_read_left_padding(backend, is_layer, rows, compiled):
+    real = np.array([[False, True, True], [False, False, True], [False] * 3])
+    mask = Tensor(real[:, None, None].repeat(rows, 2), backend)
+
+    def run(layer, x):
+        if is_layer:
+            return layer(x, mask=mask, causal=True)
+        return nn.attention(*[x[:, None]] * 3, mask, True)
+
+    layer = nn.MultiHeadAttention(4, 2, backend=backend) if is_layer else nn.Relu()
+    assert_padding_is_not_read(run, layer, normal(3, 3, 4), real, backend, compiled)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 3), (2, 4), (4, 2), (1, 3), (3, 1), (2, 0)])
+def test_causal_equals_its_mask_beside_any_other(device, queries, keys):
+    q, k = (Tensor(normal(4, 2, seq, 2), device) for seq in (queries, keys))
+    causal = np.tri(queries, keys, keys - queries, bool)
+    for shape in [(), (keys,), (queries, 1), (4, 1, 1, keys), (4, 2, queries, keys)]:
+        mask = np.asarray(np.random.RandomState(0).random_sample(shape) < 0.6)
+        expected = nn.attention(q, k, k, Tensor(np.where(mask & causal, 0, -inf), device))
+        assert_allclose(nn.attention(q, k, k, Tensor(mask, device), True), expected, atol=1e-6)
+
+
+def test_smoothing_of_a_class_that_is_ruled_out(device):
+    target, lowest = Tensor([0], device), Tensor([[100, -65504]], device, "float16")
+    assert nn.cross_entropy(lowest, target, smoothing=0.1).item() == np.float16(65604 / 20)
+    logits = Tensor([[0, -inf]], device)
+    assert nn.cross_entropy(logits, target, smoothing=0.1, weights=[1, 0]).item() == 0
+
+
+@compiled_or_not
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_cross_entropy_does_not_read_an_ignored_row(backend, smoothing, compiled):
     targets = Tensor(np.where(REAL, 1, -100), backend)
