@@ -27,9 +27,11 @@ _FROM_TORCH = (
 )
 _LOAD_SCRIPT = 'd = torch.jit.load(PATH, map_location="cpu").state_dict()'
 _LOAD_PICKLE = (
-    'd = torch.load(PATH, map_location="cpu", weights_only=True); '
-    "d = max([d, *(x for x in d.values() if isinstance(x, dict))], "
-    "key=lambda x: sum(map(torch.is_tensor, x.values())))"
+    'parts = [torch.load(PATH, map_location="cpu", weights_only=True)]; '
+    "[parts.extend(x.values() if isinstance(x, dict) else x) "
+    "for x in parts if isinstance(x, (dict, list, tuple))]; "
+    "d = max((x for x in parts if isinstance(x, dict)), key=lambda x: "
+    '[sum(torch.is_tensor(x[k]) and w in str(k) for k in x) for w in ("weight", "")])'
 )
 _EXPORT = "save its arrays with safetensors.numpy.save_file, and load that file"
 
@@ -46,8 +48,9 @@ _UNREADABLE = {
     ),
     _FIRST_IN_ZIP + rb"data\.pkl|\x80[\x02-\x05]": (
         "it is a pickle, as PyTorch writes, and ruda never unpickles. "
-        f"{_FROM_TORCH.format(load=_LOAD_PICKLE)}. Of a nested checkpoint that takes the entry "
-        'with the most tensors; to choose one, write `d = d["state_dict"]` in place of the max'
+        f"{_FROM_TORCH.format(load=_LOAD_PICKLE)}. Of a nested checkpoint that takes the dict "
+        'with the most weights; to choose one, write `d = parts[0]["state_dict"]` in place of '
+        "the max"
     ),
     rb"PK\x03\x04": "it is a zip archive; unpack it, and load the file of weights in it",
     rb".{257}ustar": "it is a tar archive; unpack it, and load the file of weights in it",

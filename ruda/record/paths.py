@@ -10,10 +10,10 @@ FilePath = str | os.PathLike[str]
 
 def expanded(path: FilePath) -> Path:
     """The path with a leading `~` or `~user` replaced by that home folder."""
-    result = Path(os.path.expanduser(path))
-    if result.parts[:1] == ("~",):
+    text = os.path.expanduser(path)
+    if text.startswith("~") and Path(text).parts[0] == "~":  # `Path` also makes that of "./~"
         raise RecorderError("there is no home folder for `~`; give the whole path, or set HOME")
-    return result
+    return Path(text)
 
 
 def located(path: FilePath) -> Path:

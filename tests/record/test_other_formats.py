@@ -95,7 +95,7 @@ def test_the_advice_for_npz_works(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "error:.*layout")
-@pytest.mark.parametrize("form", ["plain", "nested", "legacy", "from a GPU", "TorchScript"])
+@pytest.mark.parametrize("form", ["plain", "nested", "deep", "legacy", "from a GPU", "TorchScript"])
 @pytest.mark.parametrize("shared", [False, True], ids=["separate", "shared"])
 def test_the_advice_for_pytorch_works(torch, form, shared, tmp_path, monkeypatch):
     torch.manual_seed(0)
@@ -109,6 +109,8 @@ def test_the_advice_for_pytorch_works(torch, form, shared, tmp_path, monkeypatch
     content = peer.state_dict()
     if form == "nested":
         content = {"loss": x[0, 0], "optimizer": optim.state_dict(), "net": content, "epoch": 3}
+    if form == "deep":
+        content = [{"state": {"net": content}, "curves": dict.fromkeys(range(9), x)}, "a note"]
     with monkeypatch.context() as patch:
         if form == "from a GPU":
             patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:7")

@@ -59,7 +59,7 @@ def test_the_learner(home):
 
 
 def test_other_names_with_a_tilde_stay_as_they_are(home):
-    for name in ("~no such user.ruda", "a/~/b.ruda"):
+    for name in ("~no such user.ruda", "a/~/b.ruda", "./~/c.ruda"):
         MsgpackRecorder().save(1, name)
         assert load_any(name) == load_any(Path(name).absolute()) == 1
 
