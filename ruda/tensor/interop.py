@@ -11,6 +11,7 @@ from __future__ import annotations
 import inspect
 import sys
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from types import FrameType
@@ -40,8 +41,8 @@ _is_in_function = ContextVar("is_in_function", default=False)
 
 
 def is_tracked(value: object) -> bool:
-    """Whether a gradient could flow back from a tensor, or from one in nested lists and tuples."""
-    if isinstance(value, list | tuple):
+    """Whether a gradient could flow back from a tensor, or from one in nested sequences."""
+    if isinstance(value, (list, tuple, deque)):
         return not _NUMBERS.issuperset(map(type, value)) and any(map(is_tracked, value))
     while isinstance(value, core.Tensor) and value.backend.tapes:
         if value._node is not None and value._node.parents is not None:
@@ -73,8 +74,11 @@ def call_function(
     """What a NumPy function gives for arguments among which is a tensor."""
     name, implementation = function.__name__, getattr(function, "__wrapped__", function)
     if name in _METHODS and function is getattr(np, name):
-        given = inspect.signature(function).bind(*args, **kwargs).arguments
-        x, options = given.pop("a"), {k: value for k, value in given.items() if value is not None}
+        signature = inspect.signature(function)
+        given = signature.bind(*args, **kwargs).arguments
+        # A caller may pass a default on, and that of `keepdims` is a marker that counts as true.
+        options = {k: v for k, v in given.items() if v is not signature.parameters[k].default}
+        x = options.pop("a")
         if isinstance(x, core.Tensor) and options.keys() <= {"axis", "keepdims", "ddof"}:
             return getattr(x, _METHODS[name])(**options)
         result = implementation(np.asarray(x), **options)

@@ -1,8 +1,10 @@
 """Tensors in NumPy's functions, in Python's protocols and through DLPack."""
 
+import inspect
 import math
 import operator
 import warnings
+from collections import deque
 
 import numpy as np
 import pytest
@@ -109,6 +111,7 @@ def test_an_array_on_the_left_keeps_the_gradient(x):
     [
         lambda s: Tensor([s, s * 2], s.backend),
         lambda s: Tensor([[1.0, 2.0], (3.0, s)], s.backend),
+        lambda s: Tensor(deque([s]), s.backend),
         lambda s: Tensor(s, s.backend),
         lambda s: s.detach() * [s, 1.0],
         lambda s: Tensor.full(3, s, s.backend),
@@ -140,6 +143,12 @@ def test_numpys_reductions_are_the_tensors(x, name):
         result = function(x, *args, **options)
         assert type(result) is Tensor
         assert_allclose(result, function(VALUES, *args, **options), rtol=1e-6, strict=True)
+
+
+def test_numpys_defaults_may_be_passed_on(x):
+    _, *options = inspect.signature(np.sum).parameters.values()
+    result = np.sum(x, **{option.name: option.default for option in options})
+    assert type(result) is Tensor and result.tolist() == VALUES.sum()
 
 
 def test_numpys_reductions_keep_the_gradient_and_compile(x):
