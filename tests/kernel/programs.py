@@ -1,11 +1,13 @@
-"""Seeded random programs, each run as one plan and op by op in the array library."""
+"""Seeded random programs, each run as one plan and op by op, on the CPU in NumPy."""
 
 import math
 import random
+from unittest import mock
 
 import numpy as np
 
 import ruda
+from ruda.backend import numpy_backend
 from ruda.tensor import dispatch, dtypes
 from ruda.tensor.composites import convolution, reductions
 from tests.oracles import LAYOUTS, assert_close, is_float, laid_out
@@ -15,14 +17,15 @@ DTYPES = [*FLOATS, "bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 
 SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 67, 130]
 
 
-def unplanned(device):
-    """`device`, but with every op that it has in the array library run there."""
-    return type("Unplanned", (type(device),), {"_planned_from": {}})(0, device.float_dtype)
+def unplanned():
+    """A context in which the CPU leaves to NumPy every op that NumPy has, whatever its size."""
+    sizes = numpy_backend._PLANNED_FROM
+    return mock.patch.dict(sizes, {op: math.inf for op, size in sizes.items() if size})
 
 
 def check_plan(device, function, arrays, layouts, tolerance=None):
-    plain = unplanned(device)
-    expected = function(*(laid_out(x, plain) for x in arrays))
+    with unplanned():
+        expected = function(*(laid_out(x, device) for x in arrays))
     tensors = [laid_out(x, device, layout) for x, layout in zip(arrays, layouts)]
     results = device._fuse(function)(*tensors)
     assert len(results) == len(expected)

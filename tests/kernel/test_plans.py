@@ -35,6 +35,18 @@ def test_random_programs(device, kind, seed):
     programs.check_plan(device, *getattr(programs, kind)(seed))
 
 
+@needs_bfloat16
+@pytest.mark.parametrize("kind", programs.KINDS)
+def test_no_kernel_computes_what_random_programs_expect(monkeypatch, kind):
+    device = ruda.NumpyBackend()
+    monkeypatch.setattr(
+        ruda.NumpyBackend, "_apply_planned", lambda _, op, *rest: pytest.fail(op.name)
+    )
+    for function, arrays, _ in map(kind, range(8)):
+        with programs.unplanned():
+            function(*(laid_out(x, device) for x in arrays))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name != "dropout"])
 def test_every_op_and_its_gradient_in_one_plan(device, name):
