@@ -134,6 +134,29 @@ with multiprocessing.get_context("fork").Pool(2) as children:
     assert run(KERNEL + script, cache) == [TANH, *[TANH, -TANH] * 4, TANH]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_another_thread_compiles(kernels, tmp_path):
+    script = """
+import faulthandler, os, threading, time
+importing, forking = threading.Event(), threading.Event()
+class Finder:
+    def find_spec(self, name, *rest):
+        if name == "numba.core":
+            importing.set()
+            forking.wait()
+            time.sleep(0.2)  # for the other hooks to take their locks
+sys.meta_path.insert(0, Finder())
+os.register_at_fork(before=forking.set)
+faulthandler.dump_traceback_later(120, exit=True)
+threading.Thread(target=value).start()
+importing.wait()
+if not os.fork():
+    os._exit(value() != 0.4621)
+print(json.dumps([os.wait()[1], value()]))
+"""
+    assert run(KERNEL + script, tmp_path) == [0, TANH]
+
+
 def test_idle_workers_go_to_sleep(cache):
     script = """
 import time

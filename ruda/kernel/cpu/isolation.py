@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import functools
+import logging  # noqa: F401 (see the hooks for a fork)
 import os
 import threading
 import warnings
@@ -107,7 +108,9 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):  # a child must not inherit a half-loaded kernel
+# A child must not inherit a half-loaded kernel, so a fork waits for the compiler. The last hook to
+# be registered runs first, and this one must run before `logging`'s takes a lock that numba needs.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=lambda: _lock.acquire(),
         after_in_parent=lambda: _lock.release(),
