@@ -129,6 +129,25 @@ def test_a_busy_pool_keeps_what_it_uses(spare):
     assert spare(1, work) == 1
 
 
+def test_the_pool_may_change_during_a_garbage_collection(spare):
+    arrays = [buffers.empty((20_000,), FLOAT32) for _ in range(50)]
+    del arrays[0]
+
+    def lease(*_):
+        arrays.append(buffers.empty((20_000,), FLOAT32))
+
+    pairs = [(at, at) for at in range(5000)]  # Python's spare tuples would start no collection
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lease)
+    gc.set_threshold(10)
+    try:
+        buffers._forget_ended()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(lease)
+    del pairs
+
+
 MEMORY = """
 import json, resource, time
 import numpy as np
@@ -162,6 +181,26 @@ print(json.dumps([held, megabytes(1) - before]))
 
 
 @on_linux
+def test_a_forked_child_gives_back_what_it_inherits(tmp_path):
+    script = """
+import os
+before = megabytes(1)
+kept, dropped = (Tensor(np.broadcast_to(np.float32(1), n * MB), device) for n in (1, 30))
+fill_pool(6)
+if os.fork():
+    raise SystemExit(os.wait()[1] != 0)
+del dropped
+fill_pool(6)
+for _ in range(400):
+    if megabytes(1) - before < 20:
+        break
+    time.sleep(0.05)
+print(json.dumps([megabytes(1) - before < 20, kept.numpy().sum().item() / MB]))
+"""
+    assert run(MEMORY + script, tmp_path) == [True, 1]
+
+
+@on_linux
 def test_a_failed_allocation_empties_the_pool_and_tries_again(tmp_path):
     script = """
 buffers._tick = lambda: None
@@ -190,6 +229,22 @@ for request in requests:
 print(json.dumps(sizes))
 """
     assert run(MEMORY + script, tmp_path, RUDA_JIT="0") == [40] * 7
+
+
+@on_linux
+@pytest.mark.parametrize("first", ["", "machine.llvm()"])
+def test_the_pool_makes_room_for_the_compiler(kernels, tmp_path, first):
+    script = f"""
+from ruda.kernel.cpu import machine
+buffers._tick = lambda: None
+x = Tensor(np.zeros(40_000), device)
+{first}
+ones = np.broadcast_to(np.float32(1), 200 * MB)
+Tensor(ones, device)
+resource.setrlimit(resource.RLIMIT_AS, ((megabytes(0) + 20) * MB, -1))
+print(x.exp().numpy().item(-1))
+"""
+    assert run(MEMORY + script, tmp_path) == 1
 
 
 def test_blocks_of_an_arena_never_overlap_and_gaps_are_joined():

@@ -40,6 +40,8 @@ class _Lease(weakref.ref[Array]):
     age: int  # in seconds. Only `_tick` sets it, so that leasing does not pay for it
 
 
+# Loops take a `copy()` of these. `list(items())` can start a garbage collection, in whose
+# finalizers another thread may change them.
 _free: defaultdict[int, list[_Lease]] = defaultdict(list)  # those that have ended, by size
 _leases: dict[int, _Lease] = {}  # by id. A reference must be alive for its callback to run
 _peak = 0
@@ -77,7 +79,7 @@ def give_back(older_than: int = 0) -> None:
     """Return the spare blocks to the system: all, or those of at least this age."""
     global _peak
     freed = 0
-    for size, blocks in list(_free.items()):
+    for size, blocks in _free.copy().items():
         # Leasing takes from the end, so the blocks that have been spare longest come first.
         ages = [getattr(lease, "age", 0) for lease in blocks[:]]
         count = next((at for at, age in enumerate(ages) if age < older_than), len(ages))
@@ -107,7 +109,7 @@ def _lease(size: int, count: int, shape: Shape, dtype: DType) -> Array:
 
 def _allocate(size: int) -> memoryview:
     global _peak
-    idle = list(_free.items())
+    idle = _free.copy().items()
     if surplus := sum(length * len(blocks) for length, blocks in idle):
         in_use = size + sum(len(x.memory) for x in list(_leases.values()) if x() is not None)
         _peak = max(_peak, in_use)
@@ -124,7 +126,7 @@ def _allocate(size: int) -> memoryview:
 
 
 def _forget_ended() -> None:
-    for key, lease in list(_leases.items()):
+    for key, lease in _leases.copy().items():
         if lease() is None:  # `_free` holds it, unless it was just dropped
             _leases.pop(key, None)
 
@@ -158,10 +160,13 @@ def _grow_older() -> int:
     return min((lease.age for lease in leases.values()), default=0)
 
 
-def _restart_watching() -> None:
-    global _is_watched
-    _is_watched = False
+def _start_empty() -> None:
+    """No thread would watch the blocks that a forked child inherits, so it pools none of them."""
+    global _peak, _is_watched
+    _free.clear()
+    _leases.clear()  # an array that is in use holds its own memory
+    _peak, _is_watched = 0, False
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_watching)
+    os.register_at_fork(after_in_child=_start_empty)

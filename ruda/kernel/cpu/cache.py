@@ -15,6 +15,7 @@ import numpy as np
 
 from .. import disk
 from . import linker, machine
+from .buffers import give_back
 from .isolation import KernelError, isolated
 
 compiled = 0  # kernels that this process had to compile
@@ -31,6 +32,7 @@ def address(source: str) -> int:
 
 def _compile(source: str, symbol: str) -> bytes:
     global compiled
+    give_back()  # LLVM ends the process if it runs out of memory
     _import_compiler()
     from .native.compiler import object_code
 

@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+from .buffers import give_back
 from .isolation import isolated
 
 TILE_ROWS = 6  # with two vectors a row, a tile's sums take 12 of the 16 AVX2 registers
@@ -14,6 +15,7 @@ BLOCK_COLUMNS = 512
 
 @isolated
 def llvm() -> Any:
+    give_back()  # a library that finds no room is not loaded a second time
     import llvmlite.binding
 
     llvmlite.binding.initialize_native_target()
