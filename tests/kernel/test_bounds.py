@@ -181,6 +181,18 @@ print(json.dumps([held, megabytes(1) - before]))
 
 
 @on_linux
+def test_the_pools_clock_does_not_run_on_a_mock_of_sleep(tmp_path):
+    script = """
+import threading
+ticked, naps = threading.Event(), []
+buffers._tick, time.sleep = ticked.set, naps.append
+fill_pool(6)
+print(json.dumps([ticked.wait(100), naps[:1]]))
+"""
+    assert run(MEMORY + script, tmp_path) == [True, []]
+
+
+@on_linux
 def test_a_forked_child_gives_back_what_it_inherits(tmp_path):
     script = """
 import os

@@ -10,10 +10,10 @@ import functools
 import math
 import os
 import sys
-import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from time import sleep  # bound now, since a program's tests may put a mock in `time`
 from typing import TypeVar, TypeVarTuple
 
 import numpy as np
@@ -141,7 +141,7 @@ def _start_watching() -> None:
 
 def _watch() -> None:
     while True:
-        time.sleep(1)
+        sleep(1)
         with contextlib.suppress(MemoryError):
             _tick()
 
