@@ -1,4 +1,4 @@
-"""Seeded random programs, each run as one plan and op by op, on the CPU in NumPy."""
+"""Seeded random programs, each run as one plan and op by op, and on the CPU in NumPy too."""
 
 import math
 import random
@@ -24,13 +24,13 @@ def unplanned():
 
 
 def check_plan(device, function, arrays, layouts, tolerance=None):
+    plain = [laid_out(x, device) for x in arrays]
     with unplanned():
-        expected = function(*(laid_out(x, device) for x in arrays))
+        expected = function(*plain)
     tensors = [laid_out(x, device, layout) for x, layout in zip(arrays, layouts)]
-    results = device._fuse(function)(*tensors)
-    assert len(results) == len(expected)
-    for result, wanted in zip(results, expected):
-        assert_close(result, wanted, tolerance)
+    for results in (device._fuse(function)(*tensors), function(*plain)):
+        for result, wanted in zip(results, expected, strict=True):
+            assert_close(result, wanted, tolerance)
     for tensor, array in zip(tensors, arrays):
         assert_close(tensor, array, 0)
 

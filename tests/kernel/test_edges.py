@@ -58,6 +58,25 @@ def test_a_product_whose_blocks_begin_inside_axes_with_gaps(device, equation, le
     assert_close(result, np.einsum(equation, a[inner], b), 0)
 
 
+@pytest.mark.parametrize("depth", [300, 5003])  # blocks of one task, and partial sums of several
+def test_a_long_product_adds_its_bias_once(device, depth):
+    a, b, bias = integers(7, depth), integers(depth, 19), integers(19)
+    result = in_one_plan(device, lambda *xs: contract("mk,kn->mn", *xs), a, b, bias)
+    assert_close(result, a @ b + bias, 0)
+
+
+@pytest.mark.parametrize("in_numpy", [False, True])
+def test_positions_go_on_from_one_block_to_the_next(monkeypatch, in_numpy):
+    if in_numpy:
+        monkeypatch.setenv("RUDA_JIT", "0")
+    x = np.ones((3, 100_003), "int64")
+
+    def function(x):
+        return x + Tensor.arange(x.size, x.backend).reshape(x.shape)
+
+    assert_close(in_one_plan(NumpyBackend(), function, x), x.cumsum().reshape(x.shape), 0)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_cpu_adds_float32_up_in_float64(axis):
     x = np.ones((50, 50), "float32")
