@@ -16,6 +16,7 @@ from ..kernel.cpu.runner import RunnableGraph, Runner
 from ..kernel.graph import is_fusable
 from ..kernel.multi_tensor import Traced
 from ..kernel.plan import Plan, Signature
+from ..memory import with_room
 from ..tensor import Op, Tensor, dispatch, ops, random, tracing
 from ..tensor.composites import reductions
 from ..tensor.dtypes import DType
@@ -61,7 +62,7 @@ def _in_numpy(op: Op, *arrays: Any, **attrs: Any) -> Any:
             return IN_NUMPY[op](*arrays, **attrs)
         return np.asarray(_quietly(IN_NUMPY[op], arrays, attrs))
     except MemoryError:
-        pass  # as in `buffers.with_room`, but without a further call for every small op
+        pass  # as in `with_room`, but without a further call for every small op
     buffers.give_back()
     return np.asarray(_quietly(IN_NUMPY[op], arrays, attrs))
 
@@ -86,10 +87,9 @@ class NumpyBackend(Device):
         array = _in_numpy(op, *arrays, **attrs)
         return make(self, array, array.shape, array.dtype)
 
+    @with_room
     def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
-        return buffers.with_room(
-            lambda: Runner(Plan(RunnableGraph(self.float_dtype), function, signature), _in_numpy)
-        )
+        return Runner(Plan(RunnableGraph(self.float_dtype), function, signature), _in_numpy)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         if array.size * dtype.itemsize < buffers.SMALLEST:

@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..memory import with_room
 from . import dtypes
 from . import tensor as core
 from .protocol import Array
@@ -110,6 +111,7 @@ def wrapper_for(tensor: core.Tensor) -> Callable[..., object]:
     return wrap
 
 
+@with_room
 def exported(tensor: core.Tensor, is_shared: bool) -> Any:
     """What speaks DLPack for the tensor. Most consumers ignore the read-only flag, so its memory
     is shared only on request."""

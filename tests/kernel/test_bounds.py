@@ -215,9 +215,12 @@ print(json.dumps([megabytes(1) - before < 20, kept.numpy().sum().item() / MB]))
 @on_linux
 def test_a_failed_allocation_empties_the_pool_and_tries_again(tmp_path):
     script = """
+import os, ruda.record
 buffers._tick = lambda: None
 ones = np.broadcast_to(np.float32(1), 40 * MB)
 x, y = Tensor.ones(1, device).broadcast_to(ones.shape), Tensor.ones((2, 1), device)
+recorder, path = ruda.record.MsgpackRecorder(), os.environ["RUDA_CACHE_DIR"] + "/x.ruda"
+recorder.save({"x": ones}, path)
 def beyond_the_pool():
     buffers.LARGEST = 100 * MB
     return Tensor(ones[1:], device)
@@ -228,6 +231,10 @@ requests = [
     lambda: Tensor.ones(ones.shape, device),
     lambda: y.broadcast_to(2, 20 * MB).flatten(),
     lambda: ruda.compile(lambda x: x * 2.0)(x),
+    lambda: np.array(x),
+    lambda: np.from_dlpack(x),
+    lambda: Tensor([ones[: 20 * MB]] * 2, device),
+    lambda: recorder.load(path)["x"],
     beyond_the_pool,
 ]
 sizes = []
@@ -240,7 +247,7 @@ for request in requests:
     buffers.give_back()
 print(json.dumps(sizes))
 """
-    assert run(MEMORY + script, tmp_path, RUDA_JIT="0") == [40] * 7
+    assert run(MEMORY + script, tmp_path, RUDA_JIT="0") == [40] * 11
 
 
 @on_linux

@@ -35,7 +35,8 @@ def test_data_is_copied_and_floats_take_the_backends_dtype(backend, backend64):
     assert Tensor(source, backend64).dtype == Tensor([1], backend, "float64").dtype == "float64"
     assert (Tensor([1], backend).dtype, Tensor([True], backend).dtype) == ("int64", "bool")
     assert_close(Tensor(np.arange(3, dtype=">i4"), backend), np.arange(3, dtype="int32"))
-    assert not Tensor(x.require_grad(), backend).is_require_grad
+    with pytest.warns(UserWarning, match="gradient stops here"):
+        assert not Tensor(x.require_grad(), backend).is_require_grad
 
 
 def test_creation(backend):

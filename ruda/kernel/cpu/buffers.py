@@ -14,10 +14,10 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from time import sleep  # bound now, since a program's tests may put a mock in `time`
-from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 
+from ...memory import pools, with_room
 from ...tensor.dtypes import DType
 from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
@@ -28,8 +28,7 @@ HEADROOM = 1.25  # the pool holds at most this many times the most that was ever
 # block that a busy pool did not lease. A long step leaves its blocks unused for a while.
 IDLE_POOL, IDLE_BLOCK = 2, 30
 
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
+_empty: Callable[..., Array] = with_room(np.empty)
 
 
 class _Lease(weakref.ref[Array]):
@@ -56,23 +55,13 @@ def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
     if size < SMALLEST:
         return functools.partial(np.empty, shape, dtype)
     if size > LARGEST:
-        return functools.partial(with_room, np.empty, shape, dtype)
+        return functools.partial(_empty, shape, dtype)
     grain = 1 << (size.bit_length() - 4)  # eight sizes for each power of two
     return functools.partial(_lease, -(-size // grain) * grain, count, shape, dtype)
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
     return allocator(shape, dtype)()
-
-
-def with_room(function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
-    """Call a function that allocates. If memory runs out, empty the pool and call it again."""
-    try:
-        return function(*args)
-    except MemoryError:
-        pass  # the error holds on to what the first call did get
-    give_back()
-    return function(*args)
 
 
 def give_back(older_than: int = 0) -> None:
@@ -120,7 +109,7 @@ def _allocate(size: int) -> memoryview:
                 surplus -= length
         _forget_ended()
     _start_watching()
-    raw = with_room(np.empty, size + 64, np.uint8)
+    raw = _empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw.data[start : start + size]
 
@@ -168,5 +157,6 @@ def _start_empty() -> None:
     _peak, _is_watched = 0, False
 
 
+pools.append(give_back)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_empty)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from ...memory import with_room
 from ...tensor import dtypes
 from ...tensor.dtypes import DType
 from ...tensor.protocol import Array
@@ -14,7 +15,6 @@ from ..expression import REDUCTIONS, Kernel, accumulator_dtype
 from ..fusion import Launch
 from ..graph import Node
 from ..writer import constant_words
-from .buffers import with_room
 
 BLOCK = 2**15  # elements at a time, so that the values in between stay in the cache
 
@@ -72,11 +72,12 @@ def evaluate(
     """Load from `sources` and store to `targets`. Both have an array for each operand, with the
     `sizes` of the loop axes, or 1 where it is fixed. `constants` are 64-bit words."""
     for block in _blocks(sizes, kernel.reduced):
-        values = with_room(_values, kernel, constants, sources, block)
+        values = _values(kernel, constants, sources, block)
         for at, operand in kernel.stores:
             _part(targets[operand], block)[...] = values[at]
 
 
+@with_room
 def _values(
     kernel: Kernel,
     constants: Sequence[int],

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import msgpack
 
+from ruda.memory import with_room
 from ruda.record import formats
 from ruda.record.arrays import StoredArray
 from ruda.record.burn.modules import read_module, write_module
@@ -54,6 +55,7 @@ class BurnRecorder(Checked):
                 else:
                     _write(document, file)
 
+    @with_room
     def load(self, path: FilePath) -> Any:
         """The module tree or optimizer tree in a `.mpk` or `.mpk.gz` file."""
         with attempting(f"load {os.fspath(path)!r}"), open_regular(located(path)) as file:
@@ -66,6 +68,7 @@ class BurnRecorder(Checked):
             _write(self._document(record, compress=False), file)
             return file.getvalue()
 
+    @with_room
     def loads(self, data: bytes) -> Any:
         """The tree in the bytes of a `.mpk` or `.mpk.gz` file."""
         with attempting("decode the record"):

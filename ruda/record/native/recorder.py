@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgpack
 import numpy as np
 
+from ruda.memory import with_room
 from ruda.record import formats, migrations
 from ruda.record.arrays import StoredArray
 from ruda.record.errors import RecorderError, attempting, brief
@@ -48,6 +49,7 @@ class MsgpackRecorder(Checked):
             with replacing(path) as temporary, EagerWriter(temporary) as file:
                 self._write(tree, file)
 
+    @with_room
     def load(self, path: FilePath) -> Any:
         """Read and verify a file, and return its plain tree."""
         with attempting(f"load {os.fspath(path)!r}"), open_regular(located(path)) as file:
@@ -60,6 +62,7 @@ class MsgpackRecorder(Checked):
             self._write(prepare(record, self.precision), file)
             return file.getvalue()
 
+    @with_room
     def loads(self, data: bytes) -> Any:
         """The plain tree in the bytes of a file."""
         with attempting("decode the record"):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Literal
 
+from ruda.memory import with_room
 from ruda.record import formats, modules
 from ruda.record.arrays import Array, StoredArray
 from ruda.record.errors import RecorderError, attempting, brief, expect, warn
@@ -65,6 +66,7 @@ class SafetensorsRecorder(Checked):
                 with replacing(path) as temporary:
                     library.write(tensors, metadata, temporary)
 
+    @with_room
     def load(self, path: FilePath) -> Any:
         """The module tree in a safetensors file, or in the shards of an index."""
         with attempting(f"load {os.fspath(path)!r}"), open_regular(place := located(path)) as file:
@@ -79,6 +81,7 @@ class SafetensorsRecorder(Checked):
         with attempting("encode the record"):
             return library.encode(*self._flatten(record))
 
+    @with_room
     def loads(self, data: bytes) -> Any:
         """The module tree in the bytes of a single file."""
         with attempting("decode the record"):
