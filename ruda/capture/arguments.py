@@ -16,14 +16,15 @@ from ..module.walker import flatten
 from ..tensor import Backend, Tensor
 from .script import Script, Variable, pack
 from .signature import tensor_of
-from .writes import Real
+from .writes import Real, refill
 
 _MOST_OBJECTS_SEARCHED = 10_000
 
 
 @dataclass
 class Copy:
-    """The copy of a list, dict or dataclass that the traced function was given."""
+    """A container in the trace whose counterpart a replay has: the copy of a list, dict or
+    dataclass that the function was given, or one that it has made and handed out."""
 
     original: object
     container: Any
@@ -51,7 +52,7 @@ class Copy:
                 for x in items.values()
             ]
             keys = None if isinstance(self.container, list) else tuple(items)
-            script.write(_refill, self.variable, keys, script.call(pack, *values))
+            script.write(refill, self.variable, keys, script.call(pack, *values))
             self.is_changed = True
         for name in [x for x in self._attributes if x not in attributes]:
             script.write(object.__delattr__, self.variable, name)
@@ -61,16 +62,6 @@ class Copy:
                 script.write(object.__setattr__, self.variable, name, real(value))
                 self.is_changed = True
         self._items, self._attributes = items, attributes
-
-
-def _refill(container: Any, keys: tuple[object, ...] | None, values: tuple[object, ...]) -> None:
-    if keys is None:
-        container[:] = values
-    elif keys[: len(container)] == tuple(container):
-        container.update(zip(keys, values))
-    else:
-        container.clear()
-        container.update(zip(keys, values))
 
 
 def backend_in_sight(function: object, arguments: object) -> Backend:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import types
 from collections import deque
 from collections.abc import Callable
@@ -25,16 +26,18 @@ from ..tensor.decorator import on_base
 from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
+from . import origins
 from .arguments import Copy
+from .origins import Origin
 from .outside import Outside
 from .script import Variable, pack, pack_dict
-from .signature import module_form, tensor_of
+from .signature import is_float_input, module_form, tensor_of
 from .snapshots import BUFFERS, METHODS, PLAIN_KINDS, is_read_only
 from .tapes import Tapes
 from .trace import Scalar, Symbols, Trace
 
 Proxy = TypeVar("Proxy")
-_INPUTS = (float, np.floating, np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
+_INPUTS = (np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
 _CONSTANTS = (*PLAIN_KINDS, *METHODS, Tensor, Module, type, types.FunctionType, frozenset)
 
 
@@ -71,6 +74,11 @@ class Capture:
         # For each module from a user's code: its check, and the script's position just after it.
         self._predictions: list[tuple[Variable, int]] = []
 
+    def written_arguments(self) -> list[int]:
+        """The positions among the inputs of the containers that a replay changes."""
+        changed = {copied.variable for copied in self._copies if copied.is_changed}
+        return [at for at, variable in enumerate(self.script.parameters) if variable in changed]
+
     def close(self) -> None:
         """Let go of every proxy."""
         self.symbols.close()
@@ -101,6 +109,9 @@ class Capture:
                 f"the compiled function uses a {what} that is not among its arguments, and would "
                 "keep its present value for ever. Pass it, or its module, as an argument"
             )
+
+    def text_for(self, tensor: Tensor) -> str:
+        return self.symbols.text_for(tensor, f"{tensor.dtype} tensor of shape {tensor.shape}")
 
     def placeholder(self) -> Scalar:
         return Scalar(self.symbols, self.script.variable())
@@ -160,10 +171,11 @@ class Capture:
 
     def _argument(self, value: Any) -> Any:
         reads, name = self.outside.reads, f"an argument of type {type(value).__name__}"
-        items = None if isinstance(value, _INPUTS) else trees.children(value)
-        if isinstance(value, Module) or not (items is not None or isinstance(value, _INPUTS)):
+        is_input = isinstance(value, _INPUTS) or is_float_input(value)
+        items = None if is_input else trees.children(value)
+        if isinstance(value, Module) or (items is None and not is_input):
             reads.take(value, name)
-        if items is None and not isinstance(value, _INPUTS):
+        if items is None and not is_input:
             return value
         if not isinstance(value, tuple):
             self.script.parameters.append(real := self.script.variable())
@@ -172,7 +184,7 @@ class Capture:
             if not is_shared or id(value) not in self._proxies:
                 self._proxies[id(value)] = self._proxy(value, real)
             return self._proxies[id(value)]
-        for part in (type(value), *trees.unwalked(value, items)):
+        for part in (type(value), *items, *trees.unwalked(value, items)):
             reads.take(part, name)
         container = trees.rebuild(value, [self._argument(item) for item in items.values()])
         if isinstance(value, tuple):
@@ -232,6 +244,11 @@ class Capture:
         return tensor._move(backend.inner, node.dtype)
 
     def _array(self, array: Any, real: Variable) -> Tensor:
+        if np.ma.isMaskedArray(array):
+            raise CaptureError(
+                "an array argument arrives as a tensor, which has no mask. Pass array.filled() "
+                "and array.mask"
+            )
         device, dtype = self._array_backend().base, dtypes.resolve(array.dtype)
         trace: Any = self.translate(device)
         copied = self.script.call(device.from_numpy, real, dtype)
@@ -252,8 +269,7 @@ class Capture:
                 self.script.effect(len, check)  # any use keeps it from being dropped
         self._write_states()
         for grads, real in self._gradients:
-            is_consumed = isinstance(grads._by_id, Exception)
-            by_id = CONSUMED if is_consumed else self.real(grads._by_id)
+            by_id = CONSUMED if isinstance(grads._by_id, Exception) else self._dict(grads._by_id)
             self.script.effect(setattr, real, "_by_id", by_id)
         self.script.finish(self.real(result))
         self._tapes.check_nothing_is_lost()
@@ -296,20 +312,54 @@ class Capture:
         if isinstance(value, GradientsParams):
             for grad in value._tensors.values():
                 self.check_owned(grad, "gradient")
-            return call(GradientsParams._of, self.real(value._tensors))
+            return call(GradientsParams._of, self._dict(value._tensors))
         if isinstance(value, Backend):
             return _real(value)
+        if type(value) is str and self.symbols.shown:
+            return self._text(value)
         if self.outside.reads.is_outside(value) and not isinstance(value, _CONSTANTS):
             return self.script.hold(value)
-        if (items := trees.children(value)) is None:
+        items = trees.children(value)
+        if items is None and not self._is_namespace(value):
             return self._made_anew(value)
+        variable = self._container(value, items)
+        if not isinstance(value, tuple):  # it stays one object, wherever else it goes
+            self._copies.append(Copy(self._know(value, variable), value, variable))
+        return variable
+
+    def _container(self, value: Any, items: dict[Any, Any] | None) -> Variable:
+        call = self.script.call
+        if items is None:
+            return call(_namespace, type(value), self._dict(vars(value)))
         if type(value) is dict:
-            return call(pack_dict, *(x for key in value for x in (key, self.real(value[key]))))
+            return self._dict(value)
         packed = call(pack, *map(self.real, items.values()))
         if type(value) is tuple:
             return packed
         empty = trees.rebuild(value, [None] * len(items))
         return call(_rebuilt if trees.unwalked(value, items) else trees.rebuild, empty, packed)
+
+    def _dict(self, items: dict[Any, Any]) -> Variable:
+        return self.script.call(pack_dict, *(self.real(x) for pair in items.items() for x in pair))
+
+    def _is_namespace(self, value: object) -> bool:
+        """Whether it is an object of the user's that is nothing but its attributes."""
+        kind, own = type(value), type(value).__mro__[:-1]
+        is_plain = all(origins.of_class(x) is Origin.USER and "__dict__" in dir(x) for x in own)
+        has_hooks = any(
+            name in vars(x) for x in own for name in ("__slots__", "__new__", "__del__")
+        )
+        is_users = own and is_plain and not has_hooks and self.outside.reads.is_outside(kind)
+        return kind is types.SimpleNamespace or bool(is_users)
+
+    def _text(self, text: str) -> object:
+        shown = self.symbols.shown
+        parts = re.split(r"(<traced [^<>]*>)", text)
+        if shown.keys().isdisjoint(parts):
+            return text
+        call = self.script.call
+        words = [call(repr, self.real(shown[x])) if x in shown else x for x in parts]
+        return call("".join, call(pack, *words))
 
     def _made_anew(self, value: object) -> object:
         """An object that the function made. No two calls may share one that can change."""
@@ -360,6 +410,12 @@ def _running_state(id: Any, base: Tensor, pending: Tensor | None) -> RunningStat
     state = RunningState._of(id, base)
     state._pending = pending
     return state
+
+
+def _namespace(kind: Any, attributes: dict[str, object]) -> object:
+    result = kind.__new__(kind)
+    vars(result).update(attributes)
+    return result
 
 
 def _rebuilt(empty: object, items: tuple[object, ...]) -> object:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
+import operator
+import re
 import types
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..module.fields import Frozen
+from ..tensor import Tensor
 from . import origins
 from .places import ABSENT, ClassAttribute, DictItem, ListItem, Measure, Place, Slot
 from .reads import ATOMS, REFLECTIVE, REFLECTIVE_NAMES, Reads, fields_of, is_changeable
-from .snapshots import FROZEN, PLAIN_KINDS, snapshot
+from .snapshots import FROZEN, PLAIN, PLAIN_KINDS, snapshot
+from .trace import Scalar
 
 
 class Operand(NamedTuple):
@@ -23,6 +30,7 @@ class Operand(NamedTuple):
 
     value: Any
     source: tuple[Place, object] | None = None
+    awaits: types.CodeType | None = None  # of the function that is about to return this value
 
     def counts(self, place: Place) -> bool:
         return self.source is not None and self.source[0] == place
@@ -30,8 +38,20 @@ class Operand(NamedTuple):
 
 UNKNOWN = Operand(object())
 
+
+def result_of(function: Any) -> Operand:
+    """The result of a watched function, which its own frame will tell."""
+    is_suspended = function.__code__.co_flags & _SUSPENDING
+    return UNKNOWN if is_suspended else Operand(UNKNOWN.value, awaits=function.__code__)
+
+
 _IN_C = (types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
 _BINDING = (*_IN_C, types.FunctionType, staticmethod, classmethod)
+_SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# A guard on a whole container is quicker than many on its parts. The first is in bytes.
+_SMALL_ARRAY, _FEW_ITEMS = 2**18, 64
+_FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^:{}]*\.")  # as in "{config.rate}"
+_SIZED = (list, dict, set, tuple)
 _ARRAY_FORM = ("shape", "dtype", "ndim", "size")
 
 
@@ -57,12 +77,20 @@ class Lookup:
     # Attributes
 
     def attribute(self, operand: Operand, name: str) -> Operand:
-        self.reads.notice(name)
-        owner = self.settle(operand)
+        found = self._attribute(self.settle(operand), name)
+        self.reads.is_seeded |= name == "seed" and type(found.value) not in PLAIN
+        return found
+
+    def _attribute(self, owner: Any, name: str) -> Operand:
         kind = type(owner)
         if owner is UNKNOWN.value:
             self.reads.read_name(name)
+        if kind is Tensor and name == "shape":
+            return Operand(owner.shape)
+        if kind is str and name.startswith("format") and _FIELD_WITH_ATTRIBUTE.search(owner):
+            self.reads.reflect()
         if kind in ATOMS:
+            self.reads.has_ids |= name in ("id", "consume")
             return UNKNOWN
         if issubclass(kind, type):
             return self._of_class(owner, name)
@@ -106,7 +134,7 @@ class Lookup:
         if kind in _BINDING:
             return Operand(value.__get__(owner, type(owner)))
         if kind is property and origins.is_watched(value.fget):
-            return UNKNOWN
+            return result_of(value.fget)
         if value is not ABSENT and not hasattr(kind, "__get__"):
             return found
         self.use(found)
@@ -150,9 +178,63 @@ class Lookup:
                 self.reads.meet(found.value, place.name)
             if found.value is not ABSENT or type(owner) is dict:  # else `__missing__` may run
                 return found
+        if type(owner) is list and type(index) is slice and self._read_few(owner, index):
+            return UNKNOWN
+        if (part := self._part_of_array(owner, index)) is not None:
+            self.reads.take(part, self.reads.name_of(owner))
+            return UNKNOWN
         self.use(container)
         self.use(key)
         return UNKNOWN
+
+    def _read_few(self, items: list[object], part: slice) -> bool:
+        """Read the items of a short slice one by one. Returns whether it was one."""
+        if not is_basic_index(part) or part.step == 0 or self.reads.writes.is_log(items):
+            return False
+        positions = range(len(items))[part]
+        if is_short := len(positions) <= _FEW_ITEMS:
+            self._size(items, len)
+            for at in positions:
+                self.use(self.item(Operand(items), Operand(at)))
+        return is_short
+
+    def _part_of_array(self, owner: object, index: object) -> object:
+        """A view of what a basic index reads of a large outside array, or None."""
+        if type(owner) is not np.ndarray or owner.nbytes <= _SMALL_ARRAY:
+            return None
+        parts = index if type(index) is tuple else (index,)
+        if not self.reads.is_outside(owner) or not all(map(is_basic_index, parts)):
+            return None
+        try:
+            return owner[(*parts, None)]  # the new axis makes it a view even for one element
+        except (IndexError, ValueError):
+            return None
+
+    def entry(self, owner: object, key: Operand) -> Place | None:
+        """The place of an item of an outside dict, which one of its methods reads and writes."""
+        is_plain = type(owner) in (dict, defaultdict) and self.reads.is_outside(owner)
+        return self._item_place(owner, self.settle(key)) if is_plain else None
+
+    def contains(self, container: Operand, key: Operand) -> None:
+        owner, value = self.settle(container), self.settle(key)
+        is_outside = self.reads.is_outside(owner)
+        if type(owner) is dict:
+            self.settle(self.item(container, key))
+        elif type(owner) is set and is_outside and _is_plain_key(value):
+            test = operator.methodcaller("__contains__", value)
+            self.reads.read(Measure(owner, test, self.reads.name_of(owner)))
+        else:
+            self.use(container)
+            self.use(key)
+            self.reads.compare(owner if type(owner) in (list, tuple) and is_outside else ())
+
+    def test(self, operand: Operand) -> None:
+        """The code asks whether a value is true."""
+        value = self.settle(operand)
+        if type(value) in _SIZED:
+            self._size(value, bool)
+        elif any(_static(type(value), name) is not ABSENT for name in ("__bool__", "__len__")):
+            self.use(operand)
 
     def item_to_store(self, container: Operand, key: Operand, deletes: bool) -> Place | None:
         owner, index = self.settle(container), self.settle(key)
@@ -162,6 +244,8 @@ class Lookup:
             self.use(container)
             self.use(key)
             return None
+        if type(place) is ListItem:
+            self._size(owner, len)
         return place if self.reads.is_outside(owner) else None
 
     def _item_place(self, owner: Any, key: Any) -> Place | None:
@@ -176,12 +260,16 @@ class Lookup:
         if type(key) is not int or not -len(owner) <= key < len(owner):
             return None
         if key < 0:
-            self._length(owner)
+            self._size(owner, len)
         return ListItem(owner, key % len(owner), name)
 
-    def _length(self, owner: object) -> None:
-        if self.reads.is_outside(owner):
-            self.reads.read(Measure(owner, len, f"the length of {self.reads.name_of(owner)}"))
+    def _size(self, owner: object, measure: Callable[[Any], object]) -> None:
+        writes = self.reads.writes
+        has_changed = writes.is_log(owner) or (type(owner) is dict and writes.is_written(owner))
+        if has_changed:
+            self.reads.use(owner)
+        elif self.reads.is_outside(owner) and id(owner) not in writes.watched:
+            self.reads.read(Measure(owner, measure, f"the length of {self.reads.name_of(owner)}"))
 
     # Built-in functions
 
@@ -189,9 +277,11 @@ class Lookup:
         """The result of a call that reads only a part of its arguments, or None for another."""
         first = self.settle(args[0]) if args else None
         is_array = type(first) is np.ndarray and first.ndim > 0
-        if function is len and (is_array or type(first) in (list, dict, set, tuple)):
-            self._length(first)
+        if function is len and (is_array or type(first) in _SIZED):
+            self._size(first, len)
             return UNKNOWN
+        if function is type and len(args) == 1 and type(first) is Scalar:
+            return Operand(Scalar)
         if type(function) is types.WrapperDescriptorType:  # such as `object.__setattr__`
             is_reflective = function.__name__ in REFLECTIVE_NAMES
             return self._reflective(setattr, args) if is_reflective and args else None
@@ -219,12 +309,23 @@ class Lookup:
         if owner is UNKNOWN.value:
             return None
         self.reads.expose(owner)
-        return UNKNOWN
+        return self._computed(owner, name) if type(name) is str else UNKNOWN
+
+    def hand_to_c(self, operands: list[Operand]) -> None:
+        """Code that is not Python gets these objects, and may read any of their attributes."""
+        for value in map(self.settle, operands):
+            if type(value) not in ATOMS and not issubclass(type(value), type | types.ModuleType):
+                self.reads.expose(value)
 
 
 def _static(kind: type, name: str) -> Any:
     """What a class or one of its bases defines under this name."""
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
+
+
+def is_basic_index(index: object) -> bool:
+    bounds = (index.start, index.stop, index.step) if type(index) is slice else (index,)
+    return index is Ellipsis or all(x is None or type(x) is int for x in bounds)
 
 
 def _is_plain_key(key: object) -> bool:

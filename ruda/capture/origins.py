@@ -6,24 +6,28 @@ import enum
 import functools
 import sys
 import types
+from pathlib import Path
 
 from ..tensor.stateful import Stateful
 
 
 class Origin(enum.Enum):
     USER = enum.auto()
-    LIBRARY = enum.auto()  # watched if watched code calls it
+    LIBRARY = enum.auto()  # watched unless ruda calls it for its own ends
     RUDA = enum.auto()  # depends only on its arguments, or tells the trace itself
     IGNORED = enum.auto()  # neither it nor what it calls can change a result
 
 
 _IGNORED = ("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib")
+_QUERIES = ("Logger.isEnabledFor", "Logger.getEffectiveLevel", "LoggerAdapter.isEnabledFor")
 _IGNORED_IN_RUDA = ("ruda.kernel.", "ruda.backend.")
 
 
 @functools.cache
 def of_module(name: str) -> Origin:
     package = name.partition(".")[0]
+    if package in sys.stdlib_module_names and not _is_standard(package):
+        return Origin.USER  # such as the user's own sched.py
     if package in _IGNORED or name.startswith(_IGNORED_IN_RUDA):
         return Origin.IGNORED
     if package == "ruda":  # the Learner's steps close over the user's loss function
@@ -32,9 +36,17 @@ def of_module(name: str) -> Origin:
     return Origin.LIBRARY if is_library else Origin.USER
 
 
+def _is_standard(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    folder = str(Path(enum.__file__).parent)
+    return not file.endswith(".py") or file.startswith(folder)
+
+
 def of_code(code: types.CodeType, scope: dict[str, object]) -> Origin:
     """The origin of code whose globals are `scope`."""
     origin = of_module(str(scope.get("__name__")))
+    if origin is Origin.IGNORED and code.co_qualname in _QUERIES:
+        return Origin.LIBRARY
     if origin is Origin.RUDA:  # the settings of an optimizer or a schedule can be assigned
         owner = scope.get(code.co_qualname.partition(".")[0])
         return Origin.USER if isinstance(owner, type) and Stateful in owner.__mro__ else origin

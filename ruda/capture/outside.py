@@ -5,16 +5,20 @@ An effect, such as a user's `step`, really runs only in a replay, and may use th
 
 from __future__ import annotations
 
+import gc
 import types
 from typing import NamedTuple
 
+from ..tensor import Backend, Tensor
 from ..tensor.tracing import CaptureError
 from .arguments import Copy
 from .guards import Guard, Guards, check_unchanged
 from .places import Place
 from .reads import Reads
 from .script import Script, Variable
-from .writes import Real, Writes
+from .snapshots import items_of
+from .trace import Scalar
+from .writes import Real, Writes, refill
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.CodeType)
 
@@ -33,9 +37,10 @@ class Outside:
         self._checks: list[_LateCheck] = []
 
     def add_writes(self) -> None:
-        for place in self._writes.miscounted():
-            self.reads.depend_on(place, None)
-            self._writes.assign(place)
+        for place in self._writes.counters():
+            if type(place.get()) is not int:  # so its step is not known exactly
+                self.reads.depend_on(place, None)
+                self._writes.assign(place)
         self._writes.add_to_script(self._real)
 
     def follow_effect(self) -> None:
@@ -44,15 +49,26 @@ class Outside:
         self.reads.on_guard = self._check_in_replay
 
     def _check_in_replay(self, key: Place | int, guard: Guard) -> None:
-        if not issubclass(type(guard.value), _CODE):
-            self._writes.add_to_script(self._real)
+        is_own = key in self._writes.watched and self._holds_proxy(guard.get())
+        if not is_own and not issubclass(type(guard.value), _CODE):
+            self.add_writes()
             step = self._script.write(check_unchanged, guard)
             self._checks.append(_LateCheck(key, guard, step))
 
     def finish(self, copies: list[Copy], has_overrides: bool) -> None:
         """Refuse what the function changed in a way that no replay could put in its right order."""
         self.reads.check_generators()
-        self._leave_lists()
+        self.reads.guard_counters()
+        for watched in self._writes.watched.values():
+            if watched.is_changed:
+                name = self.reads.name_of(watched.container)
+                self.reads.use_once(f"it both reads and changes {name}")
+        if self._writes.disturbed - self._writes.watched.keys():
+            self.reads.use_once("another thread writes to its counter or log")
+        # Other changes in place can stay as they are, since the trace serves only this call.
+        for watched in self._writes.give_up_on_moved():
+            if self._holds_proxy(watched.container):
+                self._writes.add_refill(watched.container, self._real)
         self.written = self._writes.owners()
         for copied in copies:
             is_written = copied.is_changed or self.reads.is_changed(copied.original, self.written)
@@ -72,14 +88,28 @@ class Outside:
     def _is_replayed(self, key: Place | int) -> bool:
         return self._writes.has(key) if isinstance(key, Place) else key in self.written
 
-    def _leave_lists(self) -> None:
-        for items in self.reads.lists_used_whole():
-            if self._writes.leave(items):
-                self.reads.use_once(f"it both reads and changes {self.reads.name_of(items)}")
+    def _holds_proxy(self, container: object) -> bool:
+        queue, seen = [container], {id(container)}
+        for value in queue:
+            kind = type(value)
+            if kind is Scalar or (type(value) is Tensor and value.backend.base._is_symbolic):
+                return True
+            is_old = self.reads.is_outside(value) and items_of(value) is None
+            if not is_old and not issubclass(kind, (*_CODE, Tensor, Backend)):
+                unseen = {id(x): x for x in gc.get_referents(value) if id(x) not in seen}
+                seen |= unseen.keys()
+                queue += unseen.values()
+        return False
 
     def take_back(self) -> None:
-        self._leave_lists()
+        moved = self._writes.give_up_on_moved()
         self._writes.take_back()
+        for container, initial in moved:
+            if self._holds_proxy(container):
+                if isinstance(initial, dict):
+                    refill(container, tuple(initial), initial.values())
+                else:
+                    refill(container, None, initial)
 
     def guards(self) -> Guards:
         """Once the writes are taken back. A guard that fails already saw another kind of change."""

@@ -34,7 +34,7 @@ from . import origins
 from .guards import NEVER, Guard
 from .origins import Origin
 from .places import ABSENT, ClassAttribute, DictItem, Measure, Place, Slot
-from .snapshots import BUFFERS, FROZEN, METHODS, PLAIN, is_read_only, items_of, snapshot
+from .snapshots import BUFFERS, CHANGEABLE, FROZEN, METHODS, PLAIN, is_read_only, items_of, snapshot
 from .trace import Scalar
 from .writes import Writes
 
@@ -47,6 +47,7 @@ _REFLECTIVE_KINDS = (operator.attrgetter, operator.methodcaller)
 REFLECTIVE_NAMES = {"__dict__", "__getattribute__", "__setattr__", "__delattr__", "__getstate__"}
 REFLECTIVE_NAMES |= {"__reduce__", "__reduce_ex__"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+_HAND_OVER = ("Thread.start", "ThreadPoolExecutor.submit", "ProcessPoolExecutor.submit")
 _CACHED = type(functools.cache(abs))
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 
@@ -62,13 +63,13 @@ class Reads:
         self._guards: dict[Place | int, Guard] = {}
         self._seen: set[Place | int] = set()  # places read, and objects used
         self._loose: dict[int, object] = {}  # the used objects that have attributes
-        self._whole: dict[int, object] = {}  # the containers whose contents are guarded
-        self._is_reflective = self._is_seeded = False
+        self._is_reflective = self.is_seeded = self._takes_addresses = False
         self._functions: defaultdict[types.CodeType, list[types.FunctionType]] = defaultdict(list)
         self._cells: defaultdict[str, dict[int, Slot]] = defaultdict(dict)
         self._generators: list[tuple[object, str]] = []
         self._bytes = self._items = 0
-        self.compared: dict[int, object] = {}  # the real objects whose identity the code tests
+        self._compared: dict[int, object] = {}  # the real objects whose identity the code tests
+        self._counters: list[Guard] = []
 
     # Which objects are outside
 
@@ -103,6 +104,10 @@ class Reads:
         self.meet(value, name)
         self.use(value)
 
+    def knows(self, code: types.CodeType) -> bool:
+        """Whether an outside function has this code."""
+        return code in self._functions
+
     def name_of(self, value: object) -> str:
         return self._outside.get(id(value), (None, type(value).__name__))[1]
 
@@ -114,6 +119,8 @@ class Reads:
 
     def run(self, code: types.CodeType) -> None:
         """A function with this code starts."""
+        if code.co_qualname in _HAND_OVER:
+            self.use_once("it hands work to another thread or process")
         for function in self._functions.get(code, ()):
             if (place := Slot(function, "__code__", code.co_qualname)) in self._seen:
                 continue
@@ -152,18 +159,13 @@ class Reads:
         if place not in self._guards:
             self._guards[place] = _guard_of(place, place.get())
 
-    def notice(self, name: str) -> None:
-        """The code mentions an attribute, of any object."""
-        self._is_seeded |= name == "seed"
-        self.has_ids |= name in ("id", "consume")
-
     def compare(self, values: Iterable[object]) -> None:
         """The code tests whether some object is one of these, which no proxy would be."""
         for value in values:
             held = value._value if type(value) is Param else value
             is_real = type(held) is Tensor and not held.backend.base._is_symbolic
             if is_real or self.is_outside(value):
-                self.compared[id(value)] = value
+                self._compared[id(value)] = value
 
     def read_name(self, name: str) -> None:
         """The code reads or writes this attribute of some object."""
@@ -226,15 +228,18 @@ class Reads:
 
     def _use_method(self, method: Any) -> list[object]:
         owner = method.__self__
-        self.notice(getattr(method, "__name__", ""))
+        self.is_seeded |= getattr(method, "__name__", "") == "seed"
         if type(method) is types.MethodType:
             return [method.__func__] if origins.is_watched(method) else [method.__func__, owner]
-        if type(owner) is list and method.__name__ in ("append", "extend"):
+        if issubclass(type(owner), list) and method.__name__ in ("append", "extend"):
             if self.is_outside(owner):
                 self.writes.append(owner)
             return []
+        if type(owner) in (list, tuple) and method.__name__ in ("count", "index", "remove"):
+            self.compare(owner)
         if method in REFLECTIVE or method.__name__ in REFLECTIVE_NAMES:
             self.reflect()
+        self._takes_addresses |= method is id
         if method is os.urandom:
             self.use_once("it draws random bytes from the system")
         return [] if type(owner) is types.ModuleType else [owner]
@@ -260,24 +265,32 @@ class Reads:
         elif type(getattr(kind, "__next__", None)) is types.WrapperDescriptorType:
             if not issubclass(kind, io.IOBase):
                 self.use_once(f"it takes values from the iterator {name}")
-        elif kind is _CACHED:  # its entries come and go, but a cached object may be changed
-            held = [y for x in gc.get_referents(value) for y in (items_of(x) or [x])]
-            return [x for x in held if not issubclass(type(x), (tuple, *BUFFERS))]
+        elif kind is _CACHED:
+            return self._use_cache(value, name)
         elif origins.of_class(kind) is Origin.RUDA:
             return [(fields_of(value) or {}).get("__wrapped__")]
         elif kind.__flags__ & _IMMUTABLE_TYPE and not issubclass(kind, _NAMESPACES):
             return gc.get_referents(value)  # such as the arguments of a partial
         return []
 
+    def _use_cache(self, cached: Any, name: str) -> list[object]:
+        """A `functools.cache` may gain entries, but those that it has now must stay."""
+        held = _held_by(cached)
+        self._guard_form(Measure(cached, _StillHolds(held), f"the cache of {name}"))
+        return [x for x in held if not issubclass(type(x), tuple)]
+
     def _use_container(self, value: object, name: str) -> list[object]:
         leaves, queue, inside = [], [value], {id(value): value}
+        earlier: dict[int, object] = {}  # what each container held before the trace
         for container in queue:
-            if (items := items_of(container)) is None:
+            if issubclass(type(container), CHANGEABLE):
+                earlier[id(container)] = self.writes.watch(container)
+            if (items := items_of(container, earlier.get(id(container)))) is None:
                 self._bytes += 0 if is_read_only(container) else np.asarray(container).nbytes
                 continue
             self._items += len(items)
             if self._items > MOST_ITEMS:
-                break
+                continue
             leaves += [type(container), *self._loosen(container)]
             if issubclass(type(container), dict | set):
                 self._compare_keys(container)
@@ -287,18 +300,18 @@ class Reads:
                     queue.append(inside.setdefault(id(item), item))
                 else:
                     leaves.append(item)
-        self._whole |= inside
         self._seen |= inside.keys()
         if self._bytes > MOST_BYTES or self._items > MOST_ITEMS:
             self.use_once(f"it reads {name}, which is too large to compare on each call")
             return []
-        guard = Guard(name, lambda: value, NEVER, snapshot(value))
-        self._guard(id(value), guard, guard)
+        before = Guard(name, lambda: value, NEVER, snapshot(value, earlier))
+        now = before._replace(contents=snapshot(value)) if self.on_guard else before
+        self._guard(id(value), before, now)
         return leaves
 
     def _compare_keys(self, table: Any) -> None:
         keys = [key for key in table if issubclass(type(key), (Tensor, Param, Frozen))]
-        self.compared |= {id(key): key for key in keys}
+        self._compared |= {id(key): key for key in keys}
 
     def _loosen(self, owner: Any) -> list[object]:
         """From now on, any attribute that is read from an unknown receiver may be this object's."""
@@ -310,7 +323,7 @@ class Reads:
             # Python and ruda call methods without naming them in watched code.
             names = [key for key, x in vars(owner).items() if callable(x) or _is_descriptor(x)]
             parts = self._attributes(owner, names)
-        elif issubclass(kind, Frozen) or kind in (list, dict, tuple, np.ndarray):
+        elif issubclass(kind, Frozen) or kind in (*FROZEN, list, dict, np.ndarray):
             return []
         elif kind not in (types.ModuleType, types.FunctionType) and fields_of(owner) is not None:
             self._guard_form(Measure(self.fields(owner), len, kind.__name__))
@@ -353,8 +366,15 @@ class Reads:
 
     # After the trace
 
-    def lists_used_whole(self) -> list[list[object]]:
-        return [value for value in self._whole.values() if isinstance(value, list)]
+    def guard_counters(self) -> None:
+        """A replay can add to a counter only while its place holds an int."""
+        for place in self.writes.counters():
+            self._counters.append(Guard(place.name, functools.partial(_type_in, place), int))
+
+    def compared(self) -> dict[int, object]:
+        """The real objects whose identity the code tests, by their `id`."""
+        tables = [x.initial for x in self.writes.watched.values()] if self._takes_addresses else []
+        return {x: None for table in tables for x in table if type(x) is int} | self._compared
 
     def is_changed(self, value: object, written: set[int]) -> bool:
         """Whether the code has changed an outside container, given the objects that it wrote."""
@@ -365,7 +385,7 @@ class Reads:
     def check_generators(self) -> None:
         if all(_position(generator) == before for generator, before in self._generators):
             return
-        if not self._is_seeded:
+        if not self.is_seeded:
             raise CaptureError(
                 "the function draws from a NumPy or Python generator, and a replay would repeat "
                 "that draw. Use Tensor.random, or draw outside and pass the values in"
@@ -381,7 +401,7 @@ class Reads:
                 return guard
             return guard._replace(contents=whole.contents)
 
-        return list(map(relaxed, self._guards.values()))
+        return [*map(relaxed, self._guards.values()), *self._counters]
 
     def outside(self) -> list[object]:
         return [value for value, _ in self._outside.values()]
@@ -425,6 +445,34 @@ def _guard_of(place: Place, value: object) -> Guard:
     parts = value if type(value) is tuple else [value]
     by_value = all(issubclass(type(x), (*PLAIN, *METHODS, np.generic, np.dtype)) for x in parts)
     return Guard(place.name, place.get, value, snapshot(value) if by_value else NEVER)
+
+
+def _type_in(place: Place) -> type:
+    return type(place.get())
+
+
+def _held_by(cached: Any) -> list[object]:
+    """The keys and results of a cache, among other things. A bounded one refers to each itself."""
+    held, own = gc.get_referents(cached), vars(cached)
+    if cached.cache_info().maxsize is not None:
+        return [x for x in held if x is not own and not _is_index(x)]
+    return [
+        y for x in held if x is not own for y in (items_of(x) if type(x) is dict else [x]) or ()
+    ]
+
+
+def _is_index(value: object) -> bool:
+    """Whether it is the dict in which a bounded cache finds its links."""
+    kinds = {type(x).__name__ for x in value.values()} if type(value) is dict else None
+    return kinds in ({"_lru_list_elem"}, set())
+
+
+class _StillHolds:
+    def __init__(self, held: list[object]) -> None:
+        self._held = {id(x): x for x in held}
+
+    def __call__(self, cached: object) -> bool:
+        return self._held.keys() <= set(map(id, _held_by(cached)))
 
 
 def _context_value(variable: contextvars.ContextVar[object]) -> object:

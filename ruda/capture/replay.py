@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import trees
-from ..module import ParamId
+from ..module import Param, ParamId
+from ..module.fields import Frozen
 from ..optim import GradientsParams
 from ..tensor import Tensor
 from ..tensor.tracing import CaptureError
 from . import checking
 from .comparing import Fingerprint
+from .reads import fields_of
 from .signature import relations, repeats
 from .tracer import Traced
 
@@ -68,15 +71,28 @@ class Replay:
             has_same_ties = repeats(given.ids) == repeats(own.ids)
             if not has_same_ties or any(given.ids[at] != own.ids[at] for at in self._pinned):
                 return "a module has other parameter ids, as after clone(); fork() keeps them"
-        is_reached = traced.reached and not traced.reached.isdisjoint(map(id, _containers(inputs)))
-        if is_reached or (traced.compared and _is_compared(inputs, traced)):
+        if _is_reached(inputs, traced) or _is_compared(inputs, traced):
             return "it also reaches one of its arguments from elsewhere"
         return traced.guards.broken()
 
 
-def _containers(inputs: list[Any]) -> list[Any]:
-    return [x for x in inputs if type(x) is not Tensor and trees.children(x) is not None]
+def _is_reached(inputs: list[Any], traced: Traced) -> bool:
+    """Whether an argument is also an outside object, and is written in one of the two roles."""
+    for value in inputs if traced.written else ():
+        is_container = type(value) is not Tensor and not isinstance(value, Frozen)
+        if is_container and not traced.written.isdisjoint(map(id, (value, fields_of(value)))):
+            return True
+    return any(id(inputs[at]) in traced.reached for at in traced.written_arguments)
 
 
 def _is_compared(inputs: list[Any], traced: Traced) -> bool:
-    return not traced.compared.keys().isdisjoint(map(id, inputs))
+    return bool(traced.compared) and any(id(x) in traced.compared for x in _with_parts(inputs))
+
+
+def _with_parts(values: Iterable[Any]) -> Iterator[object]:
+    """The values, and all that a trace replaces in the modules among them."""
+    for value in values:
+        if isinstance(value, Frozen):
+            fields = trees.nodes(list(vars(value).values()))
+            yield from _with_parts(x for x in fields if isinstance(x, Frozen | Param | Tensor))
+        yield from (value, value._value) if type(value) is Param else (value,)

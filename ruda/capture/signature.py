@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,9 @@ from ..tensor.stateful import Stateful
 from . import tapes
 from .snapshots import identity, snapshot
 
-_FLOATS = (float, np.floating)
+
+def is_float_input(value: object) -> bool:
+    return isinstance(value, (float, np.floating)) and not isinstance(value, enum.Enum)
 
 
 def _structure(branch: Branch | int) -> Any:
@@ -56,7 +59,7 @@ def describe(value: Any, inputs: list[Any]) -> Any:
         return kind, value.shape, value.dtype, value.backend
     if isinstance(value, Stateful):
         return id(value), value
-    if isinstance(value, _FLOATS):
+    if kind is float or is_float_input(value):
         inputs.append(float(value))
         return float
     if isinstance(value, Frozen):  # `Module`'s metaclass makes `isinstance` slow
@@ -66,7 +69,7 @@ def describe(value: Any, inputs: list[Any]) -> Any:
         return Module, layout.signature or structure_of(layout), list(map(key, leaves))
     if isinstance(value, np.ndarray):
         inputs.append(value)
-        return np.ndarray, value.shape, value.dtype
+        return kind, value.shape, value.dtype
     if kind in (Param, RunningState):
         inputs.append(value)
         return kind, *_leaf_key(value)
@@ -77,7 +80,8 @@ def describe(value: Any, inputs: list[Any]) -> Any:
         if not isinstance(value, tuple):  # a replay may write to it
             inputs.append(value)
         keys = [describe(child, inputs) for child in items.values()]
-        return (kind, tuple(items)), keys + list(map(snapshot, trees.unwalked(value, items)))
+        names = tuple(items), tuple(map(type, items)) if isinstance(value, dict) else ()
+        return (kind, names), keys + list(map(snapshot, trees.unwalked(value, items)))
     return identity(value)
 
 

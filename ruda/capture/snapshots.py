@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import array
+import decimal
 import enum
 import marshal
+import pathlib
 import types
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,13 @@ from ..settings import is_built_in
 from ..tensor import Backend
 
 PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, range, slice)
-PLAIN_KINDS = (*PLAIN, np.generic, np.dtype, enum.Enum, Backend)
+_IMMUTABLE = (decimal.Decimal, pathlib.PurePath)
+PLAIN_KINDS = (*PLAIN, *_IMMUTABLE, np.generic, np.dtype, enum.Enum, Backend)
 METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 METHODS += tuple(types.BuiltinMethodType.__subclasses__())  # type: ignore[assignment]
 FROZEN = (tuple, frozenset, FrozenList, FrozenDict)
 BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
+CHANGEABLE = (list, dict, set, deque)
 _MARSHALLED = {bool, int, float, str, bytes, types.NoneType}
 
 
@@ -41,13 +45,18 @@ class Same:
         return f"<{type(self.value).__name__} at {id(self.value):#x}>"
 
 
-def items_of(value: Any) -> Collection[object] | None:
-    """All that a container holds, a dict's keys included, or None for another object."""
-    kind = type(value)
+def items_of(value: Any, contents: Any = None) -> Collection[object] | None:
+    """All that a container holds, with a dict's keys and a subclass's attributes, or else None.
+
+    `contents`, a plain list or dict, stands in for its present items.
+    """
+    kind, contents = type(value), value if contents is None else contents
+    if kind is list or kind is tuple:
+        return contents  # type: ignore[no-any-return]
     if issubclass(kind, dict):
-        return [*value.keys(), *dict.values(value)]
+        return [*contents.keys(), *dict.values(contents), *trees.unwalked(value, value)]
     if issubclass(kind, list | tuple | set | frozenset | deque):
-        return value if kind in (list, tuple) else list(value)
+        return [*contents, *trees.unwalked(value, {})]
     if kind is np.ndarray and value.dtype == object:
         return list(value.flat)
     if (fields := trees.children(value)) is None:
@@ -56,8 +65,13 @@ def items_of(value: Any) -> Collection[object] | None:
     return [*attributes, *attributes.values()]
 
 
-def snapshot(value: Any, ancestors: tuple[int, ...] = ()) -> object:
-    """Numbers, arrays and containers by their contents, and other objects by their identity."""
+def snapshot(
+    value: Any, earlier: Mapping[int, object] = {}, ancestors: tuple[int, ...] = ()
+) -> object:
+    """Numbers, arrays and containers by their contents, and other objects by their identity.
+
+    `earlier` has contents to take in place of the present ones, by the `id` of their container.
+    """
     kind = type(value)
     if issubclass(kind, PLAIN_KINDS):
         return kind, repr(value) if issubclass(kind, float | np.floating) else value
@@ -65,11 +79,11 @@ def snapshot(value: Any, ancestors: tuple[int, ...] = ()) -> object:
         return value
     if id(value) in ancestors:
         return ancestors.index(id(value))
-    if (items := items_of(value)) is not None:
+    if (items := items_of(value, earlier.get(id(value)))) is not None:
         if _MARSHALLED.issuperset(map(type, items)):  # many times quicker for a long list
             return kind, marshal.dumps(list(items), 2)
         ancestors = (*ancestors, id(value))
-        return kind, [snapshot(item, ancestors) for item in items]
+        return kind, [snapshot(item, earlier, ancestors) for item in items]
     if issubclass(kind, BUFFERS) and not is_read_only(value):
         values = np.asarray(value)
         return kind, values.shape, values.dtype, values.tobytes()
@@ -90,4 +104,6 @@ def is_read_only(value: object) -> bool:
     """Whether it is an array that cannot be written, either directly or through its base."""
     if not isinstance(value, np.ndarray) or value.flags.writeable:
         return False
-    return not isinstance(value.base, np.ndarray) or is_read_only(value.base)
+    base: object = value.base
+    base = base.obj if type(base) is memoryview else base
+    return is_read_only(base) if isinstance(base, BUFFERS) else True

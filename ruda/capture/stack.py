@@ -10,26 +10,31 @@ from __future__ import annotations
 
 import dis
 import functools
+import gc
 import importlib
 import inspect
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..module import Param
+from ..module.fields import Frozen
 from ..tensor.tracing import CaptureError
 from . import origins
-from .lookup import UNKNOWN, Lookup, Operand
+from .lookup import UNKNOWN, Lookup, Operand, is_basic_index, result_of
 from .places import ABSENT, DictItem, Place
-from .snapshots import PLAIN_KINDS
+from .snapshots import METHODS, PLAIN_KINDS
 from .trace import Scalar
 
 _NULL = Operand(object())  # what Python pushes beside a callable that is not a method
 _SUMS = ("+", "+=", "-", "-=")
 _ONE_RESULT = (
-    *("BINARY_", "BUILD_", "UNARY_", "FORMAT_", "LIST_", "DICT_", "SET_FUNCTION_ATTRIBUTE"),
-    *("CALL_INTRINSIC_", "CALL_FUNCTION_EX", "COMPARE_OP", "CONVERT_VALUE", "TO_BOOL", "GET_ITER"),
-    "MAKE_FUNCTION",
+    *("BINARY_", "BUILD_", "UNARY_", "LIST_", "DICT_", "SET_FUNCTION_ATTRIBUTE", "GET_ITER"),
+    *("CALL_INTRINSIC_", "CALL_FUNCTION_EX", "MAKE_FUNCTION"),
 )
 _NO_EFFECT = (
     *("NOP", "RESUME", "PRECALL", "KW_NAMES", "NOT_TAKEN", "JUMP_FORWARD", "JUMP_BACKWARD"),
@@ -65,7 +70,9 @@ def _handler(given: dis.Instruction) -> Callable[[Stack, Instruction], None]:
     if name in _HANDLERS:
         return _HANDLERS[name]
     if name.startswith("POP_JUMP_"):
-        return Stack._pop_unused if name.endswith("NONE") else Stack._pop_used
+        return Stack._pop_unused if name.endswith("NONE") else Stack._test
+    if name.startswith(("FORMAT_", "CONVERT_VALUE")):
+        return Stack._format
     if name.startswith(_ONE_RESULT):
         return Stack._compute
     has_variable = given.opcode in dis.haslocal or given.opcode in dis.hasfree
@@ -82,13 +89,25 @@ class Stack:
         self._instructions = _instructions(frame.f_code, id(frame.f_code))
         self._operands: list[Operand] = []
         self._latest: Instruction | None = None
+        self._written: list[Any] = []  # by the latest instruction
+        self.is_in_opaque_call = False  # whether the Python that runs below it is of no account
 
     def step(self) -> None:
         """The frame is about to run an instruction."""
         instruction = self._instructions[self.frame.f_lasti]
         if instruction is not self._latest:
-            self._latest = instruction
+            for write in self._written:
+                write.confirm()
+            self._latest, self.is_in_opaque_call, writes = instruction, False, self.reads.writes
             instruction.handler(self, instruction)
+            self._written, writes.unconfirmed = writes.unconfirmed, []
+
+    def receive(self, code: types.CodeType, value: object) -> bool:
+        """A function that this frame called returns. Whether the result goes on the stack."""
+        is_awaited = bool(self._operands) and self._operands[-1].awaits is code
+        if is_awaited:
+            self._operands[-1] = Operand(value)
+        return is_awaited
 
     def forget(self) -> None:
         self._use(self._pop(len(self._operands)))
@@ -128,14 +147,44 @@ class Stack:
         self._use(self._pop(1 - instruction.effect))
         self._push(UNKNOWN)
 
-    def _pop_used(self, instruction: Instruction) -> None:
-        self._use(self._pop(1))
+    def _test(self, instruction: Instruction) -> None:
+        self.lookup.test(*self._pop(1))
+        if not instruction.effect:
+            self._push(UNKNOWN)
+
+    def _build(self, instruction: Instruction) -> None:
+        """A slice or a tuple, which is known if it may be an index."""
+        operands = self._pop(1 - instruction.effect)
+        values = tuple(map(self.lookup.settle, operands))
+        if all(is_basic_index(value) or type(value) is str for value in values):
+            self._push(Operand(slice(*values) if instruction.name == "BUILD_SLICE" else values))
+        else:
+            self._use(operands)
+            self._push(UNKNOWN)
+
+    def _compare(self, instruction: Instruction) -> None:
+        operands = self._pop(2)
+        self.reads.compare(x.value for x in operands if issubclass(type(x.value), (Frozen, Param)))
+        self.lookup.hand_to_c([x for x in operands if type(x.value) is types.SimpleNamespace])
+        self._use(operands)
+        self._push(UNKNOWN)
+
+    def _format(self, instruction: Instruction) -> None:
+        operands = self._pop(1 - instruction.effect)
+        self.lookup.hand_to_c([x for x in operands if type(x.value) is types.SimpleNamespace])
+        self._use(operands)
+        self._push(UNKNOWN)
 
     def _pop_unused(self, instruction: Instruction) -> None:
         self.lookup.settle(*self._pop(1))
 
     def _identical(self, instruction: Instruction) -> None:
         values = list(map(self.lookup.settle, self._pop(2)))
+        if {id(Scalar), id(float)} == set(map(id, values)) and not self._is_library:
+            raise CaptureError(
+                "a float argument is an input of the plan, so its type is not float itself while "
+                "tracing. Use isinstance"
+            )
         if not any(issubclass(type(value), PLAIN_KINDS) for value in values):
             self.reads.compare(values)
         self._push(UNKNOWN)
@@ -210,6 +259,9 @@ class Stack:
         operand = self.lookup.load(self._global(name))
         if operand.value is ABSENT:
             operand = Operand(self.frame.f_builtins.get(name, UNKNOWN.value))
+            if not callable(operand.value):  # then someone has put it there
+                builtins: Any = self.frame.f_builtins
+                operand = self.lookup.load(DictItem(builtins, name, name))
         self._push(operand, instruction.effect - 1)
 
     def _store_global(self, instruction: Instruction) -> None:
@@ -222,7 +274,8 @@ class Stack:
             package = str(self.frame.f_globals.get("__package__")).rsplit(".", level - 1)[0]
             name = f"{package}.{name}".rstrip(".")
         if name not in sys.modules:
-            self.reads.use_once(f"it imports {name}")
+            modules: Any = sys.modules
+            self.reads.read(DictItem(modules, name, f"the import of {name}"))
         self._push(Operand(sys.modules.get(name, UNKNOWN.value)))
 
     def _import_from(self, instruction: Instruction) -> None:
@@ -241,7 +294,23 @@ class Stack:
         self._store(place, *self._stored(instruction))
 
     def _load_item(self, instruction: Instruction) -> None:
-        self._push(self.lookup.item(*self._pop(2)))
+        container, key = self._pop(2)
+        owner = container.value
+        place = self.lookup.entry(owner, key) if type(owner) is defaultdict else None
+        if place is not None and place.get() is ABSENT:
+            self.lookup.use(self.lookup.attribute(container, "default_factory"))
+            self._push(self._read_and_store(place))
+        else:
+            self._push(self.lookup.item(container, key))
+
+    def _load_slice(self, instruction: Instruction) -> None:
+        self._build(instruction._replace(name="BUILD_SLICE", effect=-1))
+        self._load_item(instruction)
+
+    def _read_and_store(self, place: Place) -> Operand:
+        value = self.reads.read(place)
+        self._store(place, UNKNOWN)
+        return UNKNOWN if value is ABSENT else Operand(value)
 
     def _store_item(self, instruction: Instruction) -> None:
         container, key = self._pop(2)
@@ -250,12 +319,7 @@ class Stack:
 
     def _contains(self, instruction: Instruction) -> None:
         key, container = self._pop(2)
-        if type(container.value) is dict:
-            self.lookup.settle(self.lookup.item(container, key))
-        else:
-            self._use([key, container])
-            if type(container.value) in (list, tuple) and self.reads.is_outside(container.value):
-                self.reads.compare(container.value)
+        self.lookup.contains(container, key)
         self._push(UNKNOWN)
 
     def _stored(self, instruction: Instruction) -> list[Operand]:
@@ -265,6 +329,9 @@ class Stack:
         writes = self.reads.writes
         if place is not None and not self._is_library and operand.counts(place):
             writes.count(place)
+            return
+        if place is not None and type(operand.value) is list and operand.value is place.get():
+            self.reads.read(place)  # as after `+=`
             return
         self.lookup.use(operand)
         if place is not None and (self._is_library or operand.value is ABSENT):
@@ -280,6 +347,9 @@ class Stack:
         if left.source is not None and instruction.text in _SUMS:
             self._use([right])
             self._push(Operand(UNKNOWN.value, left.source))
+        elif type(left.value) is list and instruction.text == "+=":
+            self._use([Operand(left.value.extend), right])
+            self._push(left)
         else:
             self._use([left, right])
             self._push(UNKNOWN)
@@ -290,27 +360,47 @@ class Stack:
         has_names = instruction.name == "CALL_KW"
         operands = self._pop(instruction.value + 2 + has_names)
         callee, *args = [x for x in operands[: len(operands) - has_names] if x is not _NULL]
+        # The first draws entropy that its seed then replaces, and the second runs finalizers.
+        is_seeding = callee.value is np.random.RandomState and args and type(args[0].value) is int
+        self.is_in_opaque_call = bool(is_seeding) or callee.value is gc.collect
+        self._push(self._result(callee, args))
+
+    def _result(self, callee: Operand, args: list[Operand]) -> Operand:
         function = callee.value
-        if args and any(function is x for x in (__import__, importlib.import_module)):
-            self._use([*args, Operand(sys.modules.get(str(args[0].value)))])
-            self._push(UNKNOWN)
-        elif origins.is_watched(function) and not _packs_arguments(function):
-            for operand in args:  # its own frame shows what becomes of them
-                self.lookup.settle(operand)
+        if origins.is_watched(function) and function is not importlib.import_module:
+            # Its own frame shows what becomes of its arguments, unless they go into a tuple.
+            is_packing = function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+            for operand in args:
+                (self.lookup.use if is_packing else self.lookup.settle)(operand)
             self._use([callee])
-            self._push(UNKNOWN)
-        elif function is type and len(args) == 1 and type(args[0].value) is Scalar:
-            raise CaptureError(
-                "a float argument is an input of the plan, so type() does not give float while "
-                "tracing. Use isinstance"
-            )
-        elif not args and any(function is x for x in (globals, locals, vars, super)):
-            self._push(self._scope(function))
-        elif (result := self.lookup.call(function, args)) is not None:
-            self._push(result)
-        else:
-            self._use([callee, *args])
-            self._push(UNKNOWN)
+            return result_of(function)
+        if function is print:  # what it prints changes no result
+            return UNKNOWN
+        if not args and any(function is x for x in (globals, locals, vars, super)):
+            return self._scope(function)
+        if result := self._writing_call(function, args) or self.lookup.call(function, args):
+            return result
+        self._use([callee, *args])
+        if args and any(function is x for x in (__import__, importlib.import_module)):
+            self.reads.use(sys.modules.get(str(args[0].value)))
+        elif _reads_attributes(function):
+            self.lookup.hand_to_c(args)
+        return UNKNOWN
+
+    def _writing_call(self, function: Any, args: list[Operand]) -> Operand | None:
+        """The result of a built-in function that writes one known place, or None for another."""
+        if function is setattr and len(args) == 3 and type(self.lookup.settle(args[1])) is str:
+            self._store(self.lookup.attribute_to_store(args[0], args[1].value), args[2])
+            return UNKNOWN
+        if type(function) is not types.BuiltinMethodType or not args:
+            return None
+        is_entry = function.__name__ in ("pop", "setdefault")
+        if not is_entry or (place := self.lookup.entry(function.__self__, args[0])) is None:
+            return None
+        self._use(args)
+        if function.__name__ == "setdefault" and place.get() is not ABSENT:
+            return self.lookup.load(place)
+        return self._read_and_store(place)
 
     def _scope(self, function: object) -> Operand:
         """The result of a built-in function that looks at its caller's variables."""
@@ -324,8 +414,13 @@ class Stack:
         return UNKNOWN
 
 
-def _packs_arguments(function: Any) -> bool:
-    return bool(function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS))
+def _reads_attributes(function: object) -> bool:
+    """Whether it is code in C that formats objects, or that is not Python's or NumPy's own."""
+    if type(function) not in METHODS or type(function) is types.MethodType:
+        return function is str
+    owner = getattr(function, "__self__", None)
+    name = owner.__name__ if type(owner) is types.ModuleType else type(owner).__module__
+    return function in (repr, format) or origins.of_module(str(name)) is origins.Origin.USER
 
 
 _LOCALS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_LOAD_FAST")
@@ -341,15 +436,19 @@ _HANDLERS: dict[str, Callable[[Stack, Instruction], None]] = {
     **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), Stack._store_attribute),
     **dict.fromkeys(("STORE_SUBSCR", "DELETE_SUBSCR"), Stack._store_item),
     **dict.fromkeys(("CALL", "CALL_KW"), Stack._call),
+    **dict.fromkeys(("POP_TOP", "RETURN_VALUE"), Stack._pop_unused),
+    **dict.fromkeys(("TO_BOOL", "UNARY_NOT"), Stack._test),
+    **dict.fromkeys(("BUILD_SLICE", "BUILD_TUPLE"), Stack._build),
     "LOAD_DEREF": Stack._load_cell,
     "LOAD_CLOSURE": Stack._cell_itself,
     "IMPORT_NAME": Stack._import,
     "IMPORT_FROM": Stack._import_from,
     "BINARY_SUBSCR": Stack._load_item,
+    "BINARY_SLICE": Stack._load_slice,
+    "COMPARE_OP": Stack._compare,
     "BINARY_OP": Stack._binary,
     "CONTAINS_OP": Stack._contains,
     "IS_OP": Stack._identical,
-    "POP_TOP": Stack._pop_unused,
     "PUSH_NULL": Stack._null,
     "COPY": Stack._copy,
     "SWAP": Stack._swap,

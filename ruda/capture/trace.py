@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import numpy as np
+
 from ..kernel import strides
 from ..kernel.graph import Graph
 from ..tensor import Backend, Op, Tensor, tracing
@@ -23,7 +25,7 @@ from .script import OpCall, Script, Variable
 
 ESCAPED = (
     "a traced value was kept outside the compiled function, in a way that a replay cannot repeat. "
-    "Assign it to an attribute, append it to a list, or return it instead"
+    "Return it instead, alone or in a tuple, list, dict or dataclass, and keep it after the call"
 )
 
 
@@ -32,7 +34,20 @@ class Symbols:
 
     def __init__(self) -> None:
         self._script: Script | None = Script()
-        self.alive: weakref.WeakValueDictionary[int, Symbol] = weakref.WeakValueDictionary()
+        # These have no callbacks, since an interrupt in a callback is lost.
+        self.references: list[weakref.ref[Symbol]] = []
+        self.shown: dict[str, object] = {}  # the stand-ins that were turned into text, by that text
+
+    @property
+    def is_any_alive(self) -> bool:
+        return any(reference() is not None for reference in self.references)
+
+    def text_for(self, value: object, what: str) -> str:
+        """What stands for the `repr` of a stand-in. A replay puts the real one in its place."""
+        text = f"<traced {what} #{len(self.shown)}>"
+        if self._script is not None:
+            self.shown[text] = value
+        return text
 
     @property
     def script(self) -> Script:
@@ -41,7 +56,7 @@ class Symbols:
         return self._script
 
     def close(self) -> None:
-        self._script = None
+        self._script, self.shown = None, {}
 
 
 class Symbol:
@@ -49,7 +64,7 @@ class Symbol:
 
     def __init__(self, symbols: Symbols, variable: Variable) -> None:
         self.symbols, self.variable = symbols, variable
-        symbols.alive[id(self)] = self
+        symbols.references.append(weakref.ref(self))
 
 
 def _arithmetic(function: Callable[..., float], is_swapped: bool = False) -> Callable[..., Any]:
@@ -67,6 +82,10 @@ def _power(base: float, exponent: float) -> float:
     return float(base**exponent)
 
 
+def _of_floats(ufunc: np.ufunc, *operands: float) -> float:
+    return float(ufunc(*operands))
+
+
 def _unreadable(self: Any, other: Any = None) -> Any:
     if isinstance(other, Tensor):
         return NotImplemented
@@ -76,7 +95,23 @@ def _unreadable(self: Any, other: Any = None) -> Any:
     )
 
 
-class Scalar(Symbol, Placeholder):
+def _is_asked_by_user() -> bool:
+    """To users' code a stand-in passes for what it stands for. ruda's own must tell them apart."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name in ("__eq__", "__class__", "__instancecheck__"):
+        frame = frame.f_back
+    return not str(frame.f_globals.get("__name__")).startswith("ruda.")
+
+
+class _LikeFloat(type):
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or (other is float and _is_asked_by_user())
+
+    def __hash__(cls) -> int:
+        return hash(float)
+
+
+class Scalar(Symbol, Placeholder, metaclass=_LikeFloat):
     """A Python float. Arithmetic on it is done again, in Python, by each replay."""
 
     __slots__ = ()
@@ -92,17 +127,23 @@ class Scalar(Symbol, Placeholder):
     __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = _unreadable
     __hash__ = __round__ = __trunc__ = is_integer = _unreadable
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy's functions from floats to a float are arithmetic too."""
+        gives_float = "d" * len(inputs) + "->d" in ufunc.types and method == "__call__"
+        if options or not gives_float or any(type(x) is not Scalar and np.ndim(x) for x in inputs):
+            return _unreadable(self)
+        operands = [x.variable if type(x) is Scalar else float(x) for x in inputs]
+        return Scalar(self.symbols, self.symbols.script.call(_of_floats, ufunc, *operands))
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Users' `isinstance` takes it for a float. ruda's own must see that it has no value."""
-        is_ruda = str(sys._getframe(1).f_globals.get("__name__")).startswith("ruda.")
-        return Scalar if is_ruda else float
+        return float if _is_asked_by_user() else Scalar
 
     def __format__(self, form: str) -> str:
         return _unreadable(self) if form else repr(self)
 
     def __repr__(self) -> str:
-        return "<traced float>"
+        return self.symbols.text_for(self, "float")
 
 
 class Trace(Backend):
@@ -117,6 +158,18 @@ class Trace(Backend):
     @property
     def key(self) -> Hashable:
         return self.device, id(self.symbols)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is Trace:
+            return self.key == other.key
+        return self.device == other and _is_asked_by_user()
+
+    def __hash__(self) -> int:
+        return hash(self.device)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.device) if _is_asked_by_user() else Trace
 
     def __repr__(self) -> str:
         return f"Trace({self.device})"

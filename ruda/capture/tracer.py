@@ -26,8 +26,9 @@ class Traced(NamedTuple):
     guards: Guards
     is_nested: bool  # whether an argument is on several tapes
     has_ids: bool  # whether the function may tell one parameter's id from another
-    # If it writes anything, the `id` of each outside object that it reaches.
-    reached: frozenset[int]
+    written: set[int]  # the `id` of each outside object that it writes
+    written_arguments: list[int]  # the positions of the inputs that it writes
+    reached: frozenset[int]  # if there are any, the `id` of each outside object
     compared: dict[int, object]  # the outside objects whose identity it tests, by their `id`
 
 
@@ -45,9 +46,9 @@ def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tr
             traced, symbols = _trace(function, args, kwargs, None)
         except Exception as error:
             raise error from first_error
-    if symbols.alive:
+    if symbols.is_any_alive:
         gc.collect()
-        if symbols.alive:
+        if symbols.is_any_alive:
             raise CaptureError(ESCAPED)
     return traced
 
@@ -66,15 +67,26 @@ def _trace(
         proxies = capture.arguments(given)
         named = dict(zip(kwargs, proxies[len(args) :]))
         capture.finish(Watcher(reads).run(lambda: function(*proxies[: len(args)], **named)))
+        written_arguments = capture.written_arguments()
     finally:
         tracing.current.capture = None
-        outside.take_back()
+        try:
+            outside.take_back()
+        except KeyboardInterrupt:  # no proxy may stay in the user's objects
+            outside.take_back()
+            raise
         capture.close()
         (overriders if overriders is not None else []).extend(capture.overriders)
-    writes = any(call.is_write for call in capture.script.calls)
-    reached = frozenset(map(id, reads.outside()) if writes else ())
-    guards, is_nested = outside.guards(), capture.is_nested
-    traced = Traced(capture.script, guards, is_nested, reads.has_ids, reached, reads.compared)
+    traced = Traced(
+        capture.script,
+        outside.guards(),
+        capture.is_nested,
+        reads.has_ids,
+        outside.written,
+        written_arguments,
+        frozenset(map(id, reads.outside()) if written_arguments else ()),
+        reads.compared(),
+    )
     reads.on_guard = None  # the only cycle among these objects
     return traced, capture.symbols
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import itertools
 import sys
-import threading
 import traceback
 import types
 from collections.abc import Callable
@@ -28,28 +27,32 @@ class Watcher:
         self._stacks: dict[types.FrameType, Stack] = {}
         self._ignored: types.FrameType | None = None  # nothing is watched until this frame ends
         self._refusal: CaptureError | None = None
-        self._collecting_thread: int | None = None
 
     def run(self, function: Callable[[], Result]) -> Result:
-        """A debugger's or a coverage tool's trace function is set aside meanwhile."""
+        """A debugger's or a coverage tool's trace function is set aside meanwhile.
+
+        So is the garbage collector. It would run finalizers and callbacks at any moment, which are
+        no part of the function, and no replay must wait for or repeat what they do.
+        """
         previous, own, frame = sys.gettrace(), self._on_call, sys._getframe()
         # Python 3.12 reports instructions only if some frame asked for them before `settrace`.
         asked, frame.f_trace_opcodes = frame.f_trace_opcodes, True
-        hooks = self._on_collection_start, self._on_collection_stop
-        gc.callbacks.insert(0, hooks[0])
-        gc.callbacks.append(hooks[1])
+        was_collecting, is_undisturbed = gc.isenabled(), False
         try:
-            sys.settrace(own)
-            result = function()
+            try:
+                gc.disable()
+                sys.settrace(own)
+                result = function()
+                is_undisturbed = sys.gettrace() is own
+            finally:
+                if was_collecting:
+                    gc.enable()
         except Exception:
             if self._refusal is None or isinstance(sys.exception(), CaptureError):
                 raise
         finally:
-            is_undisturbed = sys.gettrace() is own
-            if is_undisturbed or sys.gettrace() is None:  # else `breakpoint()` has taken over
+            if sys.gettrace() in (own, None):  # else `breakpoint()` has taken over
                 sys.settrace(previous)
-            for hook in hooks:
-                gc.callbacks.remove(hook)
             frame.f_trace_opcodes, self._stacks, self._ignored = asked, {}, None
             refusal, self._refusal = self._refusal, None
             del frame
@@ -59,27 +62,20 @@ class Watcher:
             self.reads.use_once("a debugger is active")
         return result
 
-    # Python runs finalizers, the collector's callbacks and signal handlers at any moment. They
-    # are no part of the function, so no replay must wait for or repeat what they do.
-
-    def _on_collection_start(self, phase: str, _: object) -> None:
-        self._collecting_thread = threading.get_ident()
-
-    def _on_collection_stop(self, phase: str, _: object) -> None:
-        if phase == "stop":
-            self._collecting_thread = None
-
     def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
-        if self._ignored is not None or self._collecting_thread == threading.get_ident():
+        if self._ignored is not None:
             return None
         code = frame.f_code
         if (known := self._origins.get(id(code))) is None:
             known = self._origins[id(code)] = code, origins.of_code(code, frame.f_globals)
-        origin = known[1]
-        if origin is Origin.RUDA or (origin is Origin.LIBRARY and frame.f_back not in self._stacks):
+        if (origin := known[1]) is Origin.RUDA:
+            return None
+        caller = self._caller(frame)
+        if origin is Origin.LIBRARY and caller is None and not self._serves_outside(frame):
             return None
         frame.f_trace_lines = False
-        if origin is Origin.IGNORED or _is_signal_handler(frame):
+        is_opaque = caller is not None and caller.is_in_opaque_call
+        if origin is Origin.IGNORED or is_opaque or _is_signal_handler(frame):
             self._ignored = frame
             return self._on_ignored
         self._stacks[frame] = Stack(self.lookup, frame, origin is Origin.LIBRARY)
@@ -87,6 +83,16 @@ class Watcher:
         frame.f_trace = self._on_event  # which Python 3.13 wants before the next line
         frame.f_trace_opcodes = True
         return self._on_event
+
+    def _caller(self, frame: types.FrameType) -> Stack | None:
+        return self._stacks.get(frame.f_back) if frame.f_back else None
+
+    def _serves_outside(self, frame: types.FrameType) -> bool:
+        """Whether a library's function that ruda calls is the user's, as a decorator's wrapper is,
+        or is a method of an outside object."""
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        owner = frame.f_locals.get("self") if is_method else None
+        return self.reads.knows(frame.f_code) or self.reads.is_outside(owner)
 
     def _on_ignored(self, frame: types.FrameType, event: str, _: object) -> Any:
         if event == "return":
@@ -111,6 +117,9 @@ class Watcher:
                 self._refusal = self._refusal or argument[1]
         elif event == "return":
             self._stacks.pop(frame).forget()
+            caller = self._caller(frame)
+            if caller is None or not caller.receive(frame.f_code, argument):
+                self.reads.use(argument)
         return self._on_event
 
 

@@ -6,51 +6,118 @@ and each replay makes them, the first one too.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from .guards import NEVER
-from .places import Place
-from .script import Script, Variable
+from .places import ABSENT, Place
+from .script import Script, Variable, pack
 from .snapshots import snapshot
 
 Real = Callable[[object], object]  # from a value in the trace to the same in a replay
+Contents = list[Any] | dict[Any, Any]
 
 
 @dataclass
 class _Assignment:
-    initial: object
+    place: Place
+    initial: Any
     is_counter: bool  # an int that has only been added to, and that nothing has read
-    noted: object = NEVER  # the latest value that the script stores
+    noted: Any = NEVER  # the latest value that the script stores
     noted_contents: object = NEVER
+    confirmed: object = NEVER  # a counter's value after the function's own latest write
+
+    def confirm(self) -> None:
+        self.confirmed = self.place.get()
 
 
 @dataclass
 class _Log:
     items: list[object]
     initial_length: int
-    noted_length: int
+    confirmed: int  # its length after the function's own latest write
+    noted: list[object] = field(default_factory=list)  # the items that the script adds
+
+    def confirm(self) -> None:
+        self.confirmed = len(self.items)
 
 
-@dataclass
+class Watched(NamedTuple):
+    """A container that went where it may be changed in any way, and what it held at the start."""
+
+    container: Any
+    initial: Contents
+
+    @property
+    def is_changed(self) -> bool:
+        return not _is_same(contents_of(self.container), self.initial)
+
+
 class Writes:
-    script: Script
-    _assignments: dict[Place, _Assignment] = field(default_factory=dict)
-    _logs: dict[int, _Log] = field(default_factory=dict)
-    # By the `id` of what they write.
-    _steps: dict[int, list[Variable]] = field(default_factory=dict)
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self._assignments: dict[Place, _Assignment] = {}
+        # These are by the `id` of the object that is written.
+        self._by_owner: dict[int, list[_Assignment]] = {}
+        self._logs: dict[int, _Log] = {}
+        self._steps: dict[int, list[Variable]] = {}
+        self.watched: dict[int, Watched] = {}
+        self.disturbed: set[int] = set()  # another thread has written it meanwhile
+        self.unconfirmed: list[_Assignment | _Log] = []  # what the present instruction writes
+        self._is_noted = False  # whether the script has all writes so far
 
     def assign(self, place: Place) -> None:
         """The function is about to store a value in `place`, or to delete it."""
-        self._assignments.setdefault(place, _Assignment(place.get(), False)).is_counter = False
+        self._assignment(place, is_counter=False).is_counter = False
 
     def count(self, place: Place) -> None:
         """The function is about to add to the int in `place`."""
-        self._assignments.setdefault(place, _Assignment(place.get(), True, place.get()))
+        write = self._assignment(place, is_counter=True)
+        self._check_counter(write)
+        self.unconfirmed.append(write)
+
+    def _assignment(self, place: Place, is_counter: bool) -> _Assignment:
+        self._is_noted = False
+        if place not in self._assignments:
+            write = self._assignments[place] = _Assignment(place, place.get(), is_counter)
+            self._by_owner.setdefault(id(place.owner), []).append(write)
+            if is_counter:
+                write.noted = write.confirmed = write.initial
+        return self._assignments[place]
 
     def append(self, items: list[object]) -> None:
         """The function may be about to add to the end of a list."""
-        self._logs.setdefault(id(items), _Log(items, len(items), len(items)))
+        log = self._logs.setdefault(id(items), _Log(items, len(items), len(items)))
+        self._check_log(log)
+        self.unconfirmed.append(log)
+        self._is_noted = False
+
+    def _check_counter(self, write: _Assignment) -> None:
+        if write.is_counter and write.place.get() is not write.confirmed:
+            self.disturbed.add(id(write.place.owner))
+
+    def _check_log(self, log: _Log) -> None:
+        if len(log.items) != log.confirmed and id(log.items) not in self.watched:
+            self.disturbed.add(id(log.items))
+
+    def watch(self, container: Any) -> Contents:
+        """Returns what the container held before the trace."""
+        if id(container) not in self.watched:
+            self.watched[id(container)] = Watched(container, self._without_writes(container))
+        return self.watched[id(container)].initial
+
+    def _without_writes(self, container: Any) -> Contents:
+        contents: Any = contents_of(container)
+        if log := self._logs.get(id(container)):
+            del contents[log.initial_length :]
+        for write in self._by_owner.get(id(container), ()):
+            if write.initial is ABSENT:
+                contents.pop(write.place.key, None)
+            elif type(contents) is dict or write.place.key in range(len(contents)):
+                contents[write.place.key] = write.initial
+        return contents  # type: ignore[no-any-return]
 
     def is_assigned(self, place: Place) -> bool:
         """Whether the value in `place` is the function's own, whatever was there before."""
@@ -59,24 +126,26 @@ class Writes:
     def is_log(self, items: object) -> bool:
         return id(items) in self._logs
 
+    def is_written(self, owner: object) -> bool:
+        return id(owner) in self._logs or id(owner) in self._by_owner
+
     def value_before(self, place: Place, present: object) -> object:
         return self._assignments[place].initial if place in self._assignments else present
 
-    def miscounted(self) -> list[Place]:
-        """The counters that are no longer ints, so that their step is not known exactly."""
-        counters = (place for place, write in self._assignments.items() if write.is_counter)
-        return [place for place in counters if type(place.get()) is not int]
+    def counters(self) -> list[Place]:
+        return [place for place, write in self._assignments.items() if write.is_counter]
 
     def has(self, place: Place) -> bool:
         return place in self._assignments
 
     def owners(self) -> set[int]:
         """The `id` of each object that was written."""
-        return {id(place.owner) for place in self._assignments} | self._logs.keys()
+        return self._by_owner.keys() | self._logs.keys()
 
     def add_to_script(self, real: Real) -> None:
         """Make replays repeat, at this point, the writes since the last call."""
         for place, write in self._assignments.items():
+            self._check_counter(write)
             value = place.get()
             if write.is_counter and type(value) is int and type(write.noted) is int:
                 if value != write.noted:
@@ -85,33 +154,83 @@ class Writes:
                 self._add_step(place.owner, type(place).set, place, real(value))
             write.noted, write.noted_contents = value, snapshot(value)
         for log in self._logs.values():
-            if added := tuple(log.items[log.noted_length :]):
-                self._add_step(log.items, list.extend, self.script.hold(log.items), real(added))
-            log.noted_length = len(log.items)
+            self._check_log(log)
+            items, added = self._script.hold(log.items), log.items[log.initial_length :]
+            if not _is_same(added[: len(log.noted)], log.noted):
+                self._add_step(items, list.__delitem__, items, slice(-len(log.noted), None))
+                log.noted = []
+            if len(added) > len(log.noted):
+                self._add_step(items, list.extend, items, real(tuple(added[len(log.noted) :])))
+            log.noted = added
+        self._is_noted = True
 
     def _add_step(self, owner: object, function: Callable[..., object], *args: object) -> None:
-        self._steps.setdefault(id(owner), []).append(self.script.write(function, *args))
+        self._steps.setdefault(id(owner), []).append(self._script.write(function, *args))
 
-    def leave(self, items: list[object]) -> bool:
-        """Neither take back nor repeat the writes to a list, whose items may have moved.
+    def give_up_on_moved(self) -> list[Watched]:
+        """The containers that were also changed in other ways than those known here, as by `sort`.
 
-        Returns whether there were any.
+        Their writes are neither repeated nor taken back.
         """
-        self.script.discard(set(self._steps.pop(id(items), [])))
-        places = [place for place in self._assignments if place.owner is items]
-        for place in places:
-            del self._assignments[place]
-        log = self._logs.pop(id(items), None)
-        return bool(places) or (log is not None and len(items) != log.initial_length)
+        moved = [
+            watched
+            for watched in self.watched.values()
+            if not _is_same(self._without_writes(watched.container), watched.initial)
+        ]
+        for key in (id(watched.container) for watched in moved):
+            self._script.discard(set(self._steps.pop(key, [])))
+            self._logs.pop(key, None)
+            for write in self._by_owner.pop(key, []):
+                del self._assignments[write.place]
+        return moved
+
+    def add_refill(self, container: Any, real: Real) -> None:
+        """Make a replay give the container its present contents, whatever it then holds."""
+        contents = contents_of(container)
+        keys = tuple(contents) if isinstance(contents, dict) else None
+        items: Iterable[object] = contents.values() if isinstance(contents, dict) else contents
+        values = self._script.call(pack, *map(real, items))
+        self._script.write(refill, self._script.hold(container), keys, values)
 
     def take_back(self) -> None:
-        for place, write in reversed(self._assignments.items()):
-            if place.get() is not write.initial:
+        """What another thread has added since the last `add_to_script` stays."""
+        for place, write in reversed(list(self._assignments.items())):
+            if write.is_counter and self._is_noted:
+                _add(place, write.initial - write.noted)
+            elif place.get() is not write.initial:
                 place.set(write.initial)
-        for log in self._logs.values():
-            del log.items[log.initial_length :]
-        self._assignments, self._logs = {}, {}
+            del self._assignments[place]
+        for key, log in list(self._logs.items()):
+            end = log.initial_length + len(log.noted) if self._is_noted else None
+            list.__delitem__(log.items, slice(log.initial_length, end))
+            del self._logs[key]
+        self._by_owner = {}
+
+
+def contents_of(container: Any) -> Contents:
+    """A plain copy of a dict, or the items of a list, set or deque."""
+    return dict(dict.items(container)) if isinstance(container, dict) else list(container)
+
+
+def _is_same(a: Contents, b: Contents) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+# What the steps of a replay call
 
 
 def _add(place: Place, amount: int) -> None:
     place.set(place.get() + amount)  # type: ignore[operator]
+
+
+def refill(container: Any, keys: tuple[object, ...] | None, values: Iterable[object]) -> None:
+    if keys is None:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(values)
+        return
+    if keys[: len(container)] != tuple(container):
+        container.clear()
+    for key, value in zip(keys, values):
+        container[key] = value

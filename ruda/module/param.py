@@ -185,6 +185,9 @@ class Param:
         frozen = "" if self.is_trainable else ", frozen"
         return f"Param({self._value.shape}, {self._value.dtype}, id={self._id}{frozen})"
 
+    def __hash__(self) -> int:
+        return hash(self._id)  # so that a set of them has the same order in every trace
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Param.from_mapped_value, (self._id, self._value, self._mapper)
 

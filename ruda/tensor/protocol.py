@@ -156,7 +156,9 @@ class Backend(ABC):
         return False
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (type(other) is type(self) and self.key == other.key)
+        if type(other) is not type(self):
+            return NotImplemented
+        return self is other or self.key == other.key
 
     def __hash__(self) -> int:
         return hash(self.key)

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ..memory import with_room
 from . import dispatch, dtypes, interop, ops, shapes
 from .dtypes import INT64, DType, DTypeLike
 from .observer import thread
 from .ops import Op
 from .protocol import Array, Backend
 from .shapes import Axes, Shape
-from .tracing import CaptureError, Placeholder
+from .tracing import CaptureError, Placeholder, current
 
 if TYPE_CHECKING:
     from .dispatch import Operand
@@ -720,10 +721,13 @@ class Tensor:
         try:
             values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(", precision=4)
         except CaptureError:
+            if current.capture is not None:
+                return current.capture.text_for(self)
             values = "<traced>"
         tracked = ", tracked" if self._node is not None else ""
         return f"Tensor({values}, shape={self.shape}, {self.dtype}, {self.backend}{tracked})"
 
+    @with_room
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
@@ -779,6 +783,7 @@ def make(backend: Backend, value: Any, shape: Shape, dtype: DType, node: Any = N
     return tensor
 
 
+@with_room
 def _as_array(data: Any) -> Array:
     try:
         array = np.asarray(data)

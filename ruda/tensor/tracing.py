@@ -34,6 +34,9 @@ class Capture(Protocol):
     def check_owned(self, tensor: Tensor, what: str) -> None:
         """Raise if the function closed over this state instead of taking it as an argument."""
 
+    def text_for(self, tensor: Tensor) -> str:
+        """What stands for the `repr` of a traced tensor."""
+
     def placeholder(self) -> Placeholder:
         """A new float, for the result of an effect."""
 

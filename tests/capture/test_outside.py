@@ -274,10 +274,8 @@ def test_a_failed_trace_takes_its_writes_back(x):
 
 def test_keeping_a_traced_value_in_another_way_raises(x):
     kept = []
-    with pytest.raises(CaptureError, match="return it instead"):
-        ruda.compile(lambda x: kept.insert(0, x * 2))(x)
-    with pytest.raises(CaptureError, match="return it instead"):
-        kept[0] + 1
+    with pytest.raises(CaptureError, match="Return it instead"):
+        ruda.compile(lambda x: kept.append(lambda: x))(x)
 
 
 def test_helpers_that_the_function_makes_start_afresh(backend, monkeypatch):

@@ -1,0 +1,347 @@
+"""Programs as people write them. The line after `---` runs before the twelfth of 14 calls."""
+
+import os
+import sys
+import threading
+import types
+from collections import deque
+
+import numpy as np
+import pytest
+
+import ruda
+from ruda import CaptureError, Tensor, nn
+from tests.capture.helpers import count_traces
+
+pytestmark = pytest.mark.filterwarnings("ignore::ruda.capture.RetraceWarning")
+
+PRELUDE = """
+import builtins, contextlib, copy, dataclasses, enum, functools, logging, os, pathlib
+from collections import Counter, UserList, defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+import numpy as np
+import ruda
+from ruda import Tensor, nn
+from ruda.optim import GradientsParams, Sgd
+B = ruda.Autodiff(ruda.NumpyBackend())
+x, model, optim, state = Tensor([1.0, 2.0], B), nn.Linear(2, 2, backend=B), Sgd().init(), None
+class Bag:
+    def __init__(self, **fields): vars(self).update(fields)
+def call(f, n): return f(x)
+def descend(model, loss):
+    return optim.step(0.1, model, GradientsParams.from_grads(loss.backward(), model))
+"""
+
+# These are traced only to make a plan or to check it.
+QUICK = {
+    "a cache that is cleared": """
+        S = 1.0
+        get = functools.lru_cache(lambda: S)
+        def f(x): return x * get()
+        --- S = 3.0; get.cache_clear()""",
+    "a cached dict": """
+        get = functools.lru_cache(maxsize=1)(lambda: {"s": 1.0})
+        def f(x): return x * get()["s"]
+        --- get()["s"] = 3.0""",
+    "a cached array": """
+        get = functools.cache(lambda: np.ones(2))
+        def f(x): return x * Tensor(get(), B)
+        --- get()[0] = 3""",
+    "a context manager as a decorator": """
+        config, now = Bag(s=1.0), Bag(s=0.0)
+        @contextlib.contextmanager
+        def scaled(c):
+            old, now.s = now.s, c.s
+            yield
+            now.s = old
+        @scaled(config)
+        def f(x): return x * now.s
+        --- config.s = 3.0""",
+    "a library's container that ruda reads": """
+        values = UserList([1.0, 2.0])
+        def f(x): return x * Tensor(values, B)
+        --- values[0] = 3.0""",
+    "a template": """
+        config = Bag(s=1.0)
+        def f(x): return x * float("{c.s}".format(c=config))
+        --- config.s = 3.0""",
+    "a namespace as text": """
+        config = SimpleNamespace(s=1.0)
+        def f(x): return x, str(config)
+        --- config.s = 3.0""",
+    "namespaces that are compared": """
+        a, b = SimpleNamespace(s=1.0), SimpleNamespace(s=1.0)
+        def f(x): return x * (1 if a == b else 2)
+        --- a.s = 3.0""",
+    "an equal dict with another default": """
+        config = Bag(table=defaultdict(lambda: 1.0))
+        def f(x): return x * copy.copy(config.table)["k"]
+        --- config.table = defaultdict(lambda: 3.0)""",
+    "an object as a key": """
+        task = Bag(s=1.0)
+        def f(batch): return [x * key.s for key, x in batch.items()]
+        def call(f, n): return f({task: x})
+        --- task.s = 3.0""",
+    "a logger's level": """
+        log = logging.Logger("habits", logging.WARNING)
+        def f(x): return x * (2 if log.isEnabledFor(logging.DEBUG) else 1)
+        --- log.level = logging.DEBUG; log._cache.clear()""",
+    "a read-only view of a buffer": """
+        raw = bytearray(np.ones(2).tobytes())
+        values = np.frombuffer(raw)
+        values.flags.writeable = False
+        def f(x): return x * Tensor(values, B)
+        --- raw[:8] = np.float64(3).tobytes()""",
+    "a part of a table that is too large to compare": """
+        table = np.zeros((9000, 1000))
+        def f(x): return x + Tensor(table[5, : x.shape[0]], B)
+        def call(f, n): table[6, 0] = n; return f(x)
+        --- table[5, 1] = 3""",
+    "large containers": """
+        known, rows = set(range(200_000)), [1.0] * 200_000
+        def f(x): return x * sum(rows[:2]) * (2 if rows and 3 in known else 1)
+        --- known.remove(3); rows[1] = 5.0""",
+    "the backend": """
+        def f(x):
+            is_cpu = isinstance(x.backend.base, ruda.NumpyBackend)
+            return x * {B: 2}.get(x.backend, 1), x.backend == B, B != x.backend, is_cpu""",
+    "the type of a float": """
+        @dataclasses.dataclass
+        class Config: s: float
+        def f(c, x):
+            kinds = type(c.s) in (int, float), np.isscalar(c.s), type(c.s) is dict
+            return x * dataclasses.asdict(copy.deepcopy(c))["s"], kinds
+        def call(f, n): return f(Config(n / 2), x)""",
+    "NumPy's functions of a float": """
+        def f(x, s): return x * (np.float64(2) * s + np.sqrt(s))
+        def call(f, n): return f(x, float(n))""",
+    "an enum of floats": """
+        class Level(float, enum.Enum): LOW = 1.0
+        def f(x, level): return x * (5 if level is Level.LOW else 1)
+        def call(f, n): return f(x, Level.LOW)""",
+    "a log of text": """
+        state = []
+        def f(x, lr): state.append(f"lr={lr}, sum={(x * lr).sum()}"); return x
+        def call(f, n): return f(x, n / 4)""",
+    "a row that is logged and returned": """
+        state = []
+        def f(model):
+            state.append(row := {"loss": model(x).sum()})
+            row["model"] = descend(model, row["loss"])
+            return row
+        def call(f, n): row = f(model); row["n"] = n; return row""",
+    "results in a namespace": """
+        def f(x): return SimpleNamespace(y=x * 2), Bag(y=x * 3), pathlib.PurePath("a")""",
+    "a defaultdict of logs": """
+        state = defaultdict(list)
+        def f(x): state["loss"].append(x * 2)
+        --- state.clear()""",
+    "setdefault, setattr and +=": """
+        state = Bag(by_name={}, every=[])
+        def f(x):
+            state.by_name.setdefault("loss", []).append(x * 2)
+            setattr(state, "last", x * 3)
+            state.every += [x * 4]""",
+    "a log behind a function and a property": """
+        state = Bag(log=[], last=None)
+        class Trainer:
+            @property
+            def kept(self): return state
+        trainer, get = Trainer(), lambda: state.log
+        def f(x): get().append(x * 2); trainer.kept.last = x * 3""",
+    "a counter that is reset": """
+        state = Counter()
+        def f(x): state["n"] += 1; return x
+        --- state.clear()""",
+    "a counter that is printed": """
+        state = Bag(n=0)
+        def f(x): state.n += 1; print(state.n); return x""",
+    "auxiliary losses": """
+        state = []
+        def f(model):
+            state.append((model(x) ** 2).mean())
+            model = descend(model, model(x).sum() + sum(state))
+            state.clear()
+            return model
+        def call(f, n): global model; model = f(model); return model""",
+    "scratch space": """
+        state = {}, []
+        def f(x):
+            state[0]["a"] = x * 2
+            state[1].append(x * 3)
+            return state[0].pop("a") * len(state[1]) + state[1].pop()""",
+    "a config that is also a global": """
+        config, state = {"decay": 2}, Bag(n=0)
+        def f(model, c):
+            state.n += 1
+            return descend(model, model(x).sum() * c["decay"])(x) * config["decay"]
+        def call(f, n): return f(model, config)""",
+    "an optional import and a missing variable": """
+        def f(x):
+            with contextlib.suppress(ImportError):
+                import a_package_that_is_not_there
+            return x * float(os.environ.get("RUDA_TEST_ABSENT", 2))
+        def call(f, n): os.environ["RUDA_TEST_NUMBER"] = str(n); return f(x)""",
+    "a generator with a fixed seed": """
+        def f(x): return x * Tensor(np.random.RandomState(0).randn(2), B)""",
+}
+
+# These are right, but may be traced on every call.
+SLOW = {
+    "a window of losses": """
+        state = deque(maxlen=3)
+        def f(x): state.append(x * 2); return sum(state)
+        def call(f, n): return f(x * n)""",
+    "changes in place": """
+        state = [], {}, set()
+        def f(x):
+            state[0].insert(0, x * 2)
+            state[1].update(loss=x * 3)
+            state[2].add(len(state[0]))
+        def call(f, n): return f(x * n)""",
+    "callbacks by name": """
+        class Callback:
+            def __init__(self): self.n, self.log = 0, []
+            def on_step(self, loss): self.n += 1; self.log.append(loss)
+        state, event = [Callback(), Callback()], "step"
+        def f(x):
+            for callback in state: getattr(callback, "on_" + event)(x * 2)""",
+    "work for another thread": """
+        config = Bag(s=1.0)
+        def f(x):
+            with ThreadPoolExecutor(1) as pool: return x * pool.submit(lambda: config.s).result()
+        --- config.s = 3.0""",
+}
+
+REFUSED = {
+    "a parameter in a list": """
+        no_decay = [model.bias]
+        def f(m): return sum(p.value.sum() for _, p in m.named_params() if p not in no_decay)
+        def call(f, n): return f(model)""",
+    "a layer by its identity": """
+        target, model = model, nn.Sequential(model)
+        def f(model): return [layer is target for layer in model]
+        def call(f, n): return f(model)""",
+    "a module by its address": """
+        rates = {id(model): 2.0}
+        def f(model): return model(x) * rates.get(id(model), 1.0)
+        def call(f, n): return f(model)""",
+    "a module that is counted": """
+        models = [model]
+        def f(model): return model(x) * models.count(model)
+        def call(f, n): return f(model)""",
+    "the exact type of a float": """
+        def f(s): return type(s) is float
+        def call(f, n): return f(0.5)""",
+    "a masked array": """
+        def f(x, a): return x * a.sum()
+        def call(f, n): return f(x, np.ma.array([1.0, 2.0], mask=[0, 1]))""",
+    "a draw beside a setting named seed": """
+        args = Bag(seed=0)
+        def f(x): return x * np.random.rand() + args.seed""",
+}
+
+
+def plain(value):
+    if isinstance(value, Tensor):
+        return np.round(value.numpy().astype(float), 3).tolist()
+    if isinstance(value, nn.Linear):
+        return [plain(param.value) for _, param in value.named_params()]
+    if isinstance(value, dict):
+        return type(value).__name__, [(key, plain(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple | deque):
+        return type(value).__name__, list(map(plain, value))
+    return (type(value).__name__, plain(vars(value))) if hasattr(value, "__dict__") else repr(value)
+
+
+def run(source, wrap, monkeypatch):
+    body, _, change = source.replace("\n        ", "\n").partition("\n--- ")
+    module, seen = types.ModuleType("habit"), []
+    monkeypatch.setitem(sys.modules, "habit", module)
+    monkeypatch.setenv("RUDA_TEST_NUMBER", "")
+    ruda.seed(0)
+    exec(PRELUDE + body, vars(module))
+    function = wrap(module.f)
+    for number in range(14):
+        exec(change if number == 11 else "", vars(module))
+        seen.append((plain(module.call(function, number)), plain(module.state)))
+    return seen
+
+
+@pytest.mark.parametrize("name", QUICK | SLOW)
+def test_compiled_equals_eager(monkeypatch, name):
+    source, traced = (QUICK | SLOW)[name], count_traces(monkeypatch)
+    wanted = run(source, lambda function: function, monkeypatch)
+    assert run(source, ruda.compile, monkeypatch) == wanted
+    assert "---" not in source or wanted[10] != wanted[11]
+    assert name in SLOW or len(traced) <= 7
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_would_differ_is_refused(monkeypatch, name):
+    run(REFUSED[name], lambda function: function, monkeypatch)
+    with pytest.raises(CaptureError):
+        run(REFUSED[name], ruda.compile, monkeypatch)
+
+
+def test_a_failed_trace_leaves_no_proxy_in_a_container(device):
+    window, table = deque([1]), {}
+
+    def function(x):
+        window.appendleft(x * 2)
+        table.update(last=x)
+        return x.item()
+
+    with pytest.raises(CaptureError):
+        ruda.compile(function)(Tensor(1.0, device))
+    assert (list(window), table) == ([1], {})
+
+
+def test_another_threads_writes_are_not_repeated(device):
+    state, asks, answers = types.SimpleNamespace(n=0, log=[]), os.pipe(), os.pipe()
+
+    def side():
+        while os.read(asks[0], 1) == b"?":
+            state.n += 10
+            state.log.append("side")
+            os.write(answers[1], b"!")
+
+    @ruda.compile
+    def function(x):
+        state.n += 1
+        state.log.append("own")
+        os.write(asks[1], b"?")  # the side thread runs once in each trace, and in no replay
+        os.read(answers[0], 1)
+        return x * 2
+
+    (thread := threading.Thread(target=side)).start()
+    try:
+        for _ in range(2):
+            function(Tensor(1.0, device))
+        assert (state.n, state.log) == (22, ["own", "side"] * 2)
+        assert function._replays[0].is_spent
+    finally:
+        os.write(asks[1], b".")
+        thread.join()
+        for descriptor in (*asks, *answers):
+            os.close(descriptor)
+
+
+def test_a_set_of_parameters_has_one_order_in_every_trace(backend, monkeypatch):
+    model = nn.Sequential(*(nn.Linear(2, 2, backend=backend) for _ in "abc"))
+    traced = count_traces(monkeypatch)
+    total = ruda.compile(lambda m: sum(p.value.sum() for p in {p for _, p in m.named_params()}))
+    assert len({total(model).item() for _ in range(40)}) == 1
+    assert (len(traced), total.traces) == (4, 1)
+
+
+def test_a_users_module_with_the_name_of_a_standard_one(device, monkeypatch):
+    module = types.ModuleType("this")
+    module.__file__ = "/project/this.py"
+    monkeypatch.setitem(sys.modules, "this", module)
+    exec("S, N = 1.0, 0\ndef f(x):\n    global N\n    N += 1\n    return x * S", vars(module))
+    function, x = ruda.compile(module.f), Tensor(1.0, device)
+    assert [function(x).item() for _ in range(10)] == [1] * 10
+    module.S = 3.0
+    assert (function(x).item(), module.N) == (3, 11)
