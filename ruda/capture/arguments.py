@@ -1,4 +1,4 @@
-"""The containers among the arguments. A trace works on copies, and a replay on the caller's own."""
+"""Which backend the NumPy arrays among the arguments of a compiled function go to."""
 
 from __future__ import annotations
 
@@ -6,62 +6,14 @@ import dis
 import gc
 import types
 from collections.abc import Iterator
-from dataclasses import dataclass
-from operator import getitem
-from typing import Any
 
 from .. import trees
 from ..module import Module, Param, RunningState
 from ..module.walker import flatten
 from ..tensor import Backend, Tensor
-from .script import Script, Variable, pack
 from .signature import tensor_of
-from .writes import Real, refill
 
 _MOST_OBJECTS_SEARCHED = 10_000
-
-
-@dataclass
-class Copy:
-    """A container in the trace whose counterpart a replay has: the copy of a list, dict or
-    dataclass that the function was given, or one that it has made and handed out."""
-
-    original: object
-    container: Any
-    variable: Variable
-    is_changed: bool = False
-
-    def __post_init__(self) -> None:
-        self._items, self._attributes = self._parts()
-
-    def _parts(self) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        items = dict(trees.children(self.container) or {})
-        attributes = trees.attributes_of(self.container)
-        if not isinstance(self.container, list | dict):
-            return {}, attributes | items
-        return items, {} if attributes is self.container else dict(attributes)
-
-    def add_to_script(self, script: Script, real: Real) -> None:
-        """Make replays change the caller's container as the copy has changed since last time."""
-        items, attributes = self._parts()
-        if list(items) != list(self._items) or any(items[x] is not self._items[x] for x in items):
-            # An item that stays is the caller's own, which for an array is not its proxy.
-            old = {id(item): key for key, item in self._items.items()}
-            values = [
-                script.call(getitem, self.variable, old[id(x)]) if id(x) in old else real(x)
-                for x in items.values()
-            ]
-            keys = None if isinstance(self.container, list) else tuple(items)
-            script.write(refill, self.variable, keys, script.call(pack, *values))
-            self.is_changed = True
-        for name in [x for x in self._attributes if x not in attributes]:
-            script.write(object.__delattr__, self.variable, name)
-            self.is_changed = True
-        for name, value in attributes.items():
-            if name not in self._attributes or self._attributes[name] is not value:
-                script.write(object.__setattr__, self.variable, name, real(value))
-                self.is_changed = True
-        self._items, self._attributes = items, attributes
 
 
 def backend_in_sight(function: object, arguments: object) -> Backend:

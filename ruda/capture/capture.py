@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import re
-import types
-from collections import deque
 from collections.abc import Callable
 from operator import getitem
 from typing import Any, TypeVar
@@ -26,19 +24,16 @@ from ..tensor.decorator import on_base
 from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
-from . import origins
-from .arguments import Copy
-from .origins import Origin
+from .copies import Copy
+from .made import CONSTANTS, Made
 from .outside import Outside
-from .script import Variable, pack, pack_dict
+from .script import Variable, pack
 from .signature import is_float_input, module_form, tensor_of
-from .snapshots import BUFFERS, METHODS, PLAIN_KINDS, is_read_only
 from .tapes import Tapes
 from .trace import Scalar, Symbols, Trace
 
 Proxy = TypeVar("Proxy")
 _INPUTS = (np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
-_CONSTANTS = (*PLAIN_KINDS, *METHODS, Tensor, Module, type, types.FunctionType, frozenset)
 
 
 class _Unknown:
@@ -63,6 +58,7 @@ class Capture:
         self.symbols, self._array_backend = Symbols(), array_backend
         self.script, self._enters_overrides = self.symbols.script, enters_overrides
         self.outside = Outside(self.script, self.real)
+        self.made = Made(self.script, self.outside.reads, self.real)
         self._tapes = Tapes(self.script, self._gradient_stand_in)
         self._traces: dict[Backend, Trace] = {}
         # Proxies for which a replay has the real object at hand, by their `id`.
@@ -70,7 +66,7 @@ class Capture:
         self._states: list[tuple[RunningState, Variable]] = []
         self._gradients: list[tuple[GradientsParams, Variable]] = []
         self._proxies: dict[int, Any] = {}  # by the `id` of what they stand for
-        self._copies: list[Copy] = []
+        self._copies: list[Copy] = []  # of the containers among the arguments
         # For each module from a user's code: its check, and the script's position just after it.
         self._predictions: list[tuple[Variable, int]] = []
 
@@ -83,7 +79,7 @@ class Capture:
         """Let go of every proxy."""
         self.symbols.close()
         self._known, self._states, self._gradients, self._proxies = {}, [], [], {}
-        del self._copies, self._tapes, self.outside
+        del self._copies, self._tapes, self.outside, self.made
 
     # What the rest of ruda asks of a trace
 
@@ -132,10 +128,9 @@ class Capture:
             return function(*args, **kwargs)
         if is_override:
             self.overriders.append(args[0])
-        result = self.script.effect(function, *real_args, **real_kwargs)
+        add = functools.partial(self.script.effect, function, *real_args, **real_kwargs)
+        result = self.outside.add_effect(add, is_override) if is_method else add()
         self._proxies = {}
-        if is_method:
-            self.outside.follow_effect()
         if isinstance(prediction, Module):  # a step has taken the pending statistics
             for state, real in self._states:
                 state._base = self._tensor(state._base, self.script.call(getattr, real, "_value"))
@@ -191,7 +186,7 @@ class Capture:
             return container
         if id(value) not in self._proxies:
             self._proxies[id(value)] = self._know(container, real)
-            self._copies.append(Copy(value, container, real))
+            self._copies.append(Copy(container, real, original=value))
         return self._proxies[id(value)]
 
     def _proxy(self, value: Any, real: Variable) -> Any:
@@ -260,7 +255,7 @@ class Capture:
     def finish(self, result: Any) -> None:
         """End the script. Gradients that were passed in are left as the function left them."""
         self._add_writes()
-        self.outside.finish(self._copies, has_overrides=bool(self.overriders))
+        self.outside.finish(self._copies)
         # Reading a plain field leaves no step, so a module is checked if anything came after it.
         has_constants = any(map(_is_constant, trees.nodes(result)))
         end = self.script.position
@@ -269,14 +264,16 @@ class Capture:
                 self.script.effect(len, check)  # any use keeps it from being dropped
         self._write_states()
         for grads, real in self._gradients:
-            by_id = CONSUMED if isinstance(grads._by_id, Exception) else self._dict(grads._by_id)
+            held = grads._by_id
+            by_id = CONSUMED if isinstance(held, Exception) else self.script.pack(held, self.real)
             self.script.effect(setattr, real, "_by_id", by_id)
         self.script.finish(self.real(result))
+        self.outside.reads.check_caches(self.made.variables)
         self._tapes.check_nothing_is_lost()
 
     def _add_writes(self) -> None:
         self.outside.add_writes()
-        for copied in self._copies:
+        for copied in [*self._copies, *self.made.copies]:
             copied.add_to_script(self.script, self.real)
 
     def _write_states(self) -> None:
@@ -312,45 +309,14 @@ class Capture:
         if isinstance(value, GradientsParams):
             for grad in value._tensors.values():
                 self.check_owned(grad, "gradient")
-            return call(GradientsParams._of, self._dict(value._tensors))
+            return call(GradientsParams._of, self.script.pack(value._tensors, self.real))
         if isinstance(value, Backend):
             return _real(value)
         if type(value) is str and self.symbols.shown:
             return self._text(value)
-        if self.outside.reads.is_outside(value) and not isinstance(value, _CONSTANTS):
+        if self.outside.reads.is_outside(value) and not isinstance(value, CONSTANTS):
             return self.script.hold(value)
-        items = trees.children(value)
-        if items is None and not self._is_namespace(value):
-            return self._made_anew(value)
-        variable = self._container(value, items)
-        if not isinstance(value, tuple):  # it stays one object, wherever else it goes
-            self._copies.append(Copy(self._know(value, variable), value, variable))
-        return variable
-
-    def _container(self, value: Any, items: dict[Any, Any] | None) -> Variable:
-        call = self.script.call
-        if items is None:
-            return call(_namespace, type(value), self._dict(vars(value)))
-        if type(value) is dict:
-            return self._dict(value)
-        packed = call(pack, *map(self.real, items.values()))
-        if type(value) is tuple:
-            return packed
-        empty = trees.rebuild(value, [None] * len(items))
-        return call(_rebuilt if trees.unwalked(value, items) else trees.rebuild, empty, packed)
-
-    def _dict(self, items: dict[Any, Any]) -> Variable:
-        return self.script.call(pack_dict, *(self.real(x) for pair in items.items() for x in pair))
-
-    def _is_namespace(self, value: object) -> bool:
-        """Whether it is an object of the user's that is nothing but its attributes."""
-        kind, own = type(value), type(value).__mro__[:-1]
-        is_plain = all(origins.of_class(x) is Origin.USER and "__dict__" in dir(x) for x in own)
-        has_hooks = any(
-            name in vars(x) for x in own for name in ("__slots__", "__new__", "__del__")
-        )
-        is_users = own and is_plain and not has_hooks and self.outside.reads.is_outside(kind)
-        return kind is types.SimpleNamespace or bool(is_users)
+        return self.made.real(value)
 
     def _text(self, text: str) -> object:
         shown = self.symbols.shown
@@ -360,22 +326,6 @@ class Capture:
         call = self.script.call
         words = [call(repr, self.real(shown[x])) if x in shown else x for x in parts]
         return call("".join, call(pack, *words))
-
-    def _made_anew(self, value: object) -> object:
-        """An object that the function made. No two calls may share one that can change."""
-        if isinstance(value, _CONSTANTS) or is_read_only(value) or type(value) is object:
-            return value
-        if isinstance(value, (*BUFFERS, set, deque)) and not isinstance(value, memoryview):
-            return self.script.call(copy.copy, value)
-        reads = self.outside.reads
-        if not is_built_in(type(value)):
-            reads.use_once(f"it makes a new {type(value).__name__} that outlasts the trace")
-            reads.meet(value, type(value).__name__)
-        elif isinstance(value, Stateful):
-            held = [self.script.hold(x) for x in reads.outside() if isinstance(x, Stateful)]
-            self._know(value, self.script.call(_copy_without, _copy_without(value, *held), *held))
-            return self.real(value)
-        return value
 
 
 def _is_constant(value: Any) -> bool:
@@ -410,21 +360,3 @@ def _running_state(id: Any, base: Tensor, pending: Tensor | None) -> RunningStat
     state = RunningState._of(id, base)
     state._pending = pending
     return state
-
-
-def _namespace(kind: Any, attributes: dict[str, object]) -> object:
-    result = kind.__new__(kind)
-    vars(result).update(attributes)
-    return result
-
-
-def _rebuilt(empty: object, items: tuple[object, ...]) -> object:
-    """A container whose other attributes are copies too, since two results must not share them."""
-    result = trees.rebuild(empty, items)
-    attributes, children = trees.attributes_of(result), trees.children(result) or {}
-    attributes |= copy.deepcopy({name: x for name, x in attributes.items() if name not in children})
-    return result
-
-
-def _copy_without(value: object, *shared: object) -> object:
-    return copy.deepcopy(value, {id(x): x for x in shared})

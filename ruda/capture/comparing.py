@@ -10,7 +10,7 @@ from .. import trees
 from ..module.walker import Layout
 from ..tensor import Tensor
 from ..tensor.stateful import Stateful
-from .guards import Guard
+from .late import Places
 from .places import Place
 from .script import Call, Script, Segment, Variable, variables_in
 from .signature import structure_of
@@ -71,8 +71,8 @@ class Fingerprint:
             return Same(value)
         if isinstance(value, Variable | Place):
             return type(value), value
-        if isinstance(value, Guard):
-            return value.name
+        if isinstance(value, Places):
+            return [place.name for place in value]
         if isinstance(value, Tensor):
             return _Values(value)
         if isinstance(value, types.MethodType):

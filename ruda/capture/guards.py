@@ -6,8 +6,10 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..tensor.tracing import CaptureError
-from .snapshots import snapshot
+import numpy as np
+
+from .places import Place
+from .snapshots import METHODS, PLAIN, snapshot
 
 NEVER = object()  # equal to no value and to no snapshot
 
@@ -43,10 +45,8 @@ class Guards:
         return self.flaw
 
 
-def check_unchanged(guard: Guard) -> None:
-    """The step that guards what was read after a call that only a replay really makes."""
-    if not guard.holds():
-        raise CaptureError(
-            f"the compiled function reads {guard.name} after a call that changed it. "
-            "Read it before that call, or outside the compiled function"
-        )
+def guard_of(place: Place, value: object) -> Guard:
+    """An equal number or tuple does as well as the same one."""
+    parts = value if type(value) is tuple else [value]
+    by_value = all(issubclass(type(x), (*PLAIN, *METHODS, np.generic, np.dtype)) for x in parts)
+    return Guard(place.name, place.get, value, snapshot(value) if by_value else NEVER)

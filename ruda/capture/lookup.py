@@ -18,7 +18,7 @@ from . import origins
 from .places import ABSENT, ClassAttribute, DictItem, ListItem, Measure, Place, Slot
 from .reads import ATOMS, REFLECTIVE, REFLECTIVE_NAMES, Reads, fields_of, is_changeable
 from .snapshots import FROZEN, PLAIN, PLAIN_KINDS, snapshot
-from .trace import Scalar
+from .trace import Scalar, is_proxy
 
 
 class Operand(NamedTuple):
@@ -239,7 +239,7 @@ class Lookup:
     def item_to_store(self, container: Operand, key: Operand, deletes: bool) -> Place | None:
         owner, index = self.settle(container), self.settle(key)
         place = self._item_place(owner, index)
-        moves_items = isinstance(owner, list) and deletes
+        moves_items = deletes and place is not None and self.moves_items(place)
         if place is None or moves_items or type(_static(type(owner), "__setitem__")) not in _IN_C:
             self.use(container)
             self.use(key)
@@ -247,6 +247,11 @@ class Lookup:
         if type(place) is ListItem:
             self._size(owner, len)
         return place if self.reads.is_outside(owner) else None
+
+    def moves_items(self, place: Place) -> bool:
+        """Whether deleting it loses an order that storing the value again would not bring back."""
+        before = self.reads.writes.value_before(place, place.get())
+        return type(place) is ListItem or before is not ABSENT
 
     def _item_place(self, owner: Any, key: Any) -> Place | None:
         kind = type(owner)
@@ -266,9 +271,9 @@ class Lookup:
     def _size(self, owner: object, measure: Callable[[Any], object]) -> None:
         writes = self.reads.writes
         has_changed = writes.is_log(owner) or (type(owner) is dict and writes.is_written(owner))
-        if has_changed:
+        if has_changed or id(owner) in writes.watched:
             self.reads.use(owner)
-        elif self.reads.is_outside(owner) and id(owner) not in writes.watched:
+        elif self.reads.is_outside(owner):
             self.reads.read(Measure(owner, measure, f"the length of {self.reads.name_of(owner)}"))
 
     # Built-in functions
@@ -332,4 +337,5 @@ def _is_plain_key(key: object) -> bool:
     """Whether it is known, and hashing it runs none of the user's code."""
     if type(key) is tuple:
         return all(map(_is_plain_key, key))
-    return issubclass(type(key), (*PLAIN_KINDS, type)) and type(key) is not slice
+    is_plain = issubclass(type(key), (*PLAIN_KINDS, type)) and type(key) is not slice
+    return is_plain and not is_proxy(key)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+from .containers import update
+
 ABSENT = object()  # what a place without a value holds
 
 
@@ -44,7 +46,7 @@ class DictItem(Place):
 
     def set(self, value: object) -> None:
         if value is ABSENT:
-            self.owner.pop(self.key, None)
+            update(self.owner, [self.key], {})
         else:
             self.owner[self.key] = value
 

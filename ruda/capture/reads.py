@@ -15,26 +15,30 @@ import io
 import operator
 import os
 import pickle
+import queue as queues
 import random
 import threading
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from .. import trees
 from ..module import Param, ParamId, RunningState
 from ..module.fields import Frozen
 from ..tensor import Backend, Tensor
 from ..tensor.stateful import Stateful
 from ..tensor.tracing import CaptureError
 from . import origins
-from .guards import NEVER, Guard
+from .containers import CHANGEABLE
+from .guards import NEVER, Guard, guard_of
+from .late import LateReads, Whole
 from .origins import Origin
 from .places import ABSENT, ClassAttribute, DictItem, Measure, Place, Slot
-from .snapshots import BUFFERS, CHANGEABLE, FROZEN, METHODS, PLAIN, is_read_only, items_of, snapshot
+from .snapshots import BUFFERS, FROZEN, METHODS, PLAIN, is_read_only, items_of, snapshot
 from .trace import Scalar
 from .writes import Writes
 
@@ -47,18 +51,17 @@ _REFLECTIVE_KINDS = (operator.attrgetter, operator.methodcaller)
 REFLECTIVE_NAMES = {"__dict__", "__getattribute__", "__setattr__", "__delattr__", "__getstate__"}
 REFLECTIVE_NAMES |= {"__reduce__", "__reduce_ex__"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-_HAND_OVER = ("Thread.start", "ThreadPoolExecutor.submit", "ProcessPoolExecutor.submit")
+HANDS_OVER = "it hands work to another thread or process"
 _CACHED = type(functools.cache(abs))
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 
 
 class Reads:
-    def __init__(self, writes: Writes) -> None:
-        self.writes = writes
+    def __init__(self, writes: Writes, late: LateReads) -> None:
+        self.writes, self._late = writes, late
         self.flaw: str | None = None  # why the trace is good for one call only
         self._names: set[str] = set()  # of the attributes that were read from unknown receivers
         self.has_ids = False  # whether the code may tell one parameter's id from another
-        self.on_guard: Callable[[Place | int, Guard], None] | None = None
         self._outside: dict[int, tuple[object, str]] = {}
         self._guards: dict[Place | int, Guard] = {}
         self._seen: set[Place | int] = set()  # places read, and objects used
@@ -67,6 +70,7 @@ class Reads:
         self._functions: defaultdict[types.CodeType, list[types.FunctionType]] = defaultdict(list)
         self._cells: defaultdict[str, dict[int, Slot]] = defaultdict(dict)
         self._generators: list[tuple[object, str]] = []
+        self._caches: list[object] = []
         self._bytes = self._items = 0
         self._compared: dict[int, object] = {}  # the real objects whose identity the code tests
         self._counters: list[Guard] = []
@@ -119,8 +123,6 @@ class Reads:
 
     def run(self, code: types.CodeType) -> None:
         """A function with this code starts."""
-        if code.co_qualname in _HAND_OVER:
-            self.use_once("it hands work to another thread or process")
         for function in self._functions.get(code, ()):
             if (place := Slot(function, "__code__", code.co_qualname)) in self._seen:
                 continue
@@ -137,7 +139,9 @@ class Reads:
 
     def read(self, place: Place) -> object:
         value = place.get()
-        if not self.writes.is_assigned(place):
+        if self.writes.is_assigned(place):
+            self._late.read(place, value)
+        else:
             self.depend_on(place, value)
         return value
 
@@ -146,18 +150,18 @@ class Reads:
         if place not in self._seen:
             self._seen.add(place)
             self.meet(value, place.name)
-            before = self.writes.value_before(place, value)
-            self._guard(place, _guard_of(place, before), _guard_of(place, value))
+            self._guards.setdefault(place, guard_of(place, self.writes.value_before(place, value)))
+            self._late.read(place, value)
 
-    def _guard(self, key: Place | int, before: Guard, now: Guard) -> None:
-        self._guards.setdefault(key, before)
-        if self.on_guard is not None:
-            self.on_guard(key, now)
+    def assign(self, place: Place) -> None:
+        """The code is about to store a value in `place`, or to delete it."""
+        self.writes.assign(place)
+        self._late.assign(place)
 
     def _guard_form(self, place: Measure) -> None:
         """Guard what the other guards of an object rest on, such as its class."""
         if place not in self._guards:
-            self._guards[place] = _guard_of(place, place.get())
+            self._guards[place] = guard_of(place, place.get())
 
     def compare(self, values: Iterable[object]) -> None:
         """The code tests whether some object is one of these, which no proxy would be."""
@@ -265,6 +269,8 @@ class Reads:
         elif type(getattr(kind, "__next__", None)) is types.WrapperDescriptorType:
             if not issubclass(kind, io.IOBase):
                 self.use_once(f"it takes values from the iterator {name}")
+        elif kind is queues.SimpleQueue:
+            self.use_once(HANDS_OVER)
         elif kind is _CACHED:
             return self._use_cache(value, name)
         elif origins.of_class(kind) is Origin.RUDA:
@@ -276,8 +282,17 @@ class Reads:
     def _use_cache(self, cached: Any, name: str) -> list[object]:
         """A `functools.cache` may gain entries, but those that it has now must stay."""
         held = _held_by(cached)
+        self._caches.append(cached)
+        self._items += len(held)
+        if self._is_too_much(f"the cache of {name}"):
+            return []
         self._guard_form(Measure(cached, _StillHolds(held), f"the cache of {name}"))
-        return [x for x in held if not issubclass(type(x), tuple)]
+        return held
+
+    def _is_too_much(self, name: str) -> bool:
+        if is_too_much := self._bytes > MOST_BYTES or self._items > MOST_ITEMS:
+            self.use_once(f"it reads {name}, which is too large to compare on each call")
+        return is_too_much
 
     def _use_container(self, value: object, name: str) -> list[object]:
         leaves, queue, inside = [], [value], {id(value): value}
@@ -287,6 +302,7 @@ class Reads:
                 earlier[id(container)] = self.writes.watch(container)
             if (items := items_of(container, earlier.get(id(container)))) is None:
                 self._bytes += 0 if is_read_only(container) else np.asarray(container).nbytes
+                self._late.watch(Whole(container, name))
                 continue
             self._items += len(items)
             if self._items > MOST_ITEMS:
@@ -301,12 +317,13 @@ class Reads:
                 else:
                     leaves.append(item)
         self._seen |= inside.keys()
-        if self._bytes > MOST_BYTES or self._items > MOST_ITEMS:
-            self.use_once(f"it reads {name}, which is too large to compare on each call")
+        is_too_much = self._is_too_much(name)
+        if self._late.follows_override or not is_too_much:
+            self._late.read(Whole(value, name))
+        if is_too_much:
             return []
-        before = Guard(name, lambda: value, NEVER, snapshot(value, earlier))
-        now = before._replace(contents=snapshot(value)) if self.on_guard else before
-        self._guard(id(value), before, now)
+        if id(value) not in self._guards:
+            self._guards[id(value)] = Guard(name, lambda: value, NEVER, snapshot(value, earlier))
         return leaves
 
     def _compare_keys(self, table: Any) -> None:
@@ -392,6 +409,12 @@ class Reads:
             )
         self.use_once("it seeds a NumPy or Python generator")
 
+    def check_caches(self, made: Collection[int]) -> None:
+        """A cache that has gained one of these objects keeps the very one that this call made."""
+        for cached in self._caches if made else ():
+            if any(id(x) in made for x in trees.nodes(_held_by(cached))):
+                self.use_once(f"it fills the cache of {self.name_of(cached)}")
+
     def guards(self, written: set[int]) -> list[Guard]:
         """A container that was only read, and whole, may be replaced by an equal one."""
 
@@ -438,13 +461,6 @@ def _slots(kind: type) -> frozenset[str]:
 def _is_descriptor(value: object) -> bool:
     in_c = (types.MemberDescriptorType, types.GetSetDescriptorType)
     return hasattr(type(value), "__get__") and type(value) not in in_c
-
-
-def _guard_of(place: Place, value: object) -> Guard:
-    """An equal number or tuple does as well as the same one."""
-    parts = value if type(value) is tuple else [value]
-    by_value = all(issubclass(type(x), (*PLAIN, *METHODS, np.generic, np.dtype)) for x in parts)
-    return Guard(place.name, place.get, value, snapshot(value) if by_value else NEVER)
 
 
 def _type_in(place: Place) -> type:

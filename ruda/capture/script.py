@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from ..tensor import Backend, Op, Tensor, dispatch
 from ..tensor.observer import observe_op
 
+Real = Callable[[Any], object]  # from a value in the trace to the same in a replay
+
 
 class Variable(NamedTuple):
     """A value that exists only in a replay. Any other argument of a step is a constant."""
@@ -99,6 +101,7 @@ class Script:
         self._open: Segment | None = None
         self.held: set[int] = set()  # the `id` of each constant whose identity matters
         self.position = 0  # the number of variables so far
+        self.wrappers: dict[Variable, Callable[[Any], object]] = {}  # applied to a call's result
 
     def variable(self) -> Variable:
         self.position += 1
@@ -112,6 +115,12 @@ class Script:
 
     def write(self, function: Callable[..., Any], *args: Any) -> Variable:
         return self._add(Call(self.variable(), function, args, {}, is_pure=False, is_write=True))
+
+    def pack(self, items: Collection[object], real: Real) -> Variable:
+        """A tuple of what `real` gives for the items, or for a dict, a dict."""
+        if isinstance(items, dict):
+            return self.call(pack_dict, *(real(x) for pair in items.items() for x in pair))
+        return self.call(pack, *map(real, items))
 
     def hold(self, value: object) -> object:
         """A constant that stands for this very object, and not for its contents."""
@@ -203,6 +212,8 @@ class Script:
                 lines.append(
                     f"[{listed(step.outputs)}] = plan_{next(plans)}({listed(step.inputs)})"
                 )
+            elif wrapper := self.wrappers.get(step.result):
+                lines.append(f"{step.result} = {word(wrapper)}({expression(step)})")
             else:
                 lines.append(f"{step.result} = {expression(step)}")
             if dead := {x for x in step.inputs if last_use[x] is step and x not in kept}:

@@ -18,6 +18,7 @@ from .. import trees
 from ..module.fields import FrozenDict, FrozenList
 from ..settings import is_built_in
 from ..tensor import Backend
+from .containers import CHANGEABLE, contents_of
 
 PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, range, slice)
 _IMMUTABLE = (decimal.Decimal, pathlib.PurePath)
@@ -26,7 +27,6 @@ METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 METHODS += tuple(types.BuiltinMethodType.__subclasses__())  # type: ignore[assignment]
 FROZEN = (tuple, frozenset, FrozenList, FrozenDict)
 BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
-CHANGEABLE = (list, dict, set, deque)
 _MARSHALLED = {bool, int, float, str, bytes, types.NoneType}
 
 
@@ -53,8 +53,10 @@ def items_of(value: Any, contents: Any = None) -> Collection[object] | None:
     kind, contents = type(value), value if contents is None else contents
     if kind is list or kind is tuple:
         return contents  # type: ignore[no-any-return]
+    if issubclass(kind, CHANGEABLE) and contents is value and kind is not dict:
+        contents = contents_of(value)
     if issubclass(kind, dict):
-        return [*contents.keys(), *dict.values(contents), *trees.unwalked(value, value)]
+        return [*contents.keys(), *contents.values(), *trees.unwalked(value, value)]
     if issubclass(kind, list | tuple | set | frozenset | deque):
         return [*contents, *trees.unwalked(value, {})]
     if kind is np.ndarray and value.dtype == object:

@@ -109,6 +109,11 @@ class Stack:
             self._operands[-1] = Operand(value)
         return is_awaited
 
+    @property
+    def is_returning(self) -> bool:
+        """Python also reports a return, of None, when a frame ends with an exception."""
+        return self._latest is not None and self._latest.name.startswith("RETURN_")
+
     def forget(self) -> None:
         self._use(self._pop(len(self._operands)))
         self._latest = None
@@ -337,7 +342,7 @@ class Stack:
         if place is not None and (self._is_library or operand.value is ABSENT):
             self.reads.read(place)
         if place is not None and not self._is_library:
-            writes.assign(place)
+            self.reads.assign(place)
 
     def _binary(self, instruction: Instruction) -> None:
         if instruction.text == "[]":
@@ -374,7 +379,8 @@ class Stack:
                 (self.lookup.use if is_packing else self.lookup.settle)(operand)
             self._use([callee])
             return result_of(function)
-        if function is print:  # what it prints changes no result
+        if function is print:  # a counter that is only printed changes no result
+            self._use([x for x in args if x.source is None])
             return UNKNOWN
         if not args and any(function is x for x in (globals, locals, vars, super)):
             return self._scope(function)
@@ -396,6 +402,8 @@ class Stack:
             return None
         is_entry = function.__name__ in ("pop", "setdefault")
         if not is_entry or (place := self.lookup.entry(function.__self__, args[0])) is None:
+            return None
+        if function.__name__ == "pop" and self.lookup.moves_items(place):
             return None
         self._use(args)
         if function.__name__ == "setdefault" and place.get() is not ABSENT:

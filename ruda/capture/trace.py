@@ -42,10 +42,14 @@ class Symbols:
     def is_any_alive(self) -> bool:
         return any(reference() is not None for reference in self.references)
 
+    @property
+    def is_open(self) -> bool:
+        return self._script is not None
+
     def text_for(self, value: object, what: str) -> str:
         """What stands for the `repr` of a stand-in. A replay puts the real one in its place."""
         text = f"<traced {what} #{len(self.shown)}>"
-        if self._script is not None:
+        if self.is_open:
             self.shown[text] = value
         return text
 
@@ -98,7 +102,8 @@ def _unreadable(self: Any, other: Any = None) -> Any:
 def _is_asked_by_user() -> bool:
     """To users' code a stand-in passes for what it stands for. ruda's own must tell them apart."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_name in ("__eq__", "__class__", "__instancecheck__"):
+    hooks = ("__eq__", "__class__", "__instancecheck__", "__getattr__")
+    while frame.f_back and frame.f_code.co_name in hooks:
         frame = frame.f_back
     return not str(frame.f_globals.get("__name__")).startswith("ruda.")
 
@@ -162,7 +167,7 @@ class Trace(Backend):
     def __eq__(self, other: object) -> bool:
         if type(other) is Trace:
             return self.key == other.key
-        return self.device == other and _is_asked_by_user()
+        return self.symbols.is_open and self.device == other and _is_asked_by_user()
 
     def __hash__(self) -> int:
         return hash(self.device)
@@ -170,6 +175,15 @@ class Trace(Backend):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.device) if _is_asked_by_user() else Trace
+
+    def __getattr__(self, name: str) -> NoReturn:
+        device = vars(self).get("device")
+        if not name.startswith("_") and hasattr(device, name) and _is_asked_by_user():
+            raise CaptureError(
+                "a tensor's backend is a stand-in while its function is traced, and has no "
+                f"{name}. Read that from the backend that you made, or before the call"
+            )
+        raise AttributeError(f"'Trace' object has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return f"Trace({self.device})"
@@ -223,6 +237,14 @@ class Trace(Backend):
             return tensor.astype(dtype)
         moved = self.symbols.script.call(self.device._receive, tensor._value.variable, dtype)
         return self.tensor(moved, tensor.shape, dtype)
+
+
+def is_proxy(value: Any) -> bool:
+    """Whether it is a stand-in, or text that was made from one."""
+    if type(value) is str:
+        return "<traced " in value
+    value = value.backend if type(value) is Tensor else value
+    return type(value) is Scalar or (issubclass(type(value), Backend) and value.base._is_symbolic)
 
 
 def constant(tensor: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def _trace(
     given = (*args, *kwargs.values())
     array_backend = functools.cache(lambda: backend_in_sight(function, given))
     capture = Capture(array_backend, enters_overrides=overriders is None)
-    outside, reads = capture.outside, capture.outside.reads
+    outside, reads, made = capture.outside, capture.outside.reads, capture.made
     try:
         tracing.current.capture = capture
         reads.take(function, "the function")
@@ -87,7 +87,8 @@ def _trace(
         frozenset(map(id, reads.outside()) if written_arguments else ()),
         reads.compared(),
     )
-    reads.on_guard = None  # the only cycle among these objects
+    if traced.guards.flaw is not None:
+        made.keep_identities(outside.holds_proxy)
     return traced, capture.symbols
 
 

@@ -14,10 +14,11 @@ from ..tensor.tracing import CaptureError
 from . import origins
 from .lookup import Lookup
 from .origins import Origin
-from .reads import Reads
+from .reads import HANDS_OVER, Reads
 from .stack import Stack
 
 Result = TypeVar("Result")
+_HAND_OVER = ("Thread.start", "ThreadPoolExecutor.submit", "ProcessPoolExecutor.submit", "Queue.")
 
 
 class Watcher:
@@ -75,6 +76,9 @@ class Watcher:
             return None
         frame.f_trace_lines = False
         is_opaque = caller is not None and caller.is_in_opaque_call
+        if origin is Origin.LIBRARY and code.co_qualname.startswith(_HAND_OVER):
+            self.reads.use_once(HANDS_OVER)
+            is_opaque = True  # other threads share its state, which is never to be taken back
         if origin is Origin.IGNORED or is_opaque or _is_signal_handler(frame):
             self._ignored = frame
             return self._on_ignored
@@ -116,8 +120,8 @@ class Watcher:
             if isinstance(argument[1], CaptureError):
                 self._refusal = self._refusal or argument[1]
         elif event == "return":
+            caller = self._caller(frame) if stack.is_returning else None
             self._stacks.pop(frame).forget()
-            caller = self._caller(frame)
             if caller is None or not caller.receive(frame.f_code, argument):
                 self.reads.use(argument)
         return self._on_event

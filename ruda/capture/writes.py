@@ -6,18 +6,14 @@ and each replay makes them, the first one too.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from .containers import Contents, contents_of, is_same, refill
 from .guards import NEVER
 from .places import ABSENT, Place
-from .script import Script, Variable, pack
-from .snapshots import snapshot
-
-Real = Callable[[object], object]  # from a value in the trace to the same in a replay
-Contents = list[Any] | dict[Any, Any]
+from .script import Real, Script, Variable
 
 
 @dataclass
@@ -26,7 +22,6 @@ class _Assignment:
     initial: Any
     is_counter: bool  # an int that has only been added to, and that nothing has read
     noted: Any = NEVER  # the latest value that the script stores
-    noted_contents: object = NEVER
     confirmed: object = NEVER  # a counter's value after the function's own latest write
 
     def confirm(self) -> None:
@@ -44,15 +39,18 @@ class _Log:
         self.confirmed = len(self.items)
 
 
-class Watched(NamedTuple):
-    """A container that went where it may be changed in any way, and what it held at the start."""
+@dataclass
+class Watched:
+    """A container that went where it may be changed in any way."""
 
     container: Any
     initial: Contents
+    expected: Contents  # what it holds, apart from the writes that are known
+    is_refilled: bool = False  # whether a replay sets all its items
 
     @property
     def is_changed(self) -> bool:
-        return not _is_same(contents_of(self.container), self.initial)
+        return self.is_refilled or not is_same(contents_of(self.container), self.initial)
 
 
 class Writes:
@@ -62,7 +60,7 @@ class Writes:
         # These are by the `id` of the object that is written.
         self._by_owner: dict[int, list[_Assignment]] = {}
         self._logs: dict[int, _Log] = {}
-        self._steps: dict[int, list[Variable]] = {}
+        self._steps: dict[int, list[Variable]] = {}  # those that no user's code has seen yet
         self.watched: dict[int, Watched] = {}
         self.disturbed: set[int] = set()  # another thread has written it meanwhile
         self.unconfirmed: list[_Assignment | _Log] = []  # what the present instruction writes
@@ -70,7 +68,10 @@ class Writes:
 
     def assign(self, place: Place) -> None:
         """The function is about to store a value in `place`, or to delete it."""
-        self._assignment(place, is_counter=False).is_counter = False
+        write = self._assignment(place, is_counter=False)
+        write.is_counter, write.noted = False, NEVER  # an effect may have replaced the noted value
+        if place.get() is ABSENT:  # a new key goes to the end of its dict
+            self._assignments[place] = self._assignments.pop(place)
 
     def count(self, place: Place) -> None:
         """The function is about to add to the int in `place`."""
@@ -105,7 +106,8 @@ class Writes:
     def watch(self, container: Any) -> Contents:
         """Returns what the container held before the trace."""
         if id(container) not in self.watched:
-            self.watched[id(container)] = Watched(container, self._without_writes(container))
+            initial = self._without_writes(container)
+            self.watched[id(container)] = Watched(container, initial, initial)
         return self.watched[id(container)].initial
 
     def _without_writes(self, container: Any) -> Contents:
@@ -135,12 +137,10 @@ class Writes:
     def counters(self) -> list[Place]:
         return [place for place, write in self._assignments.items() if write.is_counter]
 
-    def has(self, place: Place) -> bool:
-        return place in self._assignments
-
     def owners(self) -> set[int]:
-        """The `id` of each object that was written."""
-        return self._by_owner.keys() | self._logs.keys()
+        """The `id` of each object that a replay writes."""
+        refilled = {key for key, watched in self.watched.items() if watched.is_refilled}
+        return self._by_owner.keys() | self._logs.keys() | refilled
 
     def add_to_script(self, real: Real) -> None:
         """Make replays repeat, at this point, the writes since the last call."""
@@ -150,13 +150,13 @@ class Writes:
             if write.is_counter and type(value) is int and type(write.noted) is int:
                 if value != write.noted:
                     self._add_step(place.owner, _add, place, value - write.noted)
-            elif value is not write.noted or snapshot(value) != write.noted_contents:
+            elif value is not write.noted:
                 self._add_step(place.owner, type(place).set, place, real(value))
-            write.noted, write.noted_contents = value, snapshot(value)
+            write.noted = value
         for log in self._logs.values():
             self._check_log(log)
             items, added = self._script.hold(log.items), log.items[log.initial_length :]
-            if not _is_same(added[: len(log.noted)], log.noted):
+            if not is_same(added[: len(log.noted)], log.noted):
                 self._add_step(items, list.__delitem__, items, slice(-len(log.noted), None))
                 log.noted = []
             if len(added) > len(log.noted):
@@ -170,27 +170,30 @@ class Writes:
     def give_up_on_moved(self) -> list[Watched]:
         """The containers that were also changed in other ways than those known here, as by `sort`.
 
-        Their writes are neither repeated nor taken back.
+        Their writes are neither repeated nor taken back, unless they are then refilled.
         """
         moved = [
             watched
             for watched in self.watched.values()
-            if not _is_same(self._without_writes(watched.container), watched.initial)
+            if not is_same(self._without_writes(watched.container), watched.expected)
         ]
-        for key in (id(watched.container) for watched in moved):
+        for watched in moved:
+            key, watched.expected = id(watched.container), contents_of(watched.container)
             self._script.discard(set(self._steps.pop(key, [])))
             self._logs.pop(key, None)
             for write in self._by_owner.pop(key, []):
                 del self._assignments[write.place]
         return moved
 
-    def add_refill(self, container: Any, real: Real) -> None:
+    def add_refill(self, watched: Watched, real: Real) -> None:
         """Make a replay give the container its present contents, whatever it then holds."""
-        contents = contents_of(container)
-        keys = tuple(contents) if isinstance(contents, dict) else None
-        items: Iterable[object] = contents.values() if isinstance(contents, dict) else contents
-        values = self._script.call(pack, *map(real, items))
-        self._script.write(refill, self._script.hold(container), keys, values)
+        watched.is_refilled = True
+        contents = self._script.pack(contents_of(watched.container), real)
+        self._script.write(refill, self._script.hold(watched.container), contents)
+
+    def keep_steps(self) -> None:
+        """A user's code is about to see the writes so far, so they cannot be given up later."""
+        self._steps = {}
 
     def take_back(self) -> None:
         """What another thread has added since the last `add_to_script` stays."""
@@ -205,17 +208,10 @@ class Writes:
             list.__delitem__(log.items, slice(log.initial_length, end))
             del self._logs[key]
         self._by_owner = {}
-
-
-def contents_of(container: Any) -> Contents:
-    """A plain copy of a dict, or the items of a list, set or deque."""
-    return dict(dict.items(container)) if isinstance(container, dict) else list(container)
-
-
-def _is_same(a: Contents, b: Contents) -> bool:
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
-    return len(a) == len(b) and all(map(operator.is_, a, b))
+        for watched in self.watched.values():
+            if watched.is_refilled:
+                refill(watched.container, watched.initial)
+                watched.expected = watched.initial
 
 
 # What the steps of a replay call
@@ -223,14 +219,3 @@ def _is_same(a: Contents, b: Contents) -> bool:
 
 def _add(place: Place, amount: int) -> None:
     place.set(place.get() + amount)  # type: ignore[operator]
-
-
-def refill(container: Any, keys: tuple[object, ...] | None, values: Iterable[object]) -> None:
-    if keys is None:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(values)
-        return
-    if keys[: len(container)] != tuple(container):
-        container.clear()
-    for key, value in zip(keys, values):
-        container[key] = value

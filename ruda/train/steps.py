@@ -11,6 +11,7 @@ from ..data.collate import map_arrays
 from ..module import Module
 from ..optim import GradientsAccumulator, GradientsParams, Optimizer
 from ..tensor import Tensor
+from ..tensor.tracing import Placeholder
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Any]]
 Values = dict[str, Any]
@@ -36,7 +37,7 @@ class Steps:
                     raise ValueError(
                         f"Learner: {name!r} has shape {value.shape}; return its mean over the batch"
                     )
-                if not isinstance(value, Tensor | Real):
+                if not isinstance(value, Tensor | Real | Placeholder):
                     kind = type(value).__name__
                     raise TypeError(f"Learner: {name!r} is a {kind}; return a tensor or a number")
             return values

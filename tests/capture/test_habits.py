@@ -16,14 +16,14 @@ from tests.capture.helpers import count_traces
 pytestmark = pytest.mark.filterwarnings("ignore::ruda.capture.RetraceWarning")
 
 PRELUDE = """
-import builtins, contextlib, copy, dataclasses, enum, functools, logging, os, pathlib
-from collections import Counter, UserList, defaultdict, deque
+import abc, builtins, contextlib, copy, dataclasses, enum, functools, logging, os, pathlib, queue
+from collections import Counter, OrderedDict, UserList, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 import numpy as np
 import ruda
 from ruda import Tensor, nn
-from ruda.optim import GradientsParams, Sgd
+from ruda.optim import GradientsParams, OptimizerAdaptor, Sgd
 B = ruda.Autodiff(ruda.NumpyBackend())
 x, model, optim, state = Tensor([1.0, 2.0], B), nn.Linear(2, 2, backend=B), Sgd().init(), None
 class Bag:
@@ -31,6 +31,9 @@ class Bag:
 def call(f, n): return f(x)
 def descend(model, loss):
     return optim.step(0.1, model, GradientsParams.from_grads(loss.backward(), model))
+class Hooked(OptimizerAdaptor):
+    def step(self, *args): hook(self); return super().step(*args)
+def step(m): return descend(m, m(x).sum())
 """
 
 # These are traced only to make a plan or to check it.
@@ -185,6 +188,75 @@ QUICK = {
         def call(f, n): os.environ["RUDA_TEST_NUMBER"] = str(n); return f(x)""",
     "a generator with a fixed seed": """
         def f(x): return x * Tensor(np.random.RandomState(0).randn(2), B)""",
+    "a cached tuple": """
+        get = functools.cache(lambda: ({"s": 1.0},))
+        def f(x): return x * get()[0]["s"]
+        --- get()[0]["s"] = 3.0""",
+    "a cached list that is returned": """
+        get = functools.cache(lambda: [1])
+        def f(x): return get()
+        def call(f, n): return f(x) is get()""",
+    "a table by backend that is filled on first use": """
+        state = {}
+        def f(x):
+            if x.backend not in state: state[x.backend] = Tensor([3.0, 4.0], x.backend)
+            return x * state[x.backend]
+        def call(f, n): return f(x), [Tensor(1.0, key) for key in state]""",
+    "a property that falls back": """
+        class Config:
+            s = 1.0
+            @property
+            def part(self): raise AttributeError
+            def __getattr__(self, name): return inner
+        config, inner = Config(), Bag(s=1.0)
+        def f(x): return x * config.part.s
+        --- inner.s = 3.0""",
+    "keys that are stored again": """
+        state = {}
+        def f(x):
+            state["a"], state["b"] = x, x * 2
+            del state["a"]
+            state["a"] = x * 3
+        def call(f, n): state.clear(); f(x)""",
+    "a dict with methods of its own": """
+        class Doubling(dict):
+            def __setitem__(self, key, value): super().__setitem__(key, value * 2)
+        def f(row): row["y"] = row.pop("x")
+        def call(f, n): f(row := Doubling(x=x, n=1)); return row""",
+    "an ordered argument": """
+        def f(row): row.move_to_end("a")
+        def call(f, n): f(row := OrderedDict(a=x, b=x * 2)); return row""",
+    "a set, a deque and an array, each in two places": """
+        state = []
+        def f(x):
+            state.append(made := (deque([x * 2], 2), {1}, np.zeros(1)))
+            return made
+        def call(f, n):
+            window, members, array = f(x * n)
+            window.extend([n, n]); members.add(n); array += n""",
+    "a result with an abstract base": """
+        class Result(Bag, abc.ABC): pass
+        def f(x): return Result(y=x * 2)""",
+    "a flag that is lowered around a step": """
+        optim, state = Hooked(Sgd()), Bag(busy=None, seen=[])
+        def hook(optim): state.seen.append(state.busy); state.busy = "step"
+        def f(m): state.busy = False; step(m); state.busy = False
+        def call(f, n): f(model)""",
+    "a row that a step adds to": """
+        optim, state = Hooked(Sgd()), []
+        def hook(optim): state[-1]["step"] = len(optim.row); optim.row.append(sum(optim.array))
+        def f(m):
+            optim.row, optim.array = row, array = [1], np.ones(2)
+            state.append(entry := {"row": row})
+            step(m)
+            row.append(2); entry["end"] = x * 2; array += 1
+        def call(f, n): f(model); return optim.array""",
+    "a setting that changes between calls and is read after a step": """
+        optim, config = Hooked(Sgd()), Bag(s=1.0)
+        def hook(optim): config.s += 0.0
+        def f(m): return step(m)(x) * config.s
+        def call(f, n): return f(model)
+        --- config.s = 3.0""",
 }
 
 # These are right, but may be traced on every call.
@@ -212,6 +284,45 @@ SLOW = {
         def f(x):
             with ThreadPoolExecutor(1) as pool: return x * pool.submit(lambda: config.s).result()
         --- config.s = 3.0""",
+    "queues": """
+        first, second = queue.Queue(), queue.SimpleQueue()
+        def f(x): second.put(first.get()); return x * second.qsize()
+        def call(f, n): first.put(n); return f(x)""",
+    "the least recently used entry": """
+        state = OrderedDict(a=1, b=2, c=3), dict(a=1, b=2, c=3)
+        def f(x):
+            state[0].move_to_end(next(iter(state[0])))
+            state[1]["a"] = state[1].pop("a")
+            state[1]["b"] = state[1].pop("b")
+        --- state[1]["c"] = state[1].pop("c")""",
+    "text in a window": """
+        state = deque(maxlen=2), {}
+        def f(x): state[0].append(f"{x * 2}"); state[1].update({str(x): 1})
+        def call(f, n): return f(x * n)""",
+    "a row that is inserted and returned": """
+        state = []
+        def f(x): state.insert(0, row := {"a": [1]}); return row
+        def call(f, n): f(x)["a"].append(n)""",
+    "a row and a function that adds to it": """
+        def f(x): row = [x * 2]; return row, lambda n: row.append(n), row.append
+        def call(f, n): row, add, append = f(x); add(n); append(-n); return row""",
+    "a result that contains itself": """
+        def f(x): result = Bag(y=x * 2); result.parts = [result]; return result
+        def call(f, n): result = f(x * n); return result.y, result.parts[0] is result""",
+    "views": """
+        state = np.zeros((2, 2))
+        def f(x): own = np.zeros(3); return state[0], own[:2], own[1:]
+        def call(f, n): row, a, b = f(x); row += 1; a[1] = n; return b""",
+    "a list that is sorted for a step": """
+        optim, state = Hooked(Sgd()), ([], [])
+        def hook(optim): state[1].append(list(state[0])); state[0].append(len(state[1]))
+        def f(m): state[0].append(0); state[0].sort(reverse=True); step(m)
+        def call(f, n): f(model)""",
+    "a stack around a step": """
+        optim, state = Hooked(Sgd()), (["outer"], [])
+        def hook(optim): state[1].append(list(state[0]))
+        def f(m): state[0].insert(0, "inner"); step(m); state[0].reverse(); step(m); state[0].pop()
+        def call(f, n): f(model)""",
 }
 
 REFUSED = {
@@ -240,6 +351,24 @@ REFUSED = {
     "a draw beside a setting named seed": """
         args = Bag(seed=0)
         def f(x): return x * np.random.rand() + args.seed""",
+    "a flag that a step raises": """
+        optim = Hooked(Sgd())
+        def hook(optim): optim.skipped = late
+        def f(m): optim.skipped = False; step(m); return optim.skipped
+        def call(f, n): global late; late = n > 10; return f(model)""",
+    "the length of a log that a step adds to": """
+        optim, state = Hooked(Sgd()), []
+        def hook(optim): state.append(1)
+        def f(m): before = sum(state); step(m); return len(state) - before
+        def call(f, n): return f(model)""",
+    "an array that is changed after a step": """
+        optim, state = Hooked(Sgd()), np.zeros(1)
+        def hook(optim): optim.seen = state[0]
+        def f(m): step(m); state[0] += 1
+        def call(f, n): return f(model)""",
+    "a setting of the device": """
+        B.base.tag = "fast"
+        def f(x): return getattr(x.backend.base, "tag", None)""",
 }
 
 

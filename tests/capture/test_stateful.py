@@ -143,15 +143,15 @@ def test_an_attribute_that_the_function_reads_is_never_stale(backend):
         )
 
 
-def test_a_change_in_place_is_made_on_each_call_or_refused(backend):
+def test_a_change_in_place_is_made_on_each_call(backend):
     model, optim = Weight(1.0, backend), Counting(Sgd())
     before = ruda.compile(lambda model, optim: optim.note() or descend(model, optim, 0.1))
     before(before(model, optim), optim)
     assert (optim.log, optim.count) == ([1, 1], 2)
     ruda.compile(lambda model: (descend(model, optim, 0.1), optim.note()))(model)
     assert (optim.log, optim.count) == ([1, 1, 1], 3)
-    with pytest.raises(CaptureError, match=r"changes Counting\.log in place after"):
-        ruda.compile(lambda model: (descend(model, optim, 0.1), optim.log.pop()))(model)
+    after = ruda.compile(lambda model: (descend(model, optim, 0.1), optim.log.pop()))
+    assert (after(model)[1], after(model)[1], optim.log, optim.count) == (1, 1, [1], 5)
 
 
 class Lazy(Lookahead):
