@@ -71,7 +71,8 @@ class Replay:
             has_same_ties = repeats(given.ids) == repeats(own.ids)
             if not has_same_ties or any(given.ids[at] != own.ids[at] for at in self._pinned):
                 return "a module has other parameter ids, as after clone(); fork() keeps them"
-        if _is_reached(inputs, traced) or _is_compared(inputs, traced):
+        may_reach = traced.written or traced.written_arguments or traced.compared
+        if may_reach and (_is_reached(inputs, traced) or _is_compared(inputs, traced)):
             return "it also reaches one of its arguments from elsewhere"
         return traced.guards.broken()
 

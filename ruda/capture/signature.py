@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import enum
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +31,13 @@ def _structure(branch: Branch | int) -> Any:
     return branch.kind, [(key, identity(item)) for key, item in items], children
 
 
-_HOLDER_KEY = operator.attrgetter("_value.backend", "_value.shape", "_value.dtype", "_mapper")
-_VALUE = operator.attrgetter("_value")
-
-
-def _leaf_key(leaf: Any) -> Any:
-    return (leaf.backend, leaf.shape, leaf.dtype) if type(leaf) is Tensor else _HOLDER_KEY(leaf)
+def _leaf_keys(leaves: Iterable[Any]) -> list[tuple[Any, ...]]:
+    return [
+        (leaf.backend, leaf.shape, leaf.dtype)
+        if type(leaf) is Tensor
+        else (leaf._value.backend, leaf._value.shape, leaf._value.dtype, leaf._mapper)
+        for leaf in leaves
+    ]
 
 
 def structure_of(layout: Layout) -> Any:
@@ -48,7 +48,7 @@ def structure_of(layout: Layout) -> Any:
 def module_form(module: Module) -> Any:
     """A module's key and ids, without its backends."""
     layout, leaves = flatten(module)
-    return structure_of(layout), [key[1:] for key in map(_leaf_key, leaves)], layout._ids
+    return structure_of(layout), [key[1:] for key in _leaf_keys(leaves)], layout._ids
 
 
 def describe(value: Any, inputs: list[Any]) -> Any:
@@ -65,17 +65,16 @@ def describe(value: Any, inputs: list[Any]) -> Any:
     if isinstance(value, Frozen):  # `Module`'s metaclass makes `isinstance` slow
         inputs.append(value)
         layout, leaves = flatten(value)
-        key = _leaf_key if Tensor in layout.kinds else _HOLDER_KEY
-        return Module, layout.signature or structure_of(layout), list(map(key, leaves))
+        return Module, layout.signature or structure_of(layout), _leaf_keys(leaves)
     if isinstance(value, np.ndarray):
         inputs.append(value)
         return kind, value.shape, value.dtype
     if kind in (Param, RunningState):
         inputs.append(value)
-        return kind, *_leaf_key(value)
+        return kind, *_leaf_keys([value])[0]
     if kind is GradientsParams:
         inputs.append(value)
-        return kind, [(id, _leaf_key(grad)) for id, grad in value._tensors.items()]
+        return kind, list(zip(value._tensors, _leaf_keys(value._tensors.values())))
     if (items := trees.children(value)) is not None:
         if not isinstance(value, tuple):  # a replay may write to it
             inputs.append(value)
@@ -108,8 +107,8 @@ def relations(inputs: list[Any], is_nested: bool) -> Relations:
             layout, leaves = flatten(value)
             objects += leaves
             ids += layout._ids
-            has_bare = Tensor in layout.kinds
-            tensors += map(tensor_of if has_bare else _VALUE, leaves)
+            for leaf in leaves:
+                tensors.append(leaf if type(leaf) is Tensor else leaf._value)
         elif kind is Param or kind is RunningState:
             tensors.append(value._value)
             ids.append(value._id)

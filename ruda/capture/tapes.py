@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 from ..autodiff.tape import TapeNode
@@ -48,14 +48,22 @@ def levels(tensor: Tensor) -> Iterator[Tensor]:
         tensor = tensor._value
 
 
-def form(tensors: Iterable[Tensor], is_nested: bool) -> object:
+def form(tensors: Sequence[Tensor], is_nested: bool) -> object:
     """Which of the tensors are tracked, which share a node, and which come from which."""
     if is_nested:
         tensors = [level for tensor in tensors for level in levels(tensor)]
+    leaves, are_tracked = set(), []
+    for tensor in tensors:  # mostly, each tracked one is a leaf of its own
+        node = tensor._node
+        if node is not None:
+            if node.parents or node in leaves:
+                break
+            leaves.add(node)
+        are_tracked.append(node is not None)
+    else:
+        return are_tracked
     nodes = list(map(_NODE, tensors))
     tracked = list(filter(None, nodes))
-    if len(set(tracked)) == len(tracked) and not any(map(_PARENTS, tracked)):
-        return list(map(bool, nodes))
     position = {node: at for at, node in enumerate(tracked)}
     upstream = [{position[x] for x in _ancestors(node) if x in position} for node in tracked]
     return [position.get(node) for node in nodes], upstream
