@@ -1,6 +1,7 @@
 """Ctrl-C at any moment of a step: it has happened whole, or not at all."""
 
 import bisect
+import contextlib
 import copy
 import gc
 import itertools
@@ -193,6 +194,39 @@ def test_no_python_runs_in_the_commit_for_subclasses_of_the_options(monkeypatch)
     monkeypatch.setattr(Transaction, "commit", watched)
     model = optim.step(lr, model, grads)
     assert (set(called), lr.to_record()["steps"]) == ({commit.__code__}, 1)
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_an_interrupt_in_an_audit_hook_tears_no_step(position, monkeypatch):
+    """Such a hook is Python code that native functions run, and filelock installs one."""
+
+    def hook(event, arguments):
+        if events and next(events[0]) == position:
+            raise KeyboardInterrupt
+
+    def audited(transaction):
+        events.append(itertools.count())
+        try:
+            commit(transaction)
+        finally:
+            events.clear()
+
+    def fresh():
+        return gradients(model, weight=[[1.0, 2], [3, 4]], bias=[5.0, 6])
+
+    events, commit, model = [], Transaction.commit, nn.Linear(2, 2, backend=BACKEND)
+    optim, undisturbed = (Adam().init(groups=[ParamGroup("bias", Lion())]) for _ in range(2))
+    twin, grads = undisturbed.step(0.1, model, fresh()), fresh()
+    sys.addaudithook(hook)  # it cannot be removed, and does nothing outside `audited`
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(Transaction, "commit", audited)
+        assert optim.step(0.1, model, grads)
+    result = optim.last_module or optim.step(0.1, model, grads)
+    got, wanted = (
+        [result.into_record(), optim.to_record()],
+        [twin.into_record(), undisturbed.to_record()],
+    )
+    assert MsgpackRecorder().dumps(got) == MsgpackRecorder().dumps(wanted)
 
 
 def reaches(attempt, position):

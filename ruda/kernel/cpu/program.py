@@ -5,11 +5,11 @@ each spins on the cores that the other needs.
 """
 
 import _thread
-import contextlib
 import ctypes
 import functools
 import operator
 import os
+import struct
 from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from .isolation import KernelError
 from .machine import immortal
 
 MOST_THREADS = 256
+_JOB = struct.Struct("3q")
 
 
 class Native(NamedTuple):
@@ -41,17 +42,21 @@ def import_kernel(module: str, expression: str) -> str:
 
 
 @functools.cache
+def _address(name: str) -> int:
+    return cache.address(import_kernel("threads", name))
+
+
+@functools.cache
 def _entry(name: str) -> Any:
     signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)  # releases the GIL
-    function = signature(cache.address(import_kernel("threads", name)))
-    return functools.partial(function, _UNUSED, _UNUSED)
+    return functools.partial(signature(_address(name)), _UNUSED, _UNUSED)
 
 
 def can_launch(source: str) -> bool:
     """Whether this kernel has machine code, which is built now if need be."""
     try:
         cache.address(source)
-        _entry("run"), _entry("work")
+        _entry("run"), _entry("run_each"), _entry("work")
     except KernelError:
         return False
     return True
@@ -94,8 +99,13 @@ class _Pool:
                 transaction.add(_thread.start_new_thread, self._serve, (number, work, gate))
                 transaction.add(self.gates.append, gate)
             transaction.add(gate.put, None)
-        with contextlib.suppress(RuntimeError):  # no more threads can start, so fewer do the work
+        try:
             transaction.commit()
+        except RuntimeError:
+            pass  # no more threads can start, so fewer do the work
+        except BaseException:  # an interrupt in an audit hook, which the start of a thread runs
+            self.is_awake = False
+            raise
 
     def _serve(self, number: int, work: Any, gate: SimpleQueue[None]) -> None:
         while True:
@@ -161,5 +171,6 @@ class Program:
         """Add the call to `transaction`."""
         if self._is_shared and not _pool.is_awake:
             _pool.wake()
-        transaction.add(self._run, self._address, id(arrays), _pool.address)
+        job = _JOB.pack(_address("run"), self._address, id(arrays))
+        transaction.add_job(_entry("run_each"), job, _pool.address)
         transaction.keep_alive(self, arrays)

@@ -94,6 +94,12 @@ def run(program: int, arrays: int, state: int) -> None:
         swap(state, OWNER, 0)
 
 
+def run_each(jobs: int, count: int, state: int) -> None:
+    """Run several programs. A job is the address of `run`, a program and its arrays."""
+    for at in range(0, 3 * count, 3):
+        invoke(word(jobs, at), word(jobs, at + 1), word(jobs, at + 2), state)
+
+
 def work(thread: int, unused: int, state: int) -> None:
     """Help with jobs, and return when there has been none for a while."""
     finished, spins, deadline = 0, 0, 0
