@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
@@ -86,7 +87,19 @@ def _dict_like(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def sequence_of(kind: type, items: Iterable[Any]) -> Any:
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    """None of a subclass's code runs, since its constructor may take anything."""
+    if kind is list or kind is tuple:
+        return kind(items)
+    if issubclass(kind, tuple):
+        return allocator_of(kind)(kind, items)
+    list.extend(result := allocator_of(kind)(kind), items)
+    return result
+
+
+def allocator_of(kind: type) -> Callable[..., Any]:
+    """The nearest `__new__` of a class that is not written in Python."""
+    methods = (vars(base).get("__new__") for base in kind.__mro__)
+    return next(x for x in methods if isinstance(x, types.BuiltinFunctionType))
 
 
 def map_leaves(

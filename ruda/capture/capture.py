@@ -6,24 +6,25 @@ import functools
 import re
 from collections.abc import Callable
 from operator import getitem
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .. import trees
 from ..autodiff.tape import TapeNode
-from ..module import Module, Param, RunningState
+from ..module import Module, Param, ParamId, RunningState
 from ..module.module import overrides_map
 from ..module.param import make_param
 from ..module.walker import flatten
 from ..optim import GradientsParams
-from ..optim.grads import CONSUMED
 from ..settings import is_built_in
 from ..tensor import Backend, Tensor, dtypes
 from ..tensor.decorator import on_base
 from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
+from . import origins
+from .containers import is_same
 from .copies import Copy
 from .made import CONSTANTS, Made
 from .outside import Outside
@@ -36,14 +37,24 @@ Proxy = TypeVar("Proxy")
 _INPUTS = (np.ndarray, Module, Tensor, Param, RunningState, GradientsParams)
 
 
+class _UnknownValueError(TypeError):
+    """Not a `CaptureError`, so that the trace may be tried again through the override."""
+
+
 class _Unknown:
     """What an override returns where ruda's method returns None. It can only be passed on."""
 
     def __bool__(self) -> bool:
-        raise TypeError(
+        raise _UnknownValueError(
             "in a compiled function, what your override of this method returns can only be "
             "returned; use it outside"
         )
+
+
+class _Gradients(NamedTuple):
+    proxy: GradientsParams
+    real: Variable
+    noted: dict[ParamId, Tensor]  # what the script has put in the real one so far
 
 
 class Capture:
@@ -64,7 +75,7 @@ class Capture:
         # Proxies for which a replay has the real object at hand, by their `id`.
         self._known: dict[int, tuple[Any, Variable]] = {}
         self._states: list[tuple[RunningState, Variable]] = []
-        self._gradients: list[tuple[GradientsParams, Variable]] = []
+        self._gradients: dict[int, _Gradients] = {}  # by the `id` of the proxy
         self._proxies: dict[int, Any] = {}  # by the `id` of what they stand for
         self._copies: list[Copy] = []  # of the containers among the arguments
         # For each module from a user's code: its check, and the script's position just after it.
@@ -78,7 +89,7 @@ class Capture:
     def close(self) -> None:
         """Let go of every proxy."""
         self.symbols.close()
-        self._known, self._states, self._gradients, self._proxies = {}, [], [], {}
+        self._known, self._states, self._gradients, self._proxies = {}, [], {}, {}
         del self._copies, self._tapes, self.outside, self.made
 
     # What the rest of ruda asks of a trace
@@ -129,7 +140,11 @@ class Capture:
         if is_override:
             self.overriders.append(args[0])
         add = functools.partial(self.script.effect, function, *real_args, **real_kwargs)
-        result = self.outside.add_effect(add, is_override) if is_method else add()
+        if is_method:
+            runs_users_code = is_override or origins.leads_to_users_code([*args, *kwargs.values()])
+            result = self.outside.add_effect(add, runs_users_code)
+        else:
+            result = add()
         self._proxies = {}
         if isinstance(prediction, Module):  # a step has taken the pending statistics
             for state, real in self._states:
@@ -187,6 +202,10 @@ class Capture:
         if id(value) not in self._proxies:
             self._proxies[id(value)] = self._know(container, real)
             self._copies.append(Copy(container, real, original=value))
+            for field, part in trees.attributes_of(value).items():
+                # The key has only the contents of these, so another call may bring other objects.
+                if field not in items and not isinstance(part, (*CONSTANTS, tuple)):
+                    self._know(part, self.script.call(object.__getattribute__, real, field))
         return self._proxies[id(value)]
 
     def _proxy(self, value: Any, real: Variable) -> Any:
@@ -198,7 +217,8 @@ class Capture:
         if isinstance(value, GradientsParams):
             by_id, items = call(getattr, real, "_tensors"), value._tensors.items()
             proxies = {id: self._tensor(x, call(getitem, by_id, id)) for id, x in items}
-            self._gradients.append((grads := GradientsParams._of(proxies), real))
+            grads = GradientsParams._of(proxies)
+            self._gradients[id(grads)] = _Gradients(grads, real, dict(proxies))
             return grads
         if isinstance(value, Module):
             return self._module(value, real, call(getitem, call(flatten, real), 1))
@@ -253,7 +273,7 @@ class Capture:
     # From proxies to real values
 
     def finish(self, result: Any) -> None:
-        """End the script. Gradients that were passed in are left as the function left them."""
+        """End the script."""
         self._add_writes()
         self.outside.finish(self._copies)
         # Reading a plain field leaves no step, so a module is checked if anything came after it.
@@ -263,10 +283,6 @@ class Capture:
             if has_constants or position != end:
                 self.script.effect(len, check)  # any use keeps it from being dropped
         self._write_states()
-        for grads, real in self._gradients:
-            held = grads._by_id
-            by_id = CONSUMED if isinstance(held, Exception) else self.script.pack(held, self.real)
-            self.script.effect(setattr, real, "_by_id", by_id)
         self.script.finish(self.real(result))
         self.outside.reads.check_caches(self.made.variables)
         self._tapes.check_nothing_is_lost()
@@ -275,6 +291,9 @@ class Capture:
         self.outside.add_writes()
         for copied in [*self._copies, *self.made.copies]:
             copied.add_to_script(self.script, self.real)
+        for known in list(self._gradients.values()):
+            if not isinstance(known.proxy._by_id, Exception):  # else an effect has the real ones
+                self._real_gradients(known.proxy)
 
     def _write_states(self) -> None:
         """Hand the updates of running state to the real modules."""
@@ -285,14 +304,30 @@ class Capture:
 
     def real(self, value: Any) -> Any:
         """The variable or constant that is, in a replay, what `value` is in the trace."""
-        call = self.script.call
         if id(value) in self._known:
             return self._known[id(value)][1]
         if isinstance(value, Scalar):
             return value.variable
-        if isinstance(value, Tensor) and isinstance(value.backend.base, Trace):
-            if not value.backend.depth:
-                return value._value.variable
+        is_traced = isinstance(value, Tensor) and isinstance(value.backend.base, Trace)
+        if is_traced and not value.backend.depth:
+            return value._value.variable
+        has_leaves = isinstance(value, Module) and flatten(value)[1]
+        if is_traced or has_leaves or isinstance(value, Param | RunningState):
+            self._know(value, real := self._built(value))  # it stays one object, wherever it goes
+            return real
+        if isinstance(value, GradientsParams):
+            return self._real_gradients(value)
+        if isinstance(value, Backend):
+            return _real(value)
+        if type(value) is str and self.symbols.shown:
+            return self._text(value)
+        if self.outside.reads.is_outside(value) and not isinstance(value, CONSTANTS):
+            return self.script.hold(value)
+        return self.made.real(value)
+
+    def _built(self, value: Tensor | Param | RunningState | Module) -> Variable:
+        call = self.script.call
+        if isinstance(value, Tensor):
             return self._tapes.wrap(value, _real(value.backend), self.real(value._value))
         if isinstance(value, Param):
             if not self._tapes.is_new_leaf(value.value):
@@ -301,22 +336,26 @@ class Capture:
             return call(Param.from_mapped_value, value._id, tensor, value._mapper)
         if isinstance(value, RunningState):
             self.check_owned(value._base, "RunningState")
-            return call(
-                _running_state, value._id, self.real(value._base), self.real(value._pending)
-            )
-        if isinstance(value, Module) and (leaves := flatten(value)[1]):
-            return call(flatten(value)[0].build, self.real(tuple(leaves)))
-        if isinstance(value, GradientsParams):
-            for grad in value._tensors.values():
-                self.check_owned(grad, "gradient")
-            return call(GradientsParams._of, self.script.pack(value._tensors, self.real))
-        if isinstance(value, Backend):
-            return _real(value)
-        if type(value) is str and self.symbols.shown:
-            return self._text(value)
-        if self.outside.reads.is_outside(value) and not isinstance(value, CONSTANTS):
-            return self.script.hold(value)
-        return self.made.real(value)
+            parts = self.real(value._base), self.real(value._pending)
+            self._states.append((value, real := call(_running_state, value._id, *parts)))
+            return real
+        layout, leaves = flatten(value)
+        return call(layout.build, self.real(tuple(leaves)))
+
+    def _real_gradients(self, grads: GradientsParams) -> Variable:
+        """Their one counterpart in a replay, brought up to date."""
+        by_id, known = dict(grads._tensors), self._gradients.get(id(grads))
+        if known is not None and is_same(by_id, known.noted):
+            return known.real
+        for grad in by_id.values():
+            self.check_owned(grad, "gradient")
+        packed = self.script.pack(by_id, self.real)
+        if known is None:
+            real = self.script.call(GradientsParams._of, packed)
+        else:
+            self.script.effect(setattr, real := known.real, "_by_id", packed)
+        self._gradients[id(grads)] = _Gradients(grads, real, by_id)
+        return real
 
     def _text(self, text: str) -> object:
         shown = self.symbols.shown

@@ -14,7 +14,7 @@ from .late import Places
 from .places import Place
 from .script import Call, Script, Segment, Variable, variables_in
 from .signature import structure_of
-from .snapshots import Same, snapshot
+from .snapshots import Same, has_state, snapshot
 
 
 class _Values:
@@ -77,6 +77,8 @@ class Fingerprint:
             return _Values(value)
         if isinstance(value, types.MethodType):
             return value.__func__, self._constant(value.__self__)
+        if isinstance(value, types.FunctionType) and not has_state(value) and not vars(value):
+            return Same(value.__code__), Same(value.__globals__)  # a lambda is new in each trace
         if isinstance(value, Layout):
             return structure_of(value)
         if isinstance(value, Stateful):  # one that the function makes anew on each call

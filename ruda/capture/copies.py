@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
+import types
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from operator import getitem
 from typing import Any
@@ -27,7 +28,7 @@ class Copy:
     is_changed: bool = False
 
     def __post_init__(self) -> None:
-        self._items, self._attributes = _items(self.container), _attributes(self.container)
+        self._items, self._attributes = items_in(self.container), attributes_in(self.container)
         self._bytes = snapshot(self.container) if isinstance(self.container, BUFFERS) else None
 
     def add_to_script(self, script: Script, real: Real) -> None:
@@ -35,8 +36,8 @@ class Copy:
 
         They write only the differences, since a user's `step` may have changed it too.
         """
-        position, attributes = script.position, _attributes(self.container)
-        if not is_same(items := _items(self.container), self._items):
+        position, attributes = script.position, attributes_in(self.container)
+        if not is_same(items := items_in(self.container), self._items):
             self._add_items(script, real, items)
         if self._bytes is not None and self._bytes != (now := snapshot(self.container)):
             script.write(_overwrite, self.variable, copy.copy(self.container))
@@ -45,7 +46,7 @@ class Copy:
             script.write(object.__delattr__, self.variable, name)
         for name, value in attributes.items():
             if name not in self._attributes or self._attributes[name] is not value:
-                script.write(object.__setattr__, self.variable, name, real(value))
+                script.write(set_attribute, self.variable, name, real(value))
         self._items, self._attributes = items, attributes
         self.is_changed |= script.position != position
 
@@ -79,25 +80,36 @@ def make_like(container: object, model: object) -> None:
     if isinstance(container, BUFFERS):
         _overwrite(container, model)
     elif isinstance(container, CHANGEABLE):
-        items = {} if model is None else _items(model)
-        if not is_same(_items(container), items):
+        items = {} if model is None else items_in(model)
+        if not is_same(items_in(container), items):
             refill(container, items)
-    attributes = _attributes(model)
-    for name in [x for x in _attributes(container) if x not in attributes]:
+    attributes = attributes_in(model)
+    for name in [x for x in attributes_in(container) if x not in attributes]:
         object.__delattr__(container, name)
     for name, value in attributes.items():
-        object.__setattr__(container, name, value)
+        set_attribute(container, name, value)
 
 
-def _items(container: object) -> Contents:
+def items_in(container: object) -> Contents:
     return contents_of(container) if isinstance(container, CHANGEABLE) else []
 
 
-def _attributes(container: object) -> dict[str, Any]:
+def attributes_in(container: object) -> dict[str, Any]:
     attributes = trees.attributes_of(container)
-    if isinstance(container, CHANGEABLE):
-        return {} if attributes is container else dict(attributes)
-    return attributes | (trees.children(container) or {})
+    if not isinstance(container, (tuple, *CHANGEABLE)):
+        return attributes | (trees.children(container) or {})
+    attributes = {} if attributes is container else dict(attributes)
+    if isinstance(container, defaultdict):
+        attributes["default_factory"] = container.default_factory
+    return attributes
+
+
+def set_attribute(owner: object, name: str, value: object) -> None:
+    """Store it in its slot or else in the `__dict__`, past any property or `__setattr__`."""
+    if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType):
+        object.__setattr__(owner, name, value)
+    else:
+        dict.__setitem__(trees.attributes_of(owner), name, value)
 
 
 def _overwrite(buffer: Any, values: object) -> None:

@@ -44,20 +44,21 @@ class LateReads:
         self._script = script
         self._checks: list[_Check] = []  # one for each effect
         self._covered: dict[Place, int] = {}  # how many of the checks need not take it in any more
-        self.follows_override = False
-        self._after_override: dict[Place, object] = {}  # with the value at the first such read
+        self.follows_users_code = False
+        self._after_users_code: dict[Place, object] = {}  # with the value at the first such read
 
-    def around(self, add_effect: Callable[[], Variable], is_override: bool) -> Variable:
+    def around(self, add_effect: Callable[[], Variable], runs_users_code: bool) -> Variable:
         places = Places()
         before = self._script.write(values_in, places)
         result = add_effect()
         after = self._script.write(check_unchanged, places, before)
         self._checks.append(_Check(places, (before, after)))
-        self.follows_override |= is_override
+        self.follows_users_code |= runs_users_code
         return result
 
     def read(self, place: Place, value: object = None) -> None:
-        if self._checks and not issubclass(type(value), CODE):
+        # ruda's own effects swap no function or class.
+        if self._checks and (self.follows_users_code or not issubclass(type(value), CODE)):
             for check in self._checks[self._covered.get(place, 0) :]:
                 check.places.append(place)
             self._covered[place] = len(self._checks)
@@ -71,13 +72,13 @@ class LateReads:
 
     def watch(self, place: Place) -> None:
         """The function may be about to change this in a way that is not taken back."""
-        if self.follows_override and place not in self._after_override:
-            self._after_override[place] = place.get()
+        if self.follows_users_code and place not in self._after_users_code:
+            self._after_users_code[place] = place.get()
 
     def finish(self, written: Collection[int]) -> None:
         """`written` has the `id` of each object whose changes a replay makes in their turn."""
         self._script.discard({x for check in self._checks if not check.places for x in check.steps})
-        for place, value in self._after_override.items():
+        for place, value in self._after_users_code.items():
             if id(place.owner) not in written and not _holds(place, value):
                 raise CaptureError(
                     f"the compiled function changes {place.name} in place after a step, which "

@@ -7,10 +7,11 @@ only its own call uses the very objects instead, since more may refer to them th
 from __future__ import annotations
 
 import abc
+import collections.abc
 import copy
 import functools
 import types
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable
 from typing import Any, Generic
 
@@ -22,14 +23,17 @@ from ..settings import is_built_in
 from ..tensor import Tensor
 from ..tensor.stateful import Stateful
 from . import origins
-from .containers import contents_of, refill
-from .copies import Copy, make_like
+from .containers import CHANGEABLE, contents_of, refill
+from .copies import Copy, attributes_in, items_in, make_like, set_attribute
 from .origins import Origin
 from .reads import Reads
 from .script import Real, Script, Variable
-from .snapshots import BUFFERS, METHODS, PLAIN_KINDS, is_read_only
+from .snapshots import BUFFERS, METHODS, PLAIN_KINDS, has_state, is_read_only
 
 CONSTANTS = (*PLAIN_KINDS, *METHODS, Tensor, Module, type, types.FunctionType, frozenset)
+_NAMESPACES = (types.SimpleNamespace, UserDict, UserList, ChainMap)
+_INTERFACES = [x for x in vars(collections.abc).values() if isinstance(x, abc.ABCMeta)]
+_PLAIN_BASES = (object, abc.ABC, Generic, *_NAMESPACES, *_INTERFACES)
 
 
 class Made:
@@ -75,10 +79,8 @@ class Made:
     def _built(self, value: Any) -> Variable | None:
         """The step that makes an equal object, if there is a way to."""
         script = self._script
-        if trees.children(value) is not None:
+        if trees.children(value) is not None or self._is_namespace(value):
             return self._container(value)
-        if self._is_namespace(value):
-            return script.call(_namespace, type(value), script.pack(vars(value), self._real))
         if isinstance(value, set | deque):
             refill(empty := copy.copy(value), ())
             return script.call(_refilled, empty, script.pack(contents_of(value), self._real))
@@ -90,31 +92,31 @@ class Made:
         return None
 
     def _container(self, value: Any) -> Variable:
-        script, items = self._script, trees.children(value) or {}
-        if type(value) in (dict, tuple):
+        """Its keys, items and attributes may all be traced values, or outside objects."""
+        script, kind = self._script, type(value)
+        if kind in (dict, tuple):
             return script.pack(value, self._real)
-        packed = script.pack(list(items.values()), self._real)
-        empty = trees.rebuild(value, [None] * len(items))
-        return script.call(
-            _rebuilt if trees.unwalked(value, items) else trees.rebuild, empty, packed
-        )
+        if kind is list:
+            return script.call(list, script.pack(value, self._real))
+        items = value if isinstance(value, tuple) else items_in(value)
+        parts = script.pack(items, self._real), script.pack(attributes_in(value), self._real)
+        return script.call(_assembled, kind, *parts, trees.attributes_of(value) is value)
 
     def _is_namespace(self, value: object) -> bool:
         """Whether it is an object of the user's that is nothing but its attributes."""
         kind = type(value)
-        own = [x for x in kind.__mro__ if x not in (abc.ABC, Generic, object)]
+        own = [x for x in kind.__mro__ if x not in _PLAIN_BASES]
         is_plain = all(origins.of_class(x) is Origin.USER and "__dict__" in dir(x) for x in own)
         has_hooks = any(
             name in vars(x) for x in own for name in ("__slots__", "__new__", "__del__")
         )
         is_users = own and is_plain and not has_hooks and self._reads.is_outside(kind)
-        return kind is types.SimpleNamespace or bool(is_users)
+        return kind in _NAMESPACES or bool(is_users)
 
     def _has_own_state(self, value: Any) -> bool:
         """Whether it is a function or a method that may refer to objects of this one call."""
         if type(value) is types.FunctionType:
-            has_state = value.__closure__ or value.__defaults__ or value.__kwdefaults__
-            return bool(has_state) and not self._reads.is_outside(value)
+            return has_state(value) and not self._reads.is_outside(value)
         if type(value) in METHODS:
             owner = value.__self__
             return not self._reads.is_outside(owner) and not isinstance(owner, CONSTANTS)
@@ -148,22 +150,23 @@ def _owner_of(value: object) -> object:
 # What the steps of a replay call
 
 
-def _namespace(kind: Any, attributes: dict[str, object]) -> object:
-    result = kind.__new__(kind)
-    vars(result).update(attributes)
+def _assembled(kind: type, items: Any, attributes: dict[str, object], is_own_dict: bool) -> object:
+    """None of the class's code runs. `is_own_dict` is for a dict that is its own `__dict__`."""
+    if issubclass(kind, tuple):
+        result = trees.sequence_of(kind, items)
+    else:
+        result = trees.allocator_of(kind)(kind)
+    if isinstance(result, CHANGEABLE):
+        refill(result, items)
+    if is_own_dict:
+        object.__setattr__(result, "__dict__", result)
+    for name, value in attributes.items():
+        set_attribute(result, name, value)
     return result
 
 
 def _refilled(empty: object, items: tuple[object, ...]) -> object:
     refill(result := copy.copy(empty), items)
-    return result
-
-
-def _rebuilt(empty: object, items: tuple[object, ...]) -> object:
-    """A container whose other attributes are copies too, since two results must not share them."""
-    result = trees.rebuild(empty, items)
-    attributes, children = trees.attributes_of(result), trees.children(result) or {}
-    attributes |= copy.deepcopy({name: x for name, x in attributes.items() if name not in children})
     return result
 
 

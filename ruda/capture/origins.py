@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import enum
 import functools
+import gc
 import sys
 import types
+from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
+from ..module.module import Module, overrides_map
+from ..tensor import Backend, Tensor
 from ..tensor.stateful import Stateful
+from .trace import Scalar
 
 
 class Origin(enum.Enum):
@@ -21,6 +27,7 @@ class Origin(enum.Enum):
 _IGNORED = ("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib")
 _QUERIES = ("Logger.isEnabledFor", "Logger.getEffectiveLevel", "LoggerAdapter.isEnabledFor")
 _IGNORED_IN_RUDA = ("ruda.kernel.", "ruda.backend.")
+_DEAD_ENDS = (type, types.ModuleType, types.FunctionType, Tensor, Backend, Scalar)
 
 
 @functools.cache
@@ -64,3 +71,23 @@ def is_watched(function: object) -> bool:
     if type(function) is not types.FunctionType:
         return False
     return of_code(function.__code__, function.__globals__) is not Origin.RUDA
+
+
+def leads_to_users_code(values: Iterable[object]) -> bool:
+    """Whether ruda, given these, may call something that a user wrote, such as a schedule."""
+    queue = list(values)
+    seen = set(map(id, queue))
+    for value in queue:
+        kind = type(value)
+        if issubclass(kind, Module):
+            if overrides_map(cast(Module, value)):
+                return True
+            continue
+        origin = of_module(str(value.__module__)) if kind is types.FunctionType else of_class(kind)
+        if origin is Origin.USER:
+            return True
+        if origin is not Origin.IGNORED and not issubclass(kind, _DEAD_ENDS):
+            parts = {id(x): x for x in gc.get_referents(value) if id(x) not in seen}
+            seen |= parts.keys()
+            queue += parts.values()
+    return False

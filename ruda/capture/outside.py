@@ -25,7 +25,7 @@ class Outside:
         self._real, self._writes, self._late = real, Writes(script), LateReads(script)
         self.reads = Reads(self._writes, self._late)
         self.written: set[int] = set()  # the `id` of each outside object that a replay writes
-        self._is_finished = False
+        self._held, self._is_finished = script.held, False
 
     def add_writes(self) -> None:
         for place in self._writes.counters():
@@ -34,14 +34,14 @@ class Outside:
                 self._writes.assign(place)
         self._writes.add_to_script(self._real)
 
-    def add_effect(self, add: Callable[[], Variable], is_override: bool) -> Variable:
+    def add_effect(self, add: Callable[[], Variable], runs_users_code: bool) -> Variable:
         """Only a replay shows whether that effect changes what is read from now on."""
-        if is_override:
+        if runs_users_code:
             for watched in self._writes.give_up_on_moved():
                 self._writes.add_refill(watched, self._real)
             self._writes.keep_steps()
         self.reads.start_over()
-        return self._late.around(add, is_override)
+        return self._late.around(add, runs_users_code)
 
     def finish(self, arguments: list[Copy]) -> None:
         """Refuse what the function changed in a way that no replay could put in its right order."""
@@ -55,7 +55,7 @@ class Outside:
             self.reads.use_once("another thread writes to its counter or log")
         # Other changes in place can stay as they are, since the trace serves only this call.
         for watched in self._writes.give_up_on_moved():
-            if self._late.follows_override or self.holds_proxy(watched.container):
+            if self._late.follows_users_code or self.holds_proxy(watched.container):
                 self._writes.add_refill(watched, self._real)
         self.written = self._writes.owners()
         for copied in arguments:
@@ -91,7 +91,7 @@ class Outside:
 
     def guards(self) -> Guards:
         """Once the writes are taken back. A guard that fails already saw another kind of change."""
-        guards = self.reads.guards(self.written)
+        guards = self.reads.guards(self.written, self._held)
         for guard in guards:
             if not guard.holds():
                 self.reads.use_once(f"it both reads and changes {guard.name}")

@@ -38,7 +38,7 @@ from .guards import NEVER, Guard, guard_of
 from .late import LateReads, Whole
 from .origins import Origin
 from .places import ABSENT, ClassAttribute, DictItem, Measure, Place, Slot
-from .snapshots import BUFFERS, FROZEN, METHODS, PLAIN, is_read_only, items_of, snapshot
+from .snapshots import BUFFERS, FROZEN, METHODS, PLAIN, Same, is_read_only, items_of, snapshot
 from .trace import Scalar
 from .writes import Writes
 
@@ -318,7 +318,7 @@ class Reads:
                     leaves.append(item)
         self._seen |= inside.keys()
         is_too_much = self._is_too_much(name)
-        if self._late.follows_override or not is_too_much:
+        if self._late.follows_users_code or not is_too_much:
             self._late.read(Whole(value, name))
         if is_too_much:
             return []
@@ -415,16 +415,24 @@ class Reads:
             if any(id(x) in made for x in trees.nodes(_held_by(cached))):
                 self.use_once(f"it fills the cache of {self.name_of(cached)}")
 
-    def guards(self, written: set[int]) -> list[Guard]:
-        """A container that was only read, and whole, may be replaced by an equal one."""
+    def guards(self, written: set[int], held: set[int]) -> list[Guard]:
+        """A container that was only read, and whole, may be replaced by an equal one.
+
+        That is not so if a replay writes it, or hands out the very object or one inside it.
+        """
+        pinned: dict[int, Guard] = {}
+        for key, whole in self._guards.items():
+            if type(key) is int and any(_held_inside(whole.get(), held)):
+                get = functools.partial(_held_inside, whole.get(), held)
+                pinned[key] = Guard(whole.name, get, NEVER, snapshot(get()))
 
         def relaxed(guard: Guard) -> Guard:
             whole = self._guards.get(id(guard.value))
-            if whole is None or id(guard.value) in written:
+            if whole is None or id(guard.value) in written or id(guard.value) in pinned:
                 return guard
             return guard._replace(contents=whole.contents)
 
-        return [*map(relaxed, self._guards.values()), *self._counters]
+        return [*map(relaxed, self._guards.values()), *pinned.values(), *self._counters]
 
     def outside(self) -> list[object]:
         return [value for value, _ in self._outside.values()]
@@ -465,6 +473,18 @@ def _is_descriptor(value: object) -> bool:
 
 def _type_in(place: Place) -> type:
     return type(place.get())
+
+
+def _held_inside(container: object, held: set[int]) -> list[Same | None]:
+    """For a container, and for each container or array in it, its identity if it is `held`."""
+    queue, seen = [container], {id(container)}
+    for value in queue:
+        for item in items_of(value) or ():
+            is_inner = type(item) not in ATOMS and id(item) not in seen
+            if is_inner and (issubclass(type(item), BUFFERS) or items_of(item) is not None):
+                seen.add(id(item))
+                queue.append(item)
+    return [Same(value) if id(value) in held else None for value in queue]
 
 
 def _held_by(cached: Any) -> list[object]:

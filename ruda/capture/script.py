@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import types
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ..tensor import Backend, Op, Tensor, dispatch
 from ..tensor.observer import observe_op
 
 Real = Callable[[Any], object]  # from a value in the trace to the same in a replay
+_NAMED = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 
 class Variable(NamedTuple):
@@ -185,7 +187,7 @@ class Script:
         def word(value: Any) -> str:
             if value is None or type(value) in (Variable, bool, int):
                 return repr(value)
-            hint = str(getattr(value, "__name__", type(value).__name__))
+            hint = value.__name__ if isinstance(value, _NAMED) else type(value).__name__
             name = f"{hint if hint.isidentifier() else 'constant'}__{len(constants)}"
             constants[name] = value
             return name

@@ -109,3 +109,8 @@ def is_read_only(value: object) -> bool:
     base: object = value.base
     base = base.obj if type(base) is memoryview else base
     return is_read_only(base) if isinstance(base, BUFFERS) else True
+
+
+def has_state(function: types.FunctionType) -> bool:
+    """Whether it holds values of its own, beside its code and its globals."""
+    return bool(function.__closure__ or function.__defaults__ or function.__kwdefaults__)

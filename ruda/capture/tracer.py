@@ -20,6 +20,9 @@ from .snapshots import PLAIN_KINDS
 from .trace import ESCAPED, Symbols
 from .watcher import Watcher
 
+# What code raises when it finds a value missing, or still None or 0.
+_OF_STALE_VALUES = (AttributeError, IndexError, KeyError, TypeError, ZeroDivisionError)
+
 
 class Traced(NamedTuple):
     script: Script
@@ -40,6 +43,12 @@ def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tr
         # A user's `step` may return or do something else than ruda's. If the function then fails
         # on the predicted result, a second trace goes through that `step`.
         can_retry = overriders and all(map(_has_plain_state, overriders))
+        if overriders and not can_retry and type(first_error) in _OF_STALE_VALUES:
+            raise CaptureError(
+                f"the compiled function raised {first_error!r} after a method of your "
+                f"{type(overriders[-1]).__name__}, such as step, which runs only once the trace is "
+                "done. If it uses what that method stores, read that outside the function"
+            ) from first_error
         if isinstance(first_error, CaptureError) or not can_retry:
             raise
         try:

@@ -17,13 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::ruda.capture.RetraceWarning")
 
 PRELUDE = """
 import abc, builtins, contextlib, copy, dataclasses, enum, functools, logging, os, pathlib, queue
-from collections import Counter, OrderedDict, UserList, defaultdict, deque
+from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 import numpy as np
 import ruda
 from ruda import Tensor, nn
-from ruda.optim import GradientsParams, OptimizerAdaptor, Sgd
+from ruda.optim import GradientsParams, LrScheduler, OptimizerAdaptor, Sgd
 B = ruda.Autodiff(ruda.NumpyBackend())
 x, model, optim, state = Tensor([1.0, 2.0], B), nn.Linear(2, 2, backend=B), Sgd().init(), None
 class Bag:
@@ -34,10 +34,76 @@ def descend(model, loss):
 class Hooked(OptimizerAdaptor):
     def step(self, *args): hook(self); return super().step(*args)
 def step(m): return descend(m, m(x).sum())
+def gradients(m): return GradientsParams.from_grads(m(x).sum().backward(), m)
+class Rated(LrScheduler):
+    def rate_at(self, k): return rate()
 """
 
 # These are traced only to make a plan or to check it.
 QUICK = {
+    "a list with a constructor of its own": """
+        class Series(list):
+            def __init__(self, name): self.name = name
+        weights = Series("weights"); weights += [2, 3]
+        def f(x, weights): result = Series("loss"); result.append(x * sum(weights)); return result
+        def call(f, n): result = f(x * n, weights); return result, result.name
+        --- weights.append(4)""",
+    "a named tuple with a constructor of its own": """
+        class Range(namedtuple("Range", "low high")):
+            def __new__(cls, x): return super().__new__(cls, x.min(), x.max())
+        def f(x, before): return Range(x + before.high)
+        def call(f, n): return f(x * n, Range(x))""",
+    "a dataclass with more than its fields": """
+        state = []
+        @dataclasses.dataclass
+        class Result:
+            y: Tensor
+            def __post_init__(self): self.parts, self.history = {"twice": [self.y * 2]}, state
+        def f(x): return Result(x + 1)
+        def call(f, n): result = f(x * n); return result, result.history is state""",
+    "an argument with more than its fields": """
+        @dataclasses.dataclass
+        class Batch:
+            x: Tensor
+            def __post_init__(self): self.notes = []
+        def f(batch): return batch.x * 2, batch.notes
+        def call(f, n): y, notes = f(batch := Batch(x * n)); return y, notes is batch.notes""",
+    "dicts of other kinds": """
+        class Weighted(dict): pass
+        class Dotted(dict): __getattr__ = dict.__getitem__
+        def f(x, t):
+            rows, weighted = defaultdict(lambda: 0.0), Weighted(y=x)
+            rows[f"above {t}"] += (x > t).sum(); weighted.weights = {"y": t * 2}
+            return rows, weighted, weighted.weights, Dotted(y=x * t), UserDict(y=x * t)
+        def call(f, n):
+            rows, weighted, weights, *others = f(x, n / 4)
+            return rows, rows["new"], weighted, weights, weighted.weights is weights, others""",
+    "a returned dict that is replaced by an equal one": """
+        config = {"s": 2.0}
+        def f(x): return x * sum(config.values()), config
+        def call(f, n): return n, f(x)[1] is config
+        --- config = {"s": 2.0}""",
+    "a returned item that is replaced by an equal one": """
+        config = {"notes": []}
+        def f(x): return {**config, "y": x * 2}
+        def call(f, n): return n, f(x)["notes"] is config["notes"]
+        --- config["notes"] = []""",
+    "results that are handed out twice": """
+        def f(m):
+            made = gradients(m), m.replace(bias=m.bias.map(abs)), m(x)
+            return made, list(made)
+        def call(f, n): return [a is b for a, b in zip(*f(model))]""",
+    "gradients that are stored, changed and consumed": """
+        kept = Bag()
+        def f(m, grads):
+            kept.grads = grads; grads.remove(m.bias.id)
+            return optim.step(0.1, m, grads)
+        def call(f, n):
+            return f(model, grads := gradients(model)), repr(grads), kept.grads is grads""",
+    "gradients that change after they were handed out": """
+        kept = Bag()
+        def f(m): kept.grads = grads = gradients(m); step(m); grads.remove(m.bias.id)
+        def call(f, n): f(model); return [kept.grads.get(id) for id in kept.grads]""",
     "a cache that is cleared": """
         S = 1.0
         get = functools.lru_cache(lambda: S)
@@ -261,6 +327,25 @@ QUICK = {
 
 # These are right, but may be traced on every call.
 SLOW = {
+    "a window that a schedule reads": """
+        schedule, state = Rated(), deque(maxlen=2)
+        def rate(): return state[-1].item() / 100 if state else 0.0
+        def f(m, y): state.append(y.sum()); return optim.step(schedule, m, gradients(m))
+        def call(f, n): return f(model, x * n)""",
+    "a window that grows after a schedule has read it": """
+        schedule, state = Rated(), deque()
+        def rate(): return 0.1 / (1 + len(state))
+        def f(m): m = optim.step(schedule, m, gradients(m)); state.append(1); return m
+        def call(f, n): return f(model)""",
+    "a dict that a schedule writes too": """
+        schedule, state = Rated(), {}
+        def rate(): state["rate"] = len(state) / 10; return 0.1
+        def f(m, y): state.update(y=y * 2); return optim.step(schedule, m, gradients(m))
+        def call(f, n): f(model, x * n)""",
+    "an array that is changed after ruda's own step": """
+        state = np.zeros(1)
+        def f(m, lr): m = optim.step(lr, m, gradients(m)); state[0] += 1; return m
+        def call(f, n): return f(model, 0.1)""",
     "a window of losses": """
         state = deque(maxlen=3)
         def f(x): state.append(x * 2); return sum(state)
@@ -326,6 +411,21 @@ SLOW = {
 }
 
 REFUSED = {
+    "a function that a step swaps": """
+        optim = Hooked(Sgd()); optim.weigh = first = lambda x: x * 0
+        def hook(optim): optim.weigh = abs if late else first
+        def f(m): step(m); return optim.weigh(x)
+        def call(f, n): global late; late = n > 10; return f(model)""",
+    "an attribute that only a step makes": """
+        optim = Hooked(Sgd()); optim.rates = []
+        def hook(optim): optim.rates.append(0.1)
+        def f(m): step(m); return optim.rates[-1]
+        def call(f, n): return f(model)""",
+    "an array that is changed after a schedule has read it": """
+        schedule, state = Rated(), np.ones(1)
+        def rate(): return 0.1 / state[0]
+        def f(m): m = optim.step(schedule, m, gradients(m)); state[0] += 1
+        def call(f, n): return f(model)""",
     "a parameter in a list": """
         no_decay = [model.bias]
         def f(m): return sum(p.value.sum() for _, p in m.named_params() if p not in no_decay)
