@@ -88,6 +88,6 @@ def leads_to_users_code(values: Iterable[object]) -> bool:
             return True
         if origin is not Origin.IGNORED and not issubclass(kind, _DEAD_ENDS):
             parts = {id(x): x for x in gc.get_referents(value) if id(x) not in seen}
-            seen |= parts.keys()
+            seen.update(parts)
             queue += parts.values()
     return False

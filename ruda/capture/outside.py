@@ -79,7 +79,7 @@ class Outside:
                 # The collector does not list the keys of a dict that has only strings as keys.
                 parts = [*gc.get_referents(value), *(items or ())]
                 unseen = {id(x): x for x in parts if id(x) not in seen}
-                seen |= unseen.keys()
+                seen.update(unseen)
                 queue += unseen.values()
         return False
 

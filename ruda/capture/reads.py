@@ -316,7 +316,7 @@ class Reads:
                     queue.append(inside.setdefault(id(item), item))
                 else:
                     leaves.append(item)
-        self._seen |= inside.keys()
+        self._seen.update(inside)
         is_too_much = self._is_too_much(name)
         if self._late.follows_users_code or not is_too_much:
             self._late.read(Whole(value, name))
