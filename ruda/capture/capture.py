@@ -24,8 +24,9 @@ from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
 from . import origins
+from .attributes import unwalked
 from .containers import is_same
-from .copies import Copy
+from .copies import Copy, with_children
 from .made import CONSTANTS, Made
 from .outside import Outside
 from .script import Variable, pack
@@ -65,6 +66,7 @@ class Capture:
 
     def __init__(self, array_backend: Callable[[], Backend], enters_overrides: bool) -> None:
         self.overriders: list[Stateful] = []  # the objects whose overrides became effects
+        self.last_host: Stateful | None = None  # of the latest effect that may run a user's code
         self.is_nested = False  # whether an argument is on several tapes
         self.symbols, self._array_backend = Symbols(), array_backend
         self.script, self._enters_overrides = self.symbols.script, enters_overrides
@@ -78,6 +80,9 @@ class Capture:
         self._gradients: dict[int, _Gradients] = {}  # by the `id` of the proxy
         self._proxies: dict[int, Any] = {}  # by the `id` of what they stand for
         self._copies: list[Copy] = []  # of the containers among the arguments
+        # The attributes that those copies share with their originals, by their `id`.
+        self._attributes: dict[int, Variable] = {}
+        self._attributes_handed_out: set[int] = set()
         # For each module from a user's code: its check, and the script's position just after it.
         self._predictions: list[tuple[Variable, int]] = []
 
@@ -143,6 +148,7 @@ class Capture:
         if is_method:
             runs_users_code = is_override or origins.leads_to_users_code([*args, *kwargs.values()])
             result = self.outside.add_effect(add, runs_users_code)
+            self.last_host = args[0] if runs_users_code else self.last_host
         else:
             result = add()
         self._proxies = {}
@@ -194,18 +200,21 @@ class Capture:
             if not is_shared or id(value) not in self._proxies:
                 self._proxies[id(value)] = self._proxy(value, real)
             return self._proxies[id(value)]
-        for part in (type(value), *items, *trees.unwalked(value, items)):
+        shared = unwalked(value, items)
+        for part in (type(value), *items, *shared.values()):
             reads.take(part, name)
-        container = trees.rebuild(value, [self._argument(item) for item in items.values()])
+        container = with_children(value, {key: self._argument(x) for key, x in items.items()})
         if isinstance(value, tuple):
             return container
         if id(value) not in self._proxies:
             self._proxies[id(value)] = self._know(container, real)
             self._copies.append(Copy(container, real, original=value))
-            for field, part in trees.attributes_of(value).items():
+            for field, part in shared.items():
                 # The key has only the contents of these, so another call may bring other objects.
-                if field not in items and not isinstance(part, (*CONSTANTS, tuple)):
-                    self._know(part, self.script.call(object.__getattribute__, real, field))
+                if not isinstance(part, (*CONSTANTS, tuple)):
+                    self._attributes[id(part)] = self.script.call(
+                        object.__getattribute__, real, field
+                    )
         return self._proxies[id(value)]
 
     def _proxy(self, value: Any, real: Variable) -> Any:
@@ -284,7 +293,10 @@ class Capture:
                 self.script.effect(len, check)  # any use keeps it from being dropped
         self._write_states()
         self.script.finish(self.real(result))
-        self.outside.reads.check_caches(self.made.variables)
+        reads = self.outside.reads
+        if not self._attributes_handed_out.isdisjoint(reads.met_again):  # by which way is unknown
+            reads.use_once("it hands out an argument's attribute that it also reaches elsewhere")
+        reads.check_caches(self.made.variables)
         self._tapes.check_nothing_is_lost()
 
     def _add_writes(self) -> None:
@@ -306,6 +318,9 @@ class Capture:
         """The variable or constant that is, in a replay, what `value` is in the trace."""
         if id(value) in self._known:
             return self._known[id(value)][1]
+        if id(value) in self._attributes:
+            self._attributes_handed_out.add(id(value))
+            return self._attributes[id(value)]
         if isinstance(value, Scalar):
             return value.variable
         is_traced = isinstance(value, Tensor) and isinstance(value.backend.base, Trace)
@@ -338,6 +353,7 @@ class Capture:
             self.check_owned(value._base, "RunningState")
             parts = self.real(value._base), self.real(value._pending)
             self._states.append((value, real := call(_running_state, value._id, *parts)))
+            value._base, value._pending = value._value, None  # the real one has the update now
             return real
         layout, leaves = flatten(value)
         return call(layout.build, self.real(tuple(leaves)))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import types
-from collections import defaultdict, deque
+from collections import deque
 from dataclasses import dataclass
 from operator import getitem
 from typing import Any
@@ -12,6 +11,14 @@ from typing import Any
 import numpy as np
 
 from .. import trees
+from .attributes import (
+    assembled,
+    attributes_in,
+    delete_attribute,
+    is_own_dict,
+    set_attribute,
+    unwalked,
+)
 from .containers import CHANGEABLE, Contents, base_of, contents_of, is_same, refill, update
 from .script import Real, Script, Variable
 from .snapshots import BUFFERS, snapshot
@@ -43,7 +50,7 @@ class Copy:
             script.write(_overwrite, self.variable, copy.copy(self.container))
             self._bytes = now
         for name in [x for x in self._attributes if x not in attributes]:
-            script.write(object.__delattr__, self.variable, name)
+            script.write(delete_attribute, self.variable, name)
         for name, value in attributes.items():
             if name not in self._attributes or self._attributes[name] is not value:
                 script.write(set_attribute, self.variable, name, real(value))
@@ -75,6 +82,17 @@ class Copy:
         script.write(refill, self.variable, script.pack(new, item))
 
 
+def with_children(container: Any, children: dict[Any, Any]) -> Any:
+    """A copy with other `trees.children`, which shares its other attributes."""
+    if not isinstance(container, list | tuple | dict):
+        return trees.rebuild(container, children.values())
+    shared = unwalked(container, trees.children(container) or {})
+    # Some dicts keep each item as an attribute too.
+    attributes = {x: shared[x] if x in shared else children[x] for x in attributes_in(container)}
+    items = children if isinstance(container, dict) else children.values()
+    return assembled(type(container), items, attributes, is_own_dict(container))
+
+
 def make_like(container: object, model: object) -> None:
     """Give a container or an array the items and attributes of `model`, or none for None."""
     if isinstance(container, BUFFERS):
@@ -85,31 +103,13 @@ def make_like(container: object, model: object) -> None:
             refill(container, items)
     attributes = attributes_in(model)
     for name in [x for x in attributes_in(container) if x not in attributes]:
-        object.__delattr__(container, name)
+        delete_attribute(container, name)
     for name, value in attributes.items():
         set_attribute(container, name, value)
 
 
 def items_in(container: object) -> Contents:
     return contents_of(container) if isinstance(container, CHANGEABLE) else []
-
-
-def attributes_in(container: object) -> dict[str, Any]:
-    attributes = trees.attributes_of(container)
-    if not isinstance(container, (tuple, *CHANGEABLE)):
-        return attributes | (trees.children(container) or {})
-    attributes = {} if attributes is container else dict(attributes)
-    if isinstance(container, defaultdict):
-        attributes["default_factory"] = container.default_factory
-    return attributes
-
-
-def set_attribute(owner: object, name: str, value: object) -> None:
-    """Store it in its slot or else in the `__dict__`, past any property or `__setattr__`."""
-    if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType):
-        object.__setattr__(owner, name, value)
-    else:
-        dict.__setitem__(trees.attributes_of(owner), name, value)
 
 
 def _overwrite(buffer: Any, values: object) -> None:

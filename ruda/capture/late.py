@@ -46,6 +46,7 @@ class LateReads:
         self._covered: dict[Place, int] = {}  # how many of the checks need not take it in any more
         self.follows_users_code = False
         self._after_users_code: dict[Place, object] = {}  # with the value at the first such read
+        self.filled: set[Place] = set()  # by a library on first use, which may happen at any time
 
     def around(self, add_effect: Callable[[], Variable], runs_users_code: bool) -> Variable:
         places = Places()
@@ -79,7 +80,8 @@ class LateReads:
         """`written` has the `id` of each object whose changes a replay makes in their turn."""
         self._script.discard({x for check in self._checks if not check.places for x in check.steps})
         for place, value in self._after_users_code.items():
-            if id(place.owner) not in written and not _holds(place, value):
+            is_in_order = id(place.owner) in written or place in self.filled
+            if not is_in_order and not _holds(place, value):
                 raise CaptureError(
                     f"the compiled function changes {place.name} in place after a step, which "
                     "runs only later. Change it before the step, in it, or outside the function"

@@ -23,8 +23,9 @@ from ..settings import is_built_in
 from ..tensor import Tensor
 from ..tensor.stateful import Stateful
 from . import origins
-from .containers import CHANGEABLE, contents_of, refill
-from .copies import Copy, attributes_in, items_in, make_like, set_attribute
+from .attributes import assembled, attributes_in, is_own_dict
+from .containers import contents_of, refill
+from .copies import Copy, items_in, make_like
 from .origins import Origin
 from .reads import Reads
 from .script import Real, Script, Variable
@@ -79,6 +80,8 @@ class Made:
     def _built(self, value: Any) -> Variable | None:
         """The step that makes an equal object, if there is a way to."""
         script = self._script
+        if isinstance(value, BaseException):  # even a dataclass then has state that C code keeps
+            return None
         if trees.children(value) is not None or self._is_namespace(value):
             return self._container(value)
         if isinstance(value, set | deque):
@@ -100,7 +103,7 @@ class Made:
             return script.call(list, script.pack(value, self._real))
         items = value if isinstance(value, tuple) else items_in(value)
         parts = script.pack(items, self._real), script.pack(attributes_in(value), self._real)
-        return script.call(_assembled, kind, *parts, trees.attributes_of(value) is value)
+        return script.call(assembled, kind, *parts, is_own_dict(value))
 
     def _is_namespace(self, value: object) -> bool:
         """Whether it is an object of the user's that is nothing but its attributes."""
@@ -148,21 +151,6 @@ def _owner_of(value: object) -> object:
 
 
 # What the steps of a replay call
-
-
-def _assembled(kind: type, items: Any, attributes: dict[str, object], is_own_dict: bool) -> object:
-    """None of the class's code runs. `is_own_dict` is for a dict that is its own `__dict__`."""
-    if issubclass(kind, tuple):
-        result = trees.sequence_of(kind, items)
-    else:
-        result = trees.allocator_of(kind)(kind)
-    if isinstance(result, CHANGEABLE):
-        refill(result, items)
-    if is_own_dict:
-        object.__setattr__(result, "__dict__", result)
-    for name, value in attributes.items():
-        set_attribute(result, name, value)
-    return result
 
 
 def _refilled(empty: object, items: tuple[object, ...]) -> object:

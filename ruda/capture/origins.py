@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from ..module.module import Module, overrides_map
 from ..tensor import Backend, Tensor
 from ..tensor.stateful import Stateful
@@ -27,7 +29,8 @@ class Origin(enum.Enum):
 _IGNORED = ("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib")
 _QUERIES = ("Logger.isEnabledFor", "Logger.getEffectiveLevel", "LoggerAdapter.isEnabledFor")
 _IGNORED_IN_RUDA = ("ruda.kernel.", "ruda.backend.")
-_DEAD_ENDS = (type, types.ModuleType, types.FunctionType, Tensor, Backend, Scalar)
+_IMMUTABLE_TYPE = 1 << 8  # one of a class's flags
+_DEAD_ENDS = (type, types.ModuleType, types.FunctionType, np.dtype, Tensor, Backend, Scalar)
 
 
 @functools.cache
@@ -64,6 +67,10 @@ def of_class(kind: type) -> Origin:
     return of_module(str(kind.__module__))
 
 
+def is_written_in_c(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
 def is_watched(function: object) -> bool:
     """Whether all that a call of it does with its arguments is either seen or of no account."""
     if type(function) is types.MethodType:
@@ -84,7 +91,7 @@ def leads_to_users_code(values: Iterable[object]) -> bool:
                 return True
             continue
         origin = of_module(str(value.__module__)) if kind is types.FunctionType else of_class(kind)
-        if origin is Origin.USER:
+        if origin is Origin.USER and (callable(value) or not is_written_in_c(kind)):
             return True
         if origin is not Origin.IGNORED and not issubclass(kind, _DEAD_ENDS):
             parts = {id(x): x for x in gc.get_referents(value) if id(x) not in seen}

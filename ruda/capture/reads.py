@@ -53,7 +53,6 @@ REFLECTIVE_NAMES |= {"__reduce__", "__reduce_ex__"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 HANDS_OVER = "it hands work to another thread or process"
 _CACHED = type(functools.cache(abs))
-_IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 
 
 class Reads:
@@ -63,6 +62,7 @@ class Reads:
         self._names: set[str] = set()  # of the attributes that were read from unknown receivers
         self.has_ids = False  # whether the code may tell one parameter's id from another
         self._outside: dict[int, tuple[object, str]] = {}
+        self.met_again: set[int] = set()  # the `id` of each of those that was met more than once
         self._guards: dict[Place | int, Guard] = {}
         self._seen: set[Place | int] = set()  # places read, and objects used
         self._loose: dict[int, object] = {}  # the used objects that have attributes
@@ -87,7 +87,10 @@ class Reads:
         """Note that `value` existed before the trace. This guards nothing yet."""
         kind = type(value)
         self.has_ids |= kind is ParamId
-        if kind in ATOMS or id(value) in self._outside:
+        if kind in ATOMS:
+            return
+        if id(value) in self._outside:
+            self.met_again.add(id(value))
             return
         self._outside[id(value)] = value, name
         for base in value.__mro__ if issubclass(kind, type) else kind.__mro__:
@@ -158,6 +161,10 @@ class Reads:
         self.writes.assign(place)
         self._late.assign(place)
 
+    def fill(self, place: Place) -> None:
+        """A library is about to put a first value in `place`, as `cached_property` does."""
+        self._late.filled.add(place)
+
     def _guard_form(self, place: Measure) -> None:
         """Guard what the other guards of an object rest on, such as its class."""
         if place not in self._guards:
@@ -185,7 +192,13 @@ class Reads:
         if not self._is_reflective:
             self._is_reflective = True
             for owner in list(self._loose.values()):
-                self._use_all(self._attributes(owner, None))
+                self._use_all(self._reflected(owner))
+
+    def _reflected(self, owner: object) -> list[object]:
+        """Read what reflection on an unknown receiver may find in this object."""
+        if issubclass(type(owner), Stateful):  # ruda keeps its own state under private names
+            return self._attributes(owner, [x for x in vars(owner) if not x.startswith("_")])
+        return self._attributes(owner, None)
 
     def expose(self, owner: object) -> None:
         """The code reads or writes some attribute of this object."""
@@ -275,7 +288,7 @@ class Reads:
             return self._use_cache(value, name)
         elif origins.of_class(kind) is Origin.RUDA:
             return [(fields_of(value) or {}).get("__wrapped__")]
-        elif kind.__flags__ & _IMMUTABLE_TYPE and not issubclass(kind, _NAMESPACES):
+        elif origins.is_written_in_c(kind) and not issubclass(kind, _NAMESPACES):
             return gc.get_referents(value)  # such as the arguments of a partial
         return []
 
@@ -345,7 +358,8 @@ class Reads:
         elif kind not in (types.ModuleType, types.FunctionType) and fields_of(owner) is not None:
             self._guard_form(Measure(self.fields(owner), len, kind.__name__))
         self._loose[id(owner)] = owner
-        return parts + self._attributes(owner, None if self._is_reflective else self._names)
+        parts += self._attributes(owner, self._names)
+        return parts + self._reflected(owner) if self._is_reflective else parts
 
     def _attributes(self, owner: Any, names: Iterable[str] | None) -> list[object]:
         """Read the attributes that the object itself has of these, or of all."""
@@ -444,7 +458,7 @@ _OWN_DICT = operator.attrgetter("__dict__")
 
 def is_changeable(kind: type) -> bool:
     """Whether anyone would assign an attribute of this class."""
-    return not kind.__flags__ & _IMMUTABLE_TYPE and origins.of_class(kind) is not Origin.RUDA
+    return not origins.is_written_in_c(kind) and origins.of_class(kind) is not Origin.RUDA
 
 
 def fields_of(owner: object) -> dict[Any, object] | None:

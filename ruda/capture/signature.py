@@ -16,6 +16,7 @@ from ..optim import GradientsParams
 from ..tensor import Tensor
 from ..tensor.stateful import Stateful
 from . import tapes
+from .attributes import unwalked
 from .snapshots import identity, snapshot
 
 
@@ -80,7 +81,7 @@ def describe(value: Any, inputs: list[Any]) -> Any:
             inputs.append(value)
         keys = [describe(child, inputs) for child in items.values()]
         names = tuple(items), tuple(map(type, items)) if isinstance(value, dict) else ()
-        return (kind, names), keys + list(map(snapshot, trees.unwalked(value, items)))
+        return (kind, names), keys + list(map(snapshot, unwalked(value, items).values()))
     return identity(value)
 
 

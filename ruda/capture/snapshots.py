@@ -18,6 +18,7 @@ from .. import trees
 from ..module.fields import FrozenDict, FrozenList
 from ..settings import is_built_in
 from ..tensor import Backend
+from .attributes import attributes_in, unwalked
 from .containers import CHANGEABLE, contents_of
 
 PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, range, slice)
@@ -56,14 +57,14 @@ def items_of(value: Any, contents: Any = None) -> Collection[object] | None:
     if issubclass(kind, CHANGEABLE) and contents is value and kind is not dict:
         contents = contents_of(value)
     if issubclass(kind, dict):
-        return [*contents.keys(), *contents.values(), *trees.unwalked(value, value)]
+        return [*contents.keys(), *contents.values(), *unwalked(value, value).values()]
     if issubclass(kind, list | tuple | set | frozenset | deque):
-        return [*contents, *trees.unwalked(value, {})]
+        return [*contents, *unwalked(value, {}).values()]
     if kind is np.ndarray and value.dtype == object:
         return list(value.flat)
     if (fields := trees.children(value)) is None:
         return None
-    attributes = trees.attributes_of(value) | fields
+    attributes = attributes_in(value) | fields
     return [*attributes, *attributes.values()]
 
 

@@ -343,6 +343,8 @@ class Stack:
             self.reads.read(place)
         if place is not None and not self._is_library:
             self.reads.assign(place)
+        elif place is not None and place.get() is ABSENT:
+            self.reads.fill(place)
 
     def _binary(self, instruction: Instruction) -> None:
         if instruction.text == "[]":

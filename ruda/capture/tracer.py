@@ -17,11 +17,28 @@ from .capture import Capture
 from .guards import Guards
 from .script import Script
 from .snapshots import PLAIN_KINDS
-from .trace import ESCAPED, Symbols
+from .trace import ESCAPED
 from .watcher import Watcher
 
-# What code raises when it finds a value missing, or still None or 0.
-_OF_STALE_VALUES = (AttributeError, IndexError, KeyError, TypeError, ZeroDivisionError)
+
+class _StaleValueError(CaptureError):
+    """Takes the place of an error that may come from a value that a step has not yet stored.
+
+    Eager code may raise that error too, so each subclass is also of its kind.
+    """
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return CaptureError, self.args
+
+
+# By what code raises when it finds a value missing, or still None or 0.
+_STALE_VALUE_ERRORS: dict[type, type] = {
+    kind: type(CaptureError.__name__, (_StaleValueError, kind), {})
+    for kind in (AttributeError, IndexError, KeyError, TypeError, ZeroDivisionError)
+}
 
 
 class Traced(NamedTuple):
@@ -36,44 +53,44 @@ class Traced(NamedTuple):
 
 
 def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Traced:
-    overriders: list[Stateful] = []
+    given = (*args, *kwargs.values())
+    array_backend = functools.cache(lambda: backend_in_sight(function, given))
+    capture = Capture(array_backend, enters_overrides=False)
     try:
-        traced, symbols = _trace(function, args, kwargs, overriders)
+        traced = _trace(capture, function, args, kwargs)
+    except CaptureError:
+        raise
     except Exception as first_error:
         # A user's `step` may return or do something else than ruda's. If the function then fails
         # on the predicted result, a second trace goes through that `step`.
-        can_retry = overriders and all(map(_has_plain_state, overriders))
-        if overriders and not can_retry and type(first_error) in _OF_STALE_VALUES:
-            raise CaptureError(
-                f"the compiled function raised {first_error!r} after a method of your "
-                f"{type(overriders[-1]).__name__}, such as step, which runs only once the trace is "
-                "done. If it uses what that method stores, read that outside the function"
+        if not capture.overriders or not all(map(_has_plain_state, capture.overriders)):
+            if capture.last_host is None or type(first_error) not in _STALE_VALUE_ERRORS:
+                raise
+            raise _STALE_VALUE_ERRORS[type(first_error)](
+                f"the compiled function raised {first_error!r} after a method of "
+                f"{type(capture.last_host).__name__}, such as step, which runs your code only once "
+                "the trace is done. If it uses what that code stores, read that outside it"
             ) from first_error
-        if isinstance(first_error, CaptureError) or not can_retry:
-            raise
+        capture = Capture(array_backend, enters_overrides=True)
         try:
-            traced, symbols = _trace(function, args, kwargs, None)
+            traced = _trace(capture, function, args, kwargs)
         except Exception as error:
             raise error from first_error
-    if symbols.is_any_alive:
+    if capture.symbols.is_any_alive:
         gc.collect()
-        if symbols.is_any_alive:
+        if capture.symbols.is_any_alive:
             raise CaptureError(ESCAPED)
     return traced
 
 
 def _trace(
-    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], overriders: list[Any] | None
-) -> tuple[Traced, Symbols]:
-    """If `overriders` is given, overrides of effects are effects, and it gets their objects."""
-    given = (*args, *kwargs.values())
-    array_backend = functools.cache(lambda: backend_in_sight(function, given))
-    capture = Capture(array_backend, enters_overrides=overriders is None)
+    capture: Capture, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Traced:
     outside, reads, made = capture.outside, capture.outside.reads, capture.made
     try:
         tracing.current.capture = capture
         reads.take(function, "the function")
-        proxies = capture.arguments(given)
+        proxies = capture.arguments((*args, *kwargs.values()))
         named = dict(zip(kwargs, proxies[len(args) :]))
         capture.finish(Watcher(reads).run(lambda: function(*proxies[: len(args)], **named)))
         written_arguments = capture.written_arguments()
@@ -85,7 +102,6 @@ def _trace(
             outside.take_back()
             raise
         capture.close()
-        (overriders if overriders is not None else []).extend(capture.overriders)
     traced = Traced(
         capture.script,
         outside.guards(),
@@ -98,7 +114,7 @@ def _trace(
     )
     if traced.guards.flaw is not None:
         made.keep_identities(outside.holds_proxy)
-    return traced, capture.symbols
+    return traced
 
 
 def _has_plain_state(owner: Stateful, seen: tuple[int, ...] = ()) -> bool:

@@ -39,27 +39,32 @@ class Watcher:
         # Python 3.12 reports instructions only if some frame asked for them before `settrace`.
         asked, frame.f_trace_opcodes = frame.f_trace_opcodes, True
         was_collecting, is_undisturbed = gc.isenabled(), False
+
+        def restore() -> None:
+            if sys.gettrace() in (own, None):  # else `breakpoint()` has taken over
+                sys.settrace(previous)
+            if was_collecting:  # only now, since a collection may start at once
+                gc.enable()
+
         try:
             try:
                 gc.disable()
                 sys.settrace(own)
                 result = function()
-                is_undisturbed = sys.gettrace() is own
+                is_undisturbed = sys.gettrace() is own and bool(self._origins)
             finally:
-                if was_collecting:
-                    gc.enable()
+                restore()
         except Exception:
             if self._refusal is None or isinstance(sys.exception(), CaptureError):
                 raise
         finally:
-            if sys.gettrace() in (own, None):  # else `breakpoint()` has taken over
-                sys.settrace(previous)
+            restore()  # again, in case an interrupt has cut it short
             frame.f_trace_opcodes, self._stacks, self._ignored = asked, {}, None
             refusal, self._refusal = self._refusal, None
             del frame
         if refusal is not None:  # an `except` caught it, and then did what eager code would not
             raise refusal
-        if not is_undisturbed or not self._origins:
+        if not is_undisturbed:
             self.reads.use_once("a debugger is active")
         return result
 

@@ -1,6 +1,7 @@
 """Programs as people write them. The line after `---` runs before the twelfth of 14 calls."""
 
 import os
+import pickle
 import sys
 import threading
 import types
@@ -41,6 +42,51 @@ class Rated(LrScheduler):
 
 # These are traced only to make a plan or to check it.
 QUICK = {
+    "slots beside items and fields": """
+        class Batch(list):
+            __slots__ = ("size",)
+            def __init__(self, items): super().__init__(items); self.size = len(self)
+        class Tagged: __slots__ = ("tag",)
+        @dataclasses.dataclass
+        class Result(Tagged):
+            y: Batch
+            def __post_init__(self): self.tag = "train"
+        size = 2
+        def f(batch): return Result(Batch([sum(batch) / batch.size]))
+        def call(f, n):
+            batch = Batch([x * n, x]); batch.size = size
+            return (result := f(batch)), result.tag, result.y.size
+        --- size = 4""",
+    "a field that only its class holds": """
+        @dataclasses.dataclass
+        class Batch:
+            x: Tensor
+            seen: int = dataclasses.field(init=False, default=0)
+        def f(batch): return dataclasses.replace(batch, x=batch.x * 2)
+        def call(f, n): return (batch := f(Batch(x * n))), batch.seen""",
+    "values that libraries work out on first use, after a schedule": """
+        class Config:
+            @functools.cached_property
+            def scale(self): return 2.0
+        Mode = enum.Flag("Mode", "A B")
+        schedule, config, path = Rated(), Config(), pathlib.Path("runs") / "a"
+        def rate(): return 0.1
+        def f(m):
+            m = optim.step(schedule, m, gradients(m))
+            return m(x) * config.scale, str(path), (Mode.A | Mode.B).value
+        def call(f, n): return f(model)""",
+    "a deep copy after a schedule": """
+        schedule, config = Rated(), SimpleNamespace(scales=[2.0])
+        def rate(): return 0.1
+        def f(m): return optim.step(schedule, m, gradients(m))(x) * copy.deepcopy(config).scales[0]
+        def call(f, n): return f(model)
+        --- config.scales[0] = 3.0""",
+    "statistics of a fork that is used after its step": """
+        model, rows = nn.BatchNorm(2, backend=B), Tensor([[1.0, 2.0], [0.5, -1.0]], B)
+        def f(m):
+            old = m.fork(B); new = descend(old, old(rows).sum()); old(rows * 3)
+            return new, old
+        def call(f, n): return [m.valid()(rows.inner()) for m in f(model)]""",
     "a list with a constructor of its own": """
         class Series(list):
             def __init__(self, name): self.name = name
@@ -327,6 +373,26 @@ QUICK = {
 
 # These are right, but may be traced on every call.
 SLOW = {
+    "an attribute that two arguments share at first": """
+        class Batch(dict):
+            def __init__(self, ids): self["x"], self.ids = x, ids
+        def f(a, b): return a["x"] + b["x"], a.ids
+        def call(f, n):
+            a = Batch([1]); b = Batch(a.ids if n < 3 else [1])
+            return f(a, b)[1] is a.ids""",
+    "a returned list that an argument has at first": """
+        @dataclasses.dataclass
+        class Batch: x: Tensor
+        state = []
+        def f(batch): return batch.x * 2, state
+        def call(f, n):
+            batch = Batch(x); batch.notes = state if n < 3 else []
+            return f(batch)[1] is state""",
+    "an array that is changed after a step in bfloat16": """
+        half = ruda.Autodiff(ruda.NumpyBackend(float_dtype="bfloat16"))
+        model, x, state = nn.Linear(2, 2, backend=half), Tensor([1.0, 2.0], half), np.zeros(1)
+        def f(m): m = optim.step(0.1, m, gradients(m)); state[0] += 1
+        def call(f, n): return f(model)""",
     "a window that a schedule reads": """
         schedule, state = Rated(), deque(maxlen=2)
         def rate(): return state[-1].item() / 100 if state else 0.0
@@ -411,6 +477,11 @@ SLOW = {
 }
 
 REFUSED = {
+    "a value that only a schedule stores": """
+        schedule, state = Rated(), None
+        def rate(): global state; state = 0.1; return state
+        def f(m): return optim.step(schedule, m, gradients(m))(x) * state
+        def call(f, n): return f(model)""",
     "a function that a step swaps": """
         optim = Hooked(Sgd()); optim.weigh = first = lambda x: x * 0
         def hook(optim): optim.weigh = abs if late else first
@@ -512,6 +583,17 @@ def test_what_would_differ_is_refused(monkeypatch, name):
     run(REFUSED[name], lambda function: function, monkeypatch)
     with pytest.raises(CaptureError):
         run(REFUSED[name], ruda.compile, monkeypatch)
+
+
+def test_an_error_after_a_users_step_keeps_its_kind(monkeypatch):
+    source = """
+        schedule = Rated()
+        def rate(): return 0.1
+        def f(m, batch): return optim.step(schedule, m, gradients(m)), batch["y"]
+        def call(f, n): return f(model, {})"""
+    with pytest.raises(KeyError, match=r"^the compiled function raised KeyError") as caught:
+        run(source, ruda.compile, monkeypatch)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 def test_a_failed_trace_leaves_no_proxy_in_a_container(device):

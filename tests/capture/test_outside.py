@@ -391,6 +391,14 @@ def test_what_the_garbage_collector_runs_is_no_part_of_the_function(x):
     assert seen == before and seen.count("freed") == 1
 
 
+def test_the_collector_starts_again_only_when_nothing_is_watched(x, monkeypatch):
+    # A trace leaves so many new objects that the very next allocation may start a collection.
+    tracers, enable = [], gc.enable
+    monkeypatch.setattr(gc, "enable", lambda: (tracers.append(sys.gettrace()), enable()))
+    assert ruda.compile(lambda x: x * 2)(x).item() == 2
+    assert set(tracers) == {sys.gettrace()}
+
+
 @pytest.mark.parametrize("form", ["plain", "packed", "partial"])
 def test_a_signal_handler_is_no_part_of_the_function(x, form):
     state = types.SimpleNamespace(stop=False)

@@ -152,6 +152,17 @@ def test_default_collate():
         default_collate([{"a": 1}, {"b": 1}])
 
 
+def test_a_named_tuple_works_out_its_attributes_for_each_batch():
+    class Sample(collections.namedtuple("Sample", "tokens")):
+        def __init__(self, tokens):
+            self.mask = tokens != 0
+
+    tokens = np.array([[1, 0], [2, 3], [0, 0]])
+    for data in (Sample(tokens), Samples(3, lambda at: Sample(tokens[at]))):
+        masks = [batch.mask.tolist() for batch in DataLoader(data, 2)]
+        assert masks == [[[True, False], [True, True]], [[False, False]]]
+
+
 def test_a_ragged_sample_is_named():
     boxes = [[[0, 1], [2]], [[3]]]
     with pytest.raises(ValueError, match=r"collate: sample\['boxes'\] has rows of unequal length"):

@@ -59,6 +59,14 @@ def test_fields_are_found_in_containers_which_keep_their_kind(backend):
     assert (moved.named["x"].right, moved.sizes) == ("note", [1])
 
 
+def test_a_tuple_works_out_its_attributes_for_each_new_module(backend):
+    class Stack(tuple):
+        def __init__(self, layers):
+            self.depth = len(self)
+
+    assert Holder(layers=Stack([Net(backend)])).valid().layers.depth == 1
+
+
 def test_a_module_and_its_containers_are_frozen(backend):
     layers = [Net(backend)]
     model = Holder(layers=layers, table={"a": 1})

@@ -71,6 +71,7 @@ def test_the_format_is_named_by_every_reader_and_behind_gzip(name, tmp_path):
         (gzip.compress(MsgpackRecorder().dumps(1)), "ruda.record.*unpack it with gunzip"),
         (b'{"n_layer": 6}', r"JSON with the keys \['n_layer'\].*\.safetensors file"),
     ],
+    ids=["gzip", "json"],  # gzip's bytes hold the time, and all workers must collect the same ids
 )
 def test_a_file_beside_the_right_one_is_described(data, message, tmp_path):
     (tmp_path / "file").write_bytes(data)
