@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Any
@@ -41,9 +42,20 @@ def _is_dataclass(value: Any) -> bool:
 
 
 def rebuild(like: Any, items: Iterable[Any]) -> Any:
-    """A container like `like`, with `items` in the places of its children."""
-    if isinstance(like, (list, tuple)):
-        return sequence_of(type(like), items)
+    """A container like `like`, with `items` in the places of its children.
+
+    Any dict becomes a plain one. A tuple with other items works out its attributes anew, in its
+    constructor, while a list or a dataclass keeps them.
+    """
+    if type(like) in (list, tuple):
+        return type(like)(items)
+    if isinstance(like, tuple):
+        items = tuple(items)
+        is_same = len(items) == len(like) and all(map(operator.is_, items, like))
+        return like if is_same else sequence_of(type(like), items)
+    if isinstance(like, list):
+        list.__setitem__(other := copy.copy(like), slice(None), items)
+        return other
     if isinstance(like, dict):
         return dict(zip(like, items))
     result = copy.copy(like)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import gc
+import inspect
 import sys
 import types
 from collections.abc import Iterable
@@ -29,6 +30,8 @@ class Origin(enum.Enum):
 _IGNORED = ("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib")
 _QUERIES = ("Logger.isEnabledFor", "Logger.getEffectiveLevel", "LoggerAdapter.isEnabledFor")
 _IGNORED_IN_RUDA = ("ruda.kernel.", "ruda.backend.")
+# These store values that they work out on first use, and never a value on the user's behalf.
+_LAZY = ("copyreg", "enum", "functools", "pathlib", "re", "typing")
 _IMMUTABLE_TYPE = 1 << 8  # one of a class's flags
 _DEAD_ENDS = (type, types.ModuleType, types.FunctionType, np.dtype, Tensor, Backend, Scalar)
 
@@ -69,6 +72,19 @@ def of_class(kind: type) -> Origin:
 
 def is_written_in_c(kind: type) -> bool:
     return bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+def is_lazy(scope: dict[str, object]) -> bool:
+    """Whether library code with these globals stores a new value only to have it next time."""
+    return str(scope.get("__name__")).partition(".")[0] in _LAZY
+
+
+@functools.lru_cache(maxsize=256)
+def names_of_ruda(kind: type) -> frozenset[str]:
+    """The attributes that ruda's classes among its bases define or initialize."""
+    bases = [vars(base) for base in kind.__mro__ if of_class(base) is Origin.RUDA]
+    constructors = [inspect.unwrap(x["__init__"]).__code__ for x in bases if "__init__" in x]
+    return frozenset().union(*bases, *(code.co_names for code in constructors))
 
 
 def is_watched(function: object) -> bool:

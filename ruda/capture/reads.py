@@ -196,8 +196,10 @@ class Reads:
 
     def _reflected(self, owner: object) -> list[object]:
         """Read what reflection on an unknown receiver may find in this object."""
-        if issubclass(type(owner), Stateful):  # ruda keeps its own state under private names
-            return self._attributes(owner, [x for x in vars(owner) if not x.startswith("_")])
+        kind: Any = type(owner)
+        if issubclass(kind, Stateful):  # ruda's private state is reached only through effects
+            private = {x for x in origins.names_of_ruda(kind) if x.startswith("_")}
+            return self._attributes(owner, [x for x in vars(owner) if x not in private])
         return self._attributes(owner, None)
 
     def expose(self, owner: object) -> None:

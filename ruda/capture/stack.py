@@ -343,7 +343,7 @@ class Stack:
             self.reads.read(place)
         if place is not None and not self._is_library:
             self.reads.assign(place)
-        elif place is not None and place.get() is ABSENT:
+        elif place is not None and place.get() is ABSENT and origins.is_lazy(self.frame.f_globals):
             self.reads.fill(place)
 
     def _binary(self, instruction: Instruction) -> None:

@@ -43,10 +43,10 @@ def frozen(value: Any, where: str) -> Any:
         return value
     if isinstance(value, list | tuple | dict):
         children = (trees.children(value) or {}).items()
-        built = trees.rebuild(value, [frozen(item, f"{where}[{key!r}]") for key, item in children])
+        items = {key: frozen(item, f"{where}[{key!r}]") for key, item in children}
         if isinstance(value, tuple):
-            return built
-        return FrozenList(built) if isinstance(value, list) else FrozenDict(built)
+            return trees.rebuild(value, items.values())
+        return FrozenList(items.values()) if isinstance(value, list) else FrozenDict(items)
     if hidden := _hidden_state(value):
         if callable(value):
             raise TypeError(

@@ -24,6 +24,7 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
 
     `function` is a module, a module's method, or a function that gets every module and tensor as
     an argument. Arguments and results may be nested in tuples, lists, dicts and dataclasses.
+    A subclass of `dict` outside a dataclass becomes a plain dict.
     The second run draws the same random numbers and changes no running statistics.
     """
     if not callable(function):

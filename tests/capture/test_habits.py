@@ -21,6 +21,7 @@ import abc, builtins, contextlib, copy, dataclasses, enum, functools, logging, o
 from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+import operator
 import numpy as np
 import ruda
 from ruda import Tensor, nn
@@ -42,6 +43,16 @@ class Rated(LrScheduler):
 
 # These are traced only to make a plan or to check it.
 QUICK = {
+    "a private attribute of an optimizer that is read by its name": """
+        optim = Hooked(Sgd()); optim._weight = 1.0
+        def f(x): return x * operator.attrgetter("_weight")(optim)
+        def call(f, n): return f(x)
+        --- optim._weight = 2.0""",
+    "a deep copy after an optimizer's own step": """
+        optim, config = Hooked(Sgd()), SimpleNamespace(scales=[2.0])
+        def hook(optim): pass
+        def f(m): return step(m)(x) * copy.deepcopy(config).scales[0]
+        def call(f, n): return f(model)""",
     "slots beside items and fields": """
         class Batch(list):
             __slots__ = ("size",)
@@ -477,6 +488,11 @@ SLOW = {
 }
 
 REFUSED = {
+    "a key that a library stores after a schedule has looked for it": """
+        schedule, flags = Rated(), UserDict()
+        def rate(): return 0.1 if flags.get("warm") else 0.0
+        def f(m): m = optim.step(schedule, m, gradients(m)); flags["warm"] = True; return m
+        def call(f, n): return f(model)""",
     "a value that only a schedule stores": """
         schedule, state = Rated(), None
         def rate(): global state; state = 0.1; return state

@@ -67,6 +67,25 @@ def test_a_tuple_works_out_its_attributes_for_each_new_module(backend):
     assert Holder(layers=Stack([Net(backend)])).valid().layers.depth == 1
 
 
+def test_the_constructor_of_a_list_runs_once(backend):
+    class WithHead(list):
+        def __init__(self, body):
+            super().__init__([*body, Net(backend)])
+
+    assert len(Holder(layers=WithHead([Net(backend)])).valid().layers) == 2
+
+
+def test_checkpoint_keeps_the_attributes_of_a_list(backend):
+    class Features(list):
+        def __init__(self, items, scale=1.0):
+            super().__init__(items)
+            self.scale = scale
+
+    x = Tensor([1.0], backend).require_grad()
+    result = ruda.checkpoint(lambda f: Features([f[0] * f.scale], 5.0), Features([x], 3.0))
+    assert (result[0] * result.scale).sum().backward().get(x).item() == 15
+
+
 def test_a_module_and_its_containers_are_frozen(backend):
     layers = [Net(backend)]
     model = Holder(layers=layers, table={"a": 1})
