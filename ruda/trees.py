@@ -44,8 +44,8 @@ def _is_dataclass(value: Any) -> bool:
 def rebuild(like: Any, items: Iterable[Any]) -> Any:
     """A container like `like`, with `items` in the places of its children.
 
-    Any dict becomes a plain one. A tuple with other items works out its attributes anew, in its
-    constructor, while a list or a dataclass keeps them.
+    A dict becomes a plain one, unless it is a dataclass too. A tuple with other items works out its
+    attributes anew, in its constructor, while a list or a dataclass keeps them.
     """
     if type(like) in (list, tuple):
         return type(like)(items)
@@ -57,15 +57,30 @@ def rebuild(like: Any, items: Iterable[Any]) -> Any:
         list.__setitem__(other := copy.copy(like), slice(None), items)
         return other
     if isinstance(like, dict):
-        return dict(zip(like, items))
+        table = dict(zip(like, items))
+        return _dataclass_dict(like, table) if _is_dataclass(like) else table
     result = copy.copy(like)
     for name, item in zip(children(like) or (), items):
         object.__setattr__(result, name, item)
     return result
 
 
+def _dataclass_dict(like: dict[Any, Any], table: dict[Any, Any]) -> dict[Any, Any]:
+    """Such a class keeps its fields both as attributes and as items."""
+    result = type(like).__new__(type(like))
+    vars(result).update({name: table.get(name, item) for name, item in vars(like).items()})
+    for key, item in table.items():
+        result[key] = item
+    return result
+
+
 def sequence_of(kind: type, items: Iterable[Any]) -> Any:
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    if not hasattr(kind, "_fields"):
+        return kind(items)
+    code = getattr(kind.__new__, "__code__", None)
+    if code and code.co_argcount == 1 and code.co_kwonlyargcount:  # it takes only keywords
+        return kind(**dict(zip(kind._fields, items)))
+    return kind(*items)
 
 
 def map_leaves(

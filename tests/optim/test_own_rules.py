@@ -1,5 +1,6 @@
 """An `ElementwiseRule` of your own does in the adaptor what its `step` does."""
 
+import collections
 import copy
 import random
 from dataclasses import dataclass
@@ -115,3 +116,32 @@ def test_an_optimizer_whose_state_holds_a_numpy_array_can_be_copied(backend):
     optim = Counting().init()
     model = step(optim, 0.0, weights(backend, w=[0.0]), w=[1.0])
     assert step(copy.deepcopy(optim), 0.0, model, w=[1.0]).w.value.tolist() == [-3]
+
+
+class ByKeyword(collections.namedtuple("ByKeyword", "parts")):
+    def __new__(cls, *, parts):
+        return super().__new__(cls, parts)
+
+
+@dataclass
+class AlsoADict(collections.OrderedDict):
+    parts: list
+
+    def __post_init__(self):
+        self["parts"] = self.parts
+
+
+@pytest.mark.parametrize("kind", [ByKeyword, AlsoADict])
+def test_a_state_keeps_its_class(backend, kind):
+    @dataclass(frozen=True)
+    class Summing(SimpleOptimizer):
+        def step(self, lr, tensor, grad, state):
+            total = grad if state is None else state.parts[0] + grad
+            return tensor - lr * total, kind(parts=[total])
+
+    model, optim = weights(backend, w=[0.0]), Summing().init()
+    for _ in range(3):
+        model = step(optim, 1.0, model, w=[1.0])
+        record, optim = stored(optim.to_record()), Summing().init()
+        optim.load_record(record)
+    assert model.w.value.tolist() == [-6]
