@@ -203,7 +203,8 @@ class Capture:
         shared = unwalked(value, items)
         for part in (type(value), *items, *shared.values()):
             reads.take(part, name)
-        container = with_children(value, {key: self._argument(x) for key, x in items.items()})
+        children = {key: self._argument(item) for key, item in items.items()}
+        container = with_children(value, children, shared)
         if isinstance(value, tuple):
             return container
         if id(value) not in self._proxies:

@@ -11,14 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import trees
-from .attributes import (
-    assembled,
-    attributes_in,
-    delete_attribute,
-    is_own_dict,
-    set_attribute,
-    unwalked,
-)
+from .attributes import assembled, attributes_in, delete_attribute, is_own_dict, set_attribute
 from .containers import CHANGEABLE, Contents, base_of, contents_of, is_same, refill, update
 from .script import Real, Script, Variable
 from .snapshots import BUFFERS, snapshot
@@ -82,11 +75,10 @@ class Copy:
         script.write(refill, self.variable, script.pack(new, item))
 
 
-def with_children(container: Any, children: dict[Any, Any]) -> Any:
-    """A copy with other `trees.children`, which shares its other attributes."""
+def with_children(container: Any, children: dict[Any, Any], shared: dict[str, Any]) -> Any:
+    """A copy with other `trees.children`. `shared` are its `unwalked` attributes, which stay."""
     if not isinstance(container, list | tuple | dict):
         return trees.rebuild(container, children.values())
-    shared = unwalked(container, trees.children(container) or {})
     # Some dicts keep each item as an attribute too.
     attributes = {x: shared[x] if x in shared else children[x] for x in attributes_in(container)}
     items = children if isinstance(container, dict) else children.values()

@@ -6,6 +6,7 @@ import enum
 import functools
 import gc
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Iterable
@@ -80,11 +81,12 @@ def is_lazy(scope: dict[str, object]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def names_of_ruda(kind: type) -> frozenset[str]:
-    """The attributes that ruda's classes among its bases define or initialize."""
+def private_names(kind: type) -> frozenset[str]:
+    """The private attributes that ruda's classes among its bases define or initialize."""
     bases = [vars(base) for base in kind.__mro__ if of_class(base) is Origin.RUDA]
     constructors = [inspect.unwrap(x["__init__"]).__code__ for x in bases if "__init__" in x]
-    return frozenset().union(*bases, *(code.co_names for code in constructors))
+    names = itertools.chain(*bases, *(code.co_names for code in constructors))
+    return frozenset(name for name in names if name.startswith("_"))
 
 
 def is_watched(function: object) -> bool:

@@ -198,7 +198,7 @@ class Reads:
         """Read what reflection on an unknown receiver may find in this object."""
         kind: Any = type(owner)
         if issubclass(kind, Stateful):  # ruda's private state is reached only through effects
-            private = {x for x in origins.names_of_ruda(kind) if x.startswith("_")}
+            private = origins.private_names(kind)
             return self._attributes(owner, [x for x in vars(owner) if x not in private])
         return self._attributes(owner, None)
 
@@ -273,7 +273,7 @@ class Reads:
             return [] if is_watched else [x.cell_contents for x in value.__closure__ or ()]
         if issubclass(kind, FROZEN):
             return list(items_of(value) or ())
-        if issubclass(kind, BUFFERS) or items_of(value) is not None:
+        if _has_contents(value):
             return self._use_container(value, name)
         if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
             self._generators.append((value, _position(value)))
@@ -326,7 +326,7 @@ class Reads:
             if issubclass(type(container), dict | set):
                 self._compare_keys(container)
             for item in (x for x in items if type(x) not in ATOMS and id(x) not in inside):
-                if issubclass(type(item), BUFFERS) or items_of(item) is not None:
+                if _has_contents(item):
                     self.meet(item, name)
                     queue.append(inside.setdefault(id(item), item))
                 else:
@@ -438,9 +438,9 @@ class Reads:
         """
         pinned: dict[int, Guard] = {}
         for key, whole in self._guards.items():
-            if type(key) is int and any(_held_inside(whole.get(), held)):
+            if type(key) is int and any(identities := _held_inside(whole.get(), held)):
                 get = functools.partial(_held_inside, whole.get(), held)
-                pinned[key] = Guard(whole.name, get, NEVER, snapshot(get()))
+                pinned[key] = Guard(whole.name, get, NEVER, snapshot(identities))
 
         def relaxed(guard: Guard) -> Guard:
             whole = self._guards.get(id(guard.value))
@@ -491,13 +491,17 @@ def _type_in(place: Place) -> type:
     return type(place.get())
 
 
+def _has_contents(value: object) -> bool:
+    """Whether it is a container or an array."""
+    return issubclass(type(value), BUFFERS) or items_of(value) is not None
+
+
 def _held_inside(container: object, held: set[int]) -> list[Same | None]:
     """For a container, and for each container or array in it, its identity if it is `held`."""
     queue, seen = [container], {id(container)}
     for value in queue:
         for item in items_of(value) or ():
-            is_inner = type(item) not in ATOMS and id(item) not in seen
-            if is_inner and (issubclass(type(item), BUFFERS) or items_of(item) is not None):
+            if type(item) not in ATOMS and id(item) not in seen and _has_contents(item):
                 seen.add(id(item))
                 queue.append(item)
     return [Same(value) if id(value) in held else None for value in queue]
