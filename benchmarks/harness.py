@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +46,21 @@ class Worker:
         return peak
 
 
-def serve(timed: Callable[[], float], ready: Any = None) -> None:
-    """Answer each turn with the median of `timed()`, which returns seconds."""
+def serve(timed: Callable[[], float], ready: Any = None, mean_of: int = 0) -> None:
+    """Answer each turn with the median of `timed()`, which returns seconds, or with the mean of
+    `mean_of` calls."""
     print(json.dumps(ready), flush=True)
     for _ in sys.stdin:
-        times, end = [timed()], time.perf_counter() + TURN_SECONDS
-        while len(times) < 4 or time.perf_counter() < end:
-            times.append(timed())
-        print(statistics.median(times[1:]), flush=True)
+        seconds = statistics.mean(timed() for _ in range(mean_of)) if mean_of else _median(timed)
+        print(seconds, flush=True)
     print(peak_megabytes(), flush=True)
+
+
+def _median(timed: Callable[[], float]) -> float:
+    times, end = [timed()], time.perf_counter() + TURN_SECONDS
+    while len(times) < 4 or time.perf_counter() < end:
+        times.append(timed())
+    return statistics.median(times[1:])
 
 
 def peak_megabytes() -> float:
@@ -64,10 +70,14 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def alternate(workers: Mapping[str, Worker], rounds: int) -> dict[str, float]:
-    """Each worker's median over the rounds, in seconds."""
+def alternate(
+    workers: Mapping[str, Worker],
+    rounds: int,
+    average: Callable[[Iterable[float]], float] = statistics.median,
+) -> dict[str, float]:
+    """Each worker's average over the rounds, in seconds."""
     turns = [{name: worker.turn() for name, worker in workers.items()} for _ in range(rounds)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in workers}
+    return {name: average(turn[name] for turn in turns) for name in workers}
 
 
 def machine(device: str) -> str:

@@ -8,6 +8,7 @@ import argparse
 import importlib
 import importlib.util
 import itertools
+import statistics
 import sys
 import tempfile
 import time
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from .harness import Worker, alternate, machine, milliseconds, peak_megabytes, print_table, serve
-from .workloads.specs import LARGE, MAIN, OTHERS, SPECS, TENFOLD
+from .workloads.specs import MAIN, SETS, SPECS
 
 CONTENDERS = {
     "ruda eager": ("ruda", False),
@@ -26,14 +27,18 @@ CONTENDERS = {
     "torch.compile": ("torch", True),
     "jax.jit": ("jax", True),
 }
-SETS = {"main": MAIN, "others": OTHERS, "tenfold": TENFOLD, "large": LARGE}
+RAGGED_STEPS = 40  # in a turn. Their mean counts, since the stalls at new lengths are the cost
 
 
 def work(contender: str, workload: str, weights_file: str, device: str) -> None:
     (library, compiled), spec = CONTENDERS[contender], SPECS[workload]
     models = importlib.import_module(f"{__package__}.workloads.{library}_models")
     # Several batches, so that the model does not memorize one and reach denormal gradients.
-    batches, imported = itertools.cycle([spec.data(seed) for seed in range(8)]), peak_megabytes()
+    batches = itertools.cycle([spec.data(seed) for seed in range(8)])
+    batches, imported = (
+        map(spec.data, itertools.count()) if spec.is_ragged else batches,
+        peak_megabytes(),
+    )
     start = time.perf_counter()
     train = models.trainer(spec, np.load(weights_file), device, compiled)
     losses = [train(*next(batches))]
@@ -45,7 +50,8 @@ def work(contender: str, workload: str, weights_file: str, device: str) -> None:
         train(*batch)
         return time.perf_counter() - start
 
-    serve(timed, {"losses": losses, "first": first_call, "imported": imported})
+    ready = {"losses": losses, "first": first_call, "imported": imported}
+    serve(timed, ready, mean_of=RAGGED_STEPS if spec.is_ragged else 0)
 
 
 def save_weights(workload: str, path: Path) -> None:
@@ -72,7 +78,8 @@ def measure(workload: str, contenders: list[str], args: argparse.Namespace) -> d
             results[name]["cold"] = worker.ready["first"]
             worker.close()
         workers = {name: start(name) for name in contenders}
-        for name, seconds in alternate(workers, args.rounds).items():
+        average = statistics.mean if SPECS[workload].is_ragged else statistics.median
+        for name, seconds in alternate(workers, args.rounds, average).items():
             results[name] |= workers[name].ready | {"time": seconds, "peak": workers[name].close()}
     for name in contenders:
         pair = results[name]["losses"], results[contenders[0]]["losses"]
@@ -91,12 +98,14 @@ def peak_flops() -> float:
 
 
 def report(results: dict[str, Any], rate: float | None) -> None:
+    from .workloads.torch_models import flops
+
     rows = []
     for workload, by_name in results.items():
         times = {name: result["time"] for name, result in by_name.items()}
         row = {"step, ms": workload} | {name: milliseconds(x) for name, x in times.items()}
         if rate:
-            row["floor"] = milliseconds(SPECS[workload].flops() / rate)
+            row["floor"] = milliseconds(flops(SPECS[workload]) / rate)
         if {"ruda eager", "PyTorch eager"} <= times.keys():
             row["eager / PyTorch eager"] = f"{times['ruda eager'] / times['PyTorch eager']:.2f}"
         peers = [seconds for name, seconds in times.items() if "ruda" not in name]
@@ -148,10 +157,16 @@ def main() -> None:
     if unknown := set(workloads) - set(SPECS):
         parser.error(f"unknown workload {min(unknown)}")
     has_jax = args.device == "cpu" and importlib.util.find_spec("optax")
-    contenders = [name for name in args.only if has_jax or name != "jax.jit"]
     rate = peak_flops() if args.device == "cpu" else None
     print(machine(args.device) + (f", floor at {rate / 1e9:.0f} GFLOP/s\n" if rate else "\n"))
-    results = {workload: measure(workload, contenders, args) for workload in workloads}
+    results = {}
+    for workload in workloads:
+        skipped = (
+            []
+            if has_jax and workload.removesuffix("-odd").removesuffix("-x10") in MAIN
+            else ["jax.jit"]
+        )
+        results[workload] = measure(workload, [x for x in args.only if x not in skipped], args)
     report(results, rate)
     if args.chart:
         draw(results, args.chart, machine(args.device))

@@ -71,13 +71,13 @@ def resnet(p: Params, x: Array, sizes: tuple[int, ...]) -> Array:
 
 def lstm(p: Params, x: Array, sizes: tuple[int, ...]) -> Array:
     def step(state: Any, from_input: Array) -> Any:
-        gates = from_input + state[0] @ p["lstm.weight_hh_l0"] + p["lstm.bias_hh_l0"]
+        gates = from_input + state[0] @ p["cell.weight_hh_l0"] + p["cell.bias_hh_l0"]
         admit, keep, candidate, emit = jnp.split(gates, 4, -1)
         cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
         hidden = jax.nn.sigmoid(emit) * jnp.tanh(cell)
         return (hidden, cell), hidden
 
-    inputs = p["tokens.weight"][x.T] @ p["lstm.weight_ih_l0"] + p["lstm.bias_ih_l0"]
+    inputs = p["tokens.weight"][x.T] @ p["cell.weight_ih_l0"] + p["cell.bias_ih_l0"]
     _, outputs = lax.scan(step, (jnp.zeros((len(x), sizes[3])),) * 2, inputs)
     return linear(p, "head", outputs.swapaxes(0, 1))
 
