@@ -9,6 +9,8 @@ from pathlib import Path
 
 import platformdirs
 
+from .notice import compiling
+
 
 def folder() -> Path | None:
     """None for a user without a home folder, who has chosen no other."""
@@ -23,6 +25,7 @@ def folder() -> Path | None:
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, which `name` must identify."""
+    build = compiling()(build)
     if (parent := folder()) is None:
         return build()
     with contextlib.suppress(OSError):

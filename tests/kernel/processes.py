@@ -15,8 +15,13 @@ import ruda
 from ruda.kernel.cpu import cache
 def value(x=0.5):
     return round(ruda.Tensor.full(400_000, x, ruda.NumpyBackend()).tanh().numpy().item(-1), 4)
+def updated():
+    from ruda.optim import GradientsParams, Sgd
+    model = ruda.nn.RmsNorm(1, backend=ruda.Autodiff(ruda.NumpyBackend()))
+    grads = GradientsParams.from_grads(model.gamma.value.backward(), model)
+    return round(Sgd().init().step(1 - 0.4621, model, grads).gamma.value.item(), 4)
 """
-REPORT = KERNEL + "print(json.dumps([value(), cache.compiled, 'numba' in sys.modules]))"
+REPORT = KERNEL + "print(json.dumps([value(), cache.compiled, 'llvmlite.ir' in sys.modules]))"
 TANH = 0.4621
 
 

@@ -145,8 +145,8 @@ def test_undefined_symbols_in_each_kind_of_object_file(kernels, system):
 @pytest.mark.parametrize(
     ("module", "then"),
     [
-        ("llvmlite.binding.ffi", "print(value())"),
-        ("numba.core.types", "print(value())"),
+        ("llvmlite.binding.ffi", "print(updated())"),
+        ("numba.core.types", "print(updated())"),
         ("numba.np.arrayobj", f"print({TANH})"),  # the process exits while numba is at work
     ],
 )
@@ -160,7 +160,7 @@ class Finder:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 sys.meta_path.insert(0, Finder())
 try:
-    value()
+    updated()
 except KeyboardInterrupt:
     {then}
 """

@@ -31,8 +31,14 @@ def test_two_processes_on_a_cold_cache(filled):
     assert all(file.name.startswith("ruda_") for file in (filled[0] / "kernels").iterdir())
 
 
-def test_a_second_process_compiles_nothing_and_does_not_import_numba(cache):
+def test_a_second_process_compiles_nothing_and_imports_no_compiler(cache):
     assert run(REPORT, cache) == [TANH, 0, False]
+
+
+def test_numba_compiles_the_update_and_nothing_else(cache):
+    script = "print(json.dumps([[f(), 'numba' in sys.modules] for f in (value, updated)]))"
+    assert run(KERNEL + script, cache) == [[TANH, False], [TANH, True]]
+    assert run(KERNEL + script, cache) == [[TANH, False], [TANH, False]]
 
 
 def test_import_and_small_tensors_need_no_compiler(tmp_path):
@@ -148,7 +154,7 @@ class Finder:
 sys.meta_path.insert(0, Finder())
 os.register_at_fork(before=forking.set)
 faulthandler.dump_traceback_later(120, exit=True)
-threading.Thread(target=value).start()
+threading.Thread(target=updated).start()
 importing.wait()
 if not os.fork():
     os._exit(value() != 0.4621)

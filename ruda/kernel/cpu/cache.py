@@ -10,6 +10,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from . import linker, machine
 from .buffers import give_back
 from .isolation import KernelError, isolated
 
+FOR_NUMBA = "# numba\n"  # the first line of a source that numba is to compile
 compiled = 0  # kernels that this process had to compile
 # numba's settings that do not reach the code, and that often differ from one process to the next.
 _IDLE_SETTINGS = ("NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER", "NUMBA_CACHE_DIR", "NUMBA_CUDA")
@@ -33,22 +35,21 @@ def address(source: str) -> int:
 def _compile(source: str, symbol: str) -> bytes:
     global compiled
     give_back()  # LLVM ends the process if it runs out of memory
-    _import_compiler()
-    from .native.compiler import object_code
-
-    code = object_code(source, symbol)
+    compiler = _compiler("jitted" if source.startswith(FOR_NUMBA) else "compiler")
+    code: bytes = compiler.object_code(source, symbol)
     compiled += 1
     return code
 
 
 @isolated
-def _import_compiler() -> None:
+def _compiler(name: str) -> ModuleType:
     """Isolated on its own, so that a numba that fails is not imported again for each kernel."""
-    import numba
-
-    if numba.config.DISABLE_JIT:
-        raise KernelError("NUMBA_DISABLE_JIT is set")
-    importlib.import_module(".native.compiler", __package__)
+    if name == "jitted":
+        if importlib.util.find_spec("numba") is None:
+            raise KernelError("numba is not installed")
+        if importlib.import_module("numba").config.DISABLE_JIT:
+            raise KernelError("NUMBA_DISABLE_JIT is set")
+    return importlib.import_module(f".native.{name}", __package__)
 
 
 @functools.cache
@@ -56,11 +57,10 @@ def _toolchain() -> bytes:
     """Everything besides its source that a kernel's code depends on."""
     _check_object_layout()
     here, numba = Path(__file__).parent, importlib.util.find_spec("numba")
-    if numba is None or numba.origin is None:
-        raise KernelError("numba is not installed")
     files = [here / "machine.py", here / "linker.py", *sorted(here.glob("native/*.py"))]
-    of_numba = [Path(numba.origin).with_name("_version.py"), Path(".numba_config.yaml")]
-    files += filter(os.path.isfile, of_numba)
+    if numba is not None and numba.origin is not None:
+        of_numba = [Path(numba.origin).with_name("_version.py"), Path(".numba_config.yaml")]
+        files += filter(os.path.isfile, of_numba)
     return hashlib.sha256(repr(_facts()).encode() + b"".join(map(Path.read_bytes, files))).digest()
 
 

@@ -1,4 +1,4 @@
-"""Writes a `Kernel` as the source of a numba function `kernel(args, arrays, task)`.
+"""Writes a `Kernel` as the source of a Python function `kernel(args, arrays, task)`.
 
 Every value is a vector. `args` is the address of 64-bit words, whose order `launch_words` and the
 reads here share.
@@ -15,6 +15,7 @@ from ..expression import ADJACENT, FIXED, REDUCTIONS, STRIDED, Kernel, accumulat
 from ..fusion import Launch
 from ..graph import Node
 from ..writer import KernelWriter, constant_words
+from .cache import FOR_NUMBA
 
 TASK_WORK = 2**17  # instructions on elements: a few microseconds
 MOST_TASKS = 64
@@ -230,4 +231,4 @@ def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int) -> str:
     for k, address in enumerate(addresses):
         source.line(f"at{k} = {address}")
     source.body()
-    return source.text()
+    return FOR_NUMBA + source.text()

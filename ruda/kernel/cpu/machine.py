@@ -6,11 +6,13 @@ from typing import Any
 from .buffers import give_back
 from .isolation import isolated
 
-TILE_ROWS = 6  # with two vectors a row, a tile's sums take 12 of the 16 AVX2 registers
-PACKED_ROWS = 24 * TILE_ROWS  # of the other operand, where that is packed too
+TILE_ROWS = 6
 DEPTH = 256  # steps of a contraction whose packed operand stays in the first-level cache
 BLOCK_ROWS = 44 * TILE_ROWS  # rows of A that stay in the second-level cache beside a panel
-BLOCK_COLUMNS = 512
+BLOCK_COLUMNS = 1024
+FEW_ROWS = 8  # a product of no more is limited by reading B, which is then not packed
+# How a product's kernel reads each operand.
+IN_PLACE, ALONG, ACROSS, GATHERED = range(4)
 
 
 @isolated
@@ -39,12 +41,15 @@ def lanes() -> int:
 
 
 def tile_columns(itemsize: int) -> int:
-    return lanes() * 8 // itemsize
-
-
-def packed_tile() -> int:
-    """The elements of one packed tile of rows, with room for a last store of a whole vector."""
-    return DEPTH * TILE_ROWS + 16
+    """The width of a product's tile, whose sums take three quarters of the vector registers."""
+    triple, _, features = cpu()
+    if "+avx512f" in features:
+        registers, size = 32, 64
+    elif triple.startswith(("aarch64", "arm64")):
+        registers, size = 32, 16
+    else:
+        registers, size = 16, 32 if "+avx" in features else 16
+    return max(registers * 3 // 4 // TILE_ROWS * size // itemsize, lanes())
 
 
 def target_machine() -> Any:

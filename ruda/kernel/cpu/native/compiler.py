@@ -2,31 +2,30 @@
 
 from typing import Any
 
-from numba import types
-from numba.core import codegen, compiler, compiler_lock, registry
-
 from .. import linker, machine
 from . import intrinsics
-
-_OPTIONS = {**intrinsics.BARE, "nopython": True}
-
-
-class _Unloaded(codegen.JITCodeLibrary):  # type: ignore[misc]
-    """Optimized code that numba does not load. A missing name would end the process if it did."""
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
+from .translator import translate
 
 
 def object_code(source: str, symbol: str) -> bytes:
-    """Compile the function `kernel` of `source`, and export it as `symbol`.
-
-    It keeps numba's calling convention: two pointers, for a result and an error, come first.
-    """
-    namespace: dict[str, Any] = {"__name__": __name__, **intrinsics.FOR_GENERATED_CODE}
+    """Compile the function `kernel` of `source`, and export it as `symbol`."""
+    namespace = {"__source__": source, **intrinsics.FOR_GENERATED_CODE}
     exec(source, namespace)
-    text, name = _optimized(namespace["kernel"])
-    module = machine.llvm().parse_assembly(text)
+    kernel: Any = namespace["kernel"]
+    llvm, target = machine.llvm(), machine.target_machine()
+    module = llvm.parse_assembly(str(translate(kernel, symbol)))
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()  # LLVM ends the process at what is not valid
+    # Kernels are vectorized and unrolled already, so the cheap passes are enough.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(target, options)
+    passes.getModulePassManager().run(module, passes)
+    return exported(module, symbol, symbol)
+
+
+def exported(module: Any, name: str, symbol: str) -> bytes:
+    """The object code of an optimized module, in which only the function `name` can be found."""
     for value in (*module.functions, *module.global_variables):
         if value.name == name:
             value.name = symbol
@@ -38,18 +37,3 @@ def object_code(source: str, symbol: str) -> bytes:
             value.linkage = "internal"
     code: bytes = machine.target_machine().emit_object(module)
     return code
-
-
-def _optimized(function: Any) -> tuple[str, str]:
-    """The LLVM module that `numba.njit` would make of `function`, and its name there."""
-    target, flags = registry.cpu_target, compiler.Flags()
-    target.options.parse_as_flags(flags, _OPTIONS)
-    flags.no_compile = True
-    library = _Unloaded(target.target_context.codegen(), "kernel")
-    contexts, signature = (target.typing_context, target.target_context), (types.int64,) * 3
-    with compiler_lock.global_compiler_lock:
-        result = compiler.compile_extra(
-            *contexts, function, signature, types.none, flags, {}, library
-        )
-        library._ensure_finalized()
-    return library.get_llvm_str(), result.fndesc.llvm_func_name

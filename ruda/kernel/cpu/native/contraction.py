@@ -1,215 +1,251 @@
-"""The kernel behind every matrix product and convolution: C[m, n] = bias[n] + Σ A[m, k]·B[k, n].
+"""The kernels behind every matrix product and convolution: C[m, n] = bias[n] + Σ A[m, k]·B[k, n].
 
-Each task fills small tables with the offsets of its block, so m and k may each stand for several
+Each task fills small tables with the offsets of its block, so m, n and k may each stand for several
 axes with any strides. A window view of an image is then a valid A, and a convolution copies no
-patches.
+patches. `cpu.contraction` lays out the words of `args`.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-from numba import types
-from numba.core import cgutils
-from numba.extending import register_jitable
+from ..machine import (
+    ACROSS,
+    ALONG,
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    DEPTH,
+    FEW_ROWS,
+    IN_PLACE,
+    tile_columns,
+)
+from . import packing, tiles
+from .calls import Inlined, unrolled
+from .intrinsics import (
+    across,
+    load,
+    load_one,
+    number,
+    operand,
+    stack_memory,
+    store,
+    store_one,
+    word,
+)
+from .offsets import cut, fill, new_table, offset_of
+from .tiles import FROM_C, FROM_ZERO
+from .vectors import LANES, Vector, size_of
 
-from ..machine import DEPTH, PACKED_ROWS, TILE_ROWS, packed_tile, tile_columns
-from . import memory
-from .intrinsics import BARE, native, operand, word
-from .offsets import fill, new_table, offset_of
-from .vectors import ELEMENTS, I64, LANES, Vector, vector_type
-
-FROM_C, FROM_ZERO = 0, 1
-
-
-def _at(builder: Any, address: Any, index: Any, step: int) -> Any:
-    return builder.add(address, builder.mul(I64(index) if type(index) is int else index, I64(step)))
-
-
-def _tile(dtype: str, height: int) -> Any:
-    """Adds A·panel to `height` rows of one panel of C, with the sums held in registers."""
-    itemsize = np.dtype(dtype).itemsize
-    width, step = tile_columns(itemsize) // LANES, LANES * itemsize
-
-    def emit(builder: Any, a: Any, rows: Any, steps: Any, depth: Any, *rest: Any) -> None:
-        panel, c, c_rows, columns, start = rest  # `start` is a row of bias, FROM_C or FROM_ZERO
-        places, zero = list(np.ndindex(height, width)), vector_type(dtype)(None)
-        sums = {place: cgutils.alloca_once_value(builder, zero) for place in places}
-
-        def each_vector(action: Callable[[Any, Any, Any], None], row: Any = None) -> None:
-            """Rows past the end of C stand for its last row, so that one comes after them."""
-            is_whole = builder.icmp_signed(">=", columns, I64(width * LANES))
-            with builder.if_else(is_whole, likely=True) as branches:
-                for branch, masks in zip(branches, (False, True)):
-                    with branch:
-                        for i, j in reversed(places):
-                            at = row or builder.add(c, memory.word(builder, c_rows, I64(i)))
-                            count = _at(builder, columns, j, -LANES) if masks else None
-                            action(sums[i, j], _at(builder, at, j, step), count)
-
-        def read(total: Any, address: Any, count: Any) -> None:
-            builder.store(memory.load(builder, dtype, address, count).value, total)
-
-        def write(total: Any, address: Any, count: Any) -> None:
-            memory.store(Vector(builder, builder.load(total), dtype), address, count)
-
-        with builder.if_then(builder.icmp_signed("==", start, I64(FROM_C))):
-            each_vector(read)
-        with builder.if_then(builder.icmp_signed(">", start, I64(FROM_ZERO))):
-            each_vector(read, start)
-        sources = [builder.add(a, memory.word(builder, rows, I64(i))) for i in range(height)]
-        with cgutils.for_range(builder, depth) as loop:
-            offset = memory.word(builder, steps, loop.index)
-            row = _at(builder, panel, loop.index, width * step)
-            b = [memory.load(builder, dtype, _at(builder, row, j, step)) for j in range(width)]
-            for i in range(height):
-                factor = memory.load_one(builder, dtype, builder.add(sources[i], offset))
-                for j in range(width):
-                    total = factor.fma(b[j], factor.like(builder.load(sums[i, j])))
-                    builder.store(total.value, sums[i, j])
-        each_vector(write)
-
-    return native(arity=9)(emit)
+Kernel = Callable[[int, int, int], None]
+Span = tuple[int, int]
+HAS_BIAS, PACKS_A, B_LAYOUT, FETCHES_B, STEPS, PARTIAL_BYTES, CUTS = range(8, 15)
+BATCHES, A_ROWS, C_ROWS, A_DEPTH, B_DEPTH, B_COLUMNS = 23, *range(27, 32)
 
 
-def _transposed(rows: list[Vector]) -> list[Vector]:
-    """A square of vectors transposed by shuffles that mostly stay inside 128 bits."""
-    size = 1
-    while size < LANES:
-        span = min(max(4, 2 * size), LANES)  # the lanes among which this round interleaves
-        blocks = [range(at, at + size) for at in range(0, LANES, size)]
-        for i in (i for i in range(LANES) if not i & size):
-            halves: tuple[list[int], list[int]] = ([], [])
-            for block in blocks:
-                halves[block[0] % span >= span // 2].extend([*block, *(at + LANES for at in block)])
-            rows[i], rows[i + size] = (rows[i].shuffle(half, rows[i + size]) for half in halves)
-        size *= 2
-    # The first two rounds leave the vectors of each four in the order 0, 2, 1, 3.
-    return [rows[i & ~3 | (i & 1) << 1 | (i & 2) >> 1] for i in range(LANES)]
+@Inlined
+def _task(args: int, arrays: int, task: int) -> tuple[list[int], Span, Span, Span]:
+    """The addresses of C, A, B and the bias, and the task's rows, columns and depth.
+    The bias is FROM_ZERO where this task adds none."""
+    batch, _, n_first, n_end = cut(args + CUTS * 8, task)
+    batch, _, m_first, m_end = cut(args + (CUTS + 3) * 8, batch)
+    batch, partial, k_first, k_end = cut(args + (CUTS + 6) * 8, batch)
+    c, a, b, bias = [operand(args, 2 * at, arrays) for at in range(4)]
+    if batch:
+        c, a, b, bias = [
+            start + offset_of(_axes(args, BATCHES + at), batch)
+            for at, start in enumerate((c, a, b, bias))
+        ]
+    c += partial * word(args, PARTIAL_BYTES)  # each cut of the depth has a result of its own
+    bias = bias if word(args, HAS_BIAS) and partial == 0 else FROM_ZERO
+    return [c, a, b, bias], (m_first, m_end), (n_first, n_end), (k_first, k_end)
 
 
-def _packers(dtype: str) -> tuple[Any, Any, Any]:
-    """A panel holds `DEPTH` rows of B, each one tile wide."""
-    itemsize = np.dtype(dtype).itemsize
-    width, step = tile_columns(itemsize) // LANES, LANES * itemsize
-
-    @native(types.int64)
-    def new_panel(builder: Any, unused: Any) -> Any:
-        with builder.goto_entry_block():
-            panel = builder.alloca(vector_type(dtype), DEPTH * width)
-            panel.align = 64
-        return builder.ptrtoint(panel, I64)
-
-    @native()
-    def pack_row(builder: Any, target: Any, source: Any, columns: Any) -> None:
-        for j in range(width):
-            row = memory.load(
-                builder, dtype, _at(builder, source, j, step), _at(builder, columns, j, -LANES)
-            )
-            memory.store(row, _at(builder, target, j, step))
-
-    @native()
-    def pack_square(builder: Any, target: Any, source: Any, offsets: Any, depth: Any) -> None:
-        starts = [builder.add(source, memory.word(builder, offsets, I64(j))) for j in range(LANES)]
-        square = _transposed([memory.load(builder, dtype, start, depth) for start in starts])
-        for k, row in enumerate(square):
-            memory.store(row, _at(builder, target, k, width * step))
-
-    return new_panel, pack_row, pack_square
+@Inlined
+def _axes(args: int, which: int) -> int:
+    return args + word(args, which)
 
 
-def _row_packer(dtype: str) -> tuple[Any, Any]:
-    """Where A's rows are adjacent in memory, as in a weight's gradient, each step of a tile would
-    touch another cache line. So a block of A is first copied, tile by tile."""
-
-    @native(types.int64)
-    def new_block(builder: Any, unused: Any) -> Any:
-        with builder.goto_entry_block():
-            block = builder.alloca(ELEMENTS[dtype], packed_tile() * PACKED_ROWS // TILE_ROWS)
-        return builder.ptrtoint(block, I64)
-
-    @native()
-    def pack_step(builder: Any, target: Any, source: Any, count: Any) -> None:
-        memory.store(memory.load(builder, dtype, source, count), target)
-
-    return new_block, pack_step
+@Inlined
+def _table(args: int, which: int, span: Span, overhang: int, room: int) -> int:
+    table = new_table(room + overhang)
+    fill(table, _axes(args, which), span[0], span[1], overhang)
+    return table
 
 
-@register_jitable(**BARE)  # type: ignore[untyped-decorator]
-def _cut(words: int, task: int) -> tuple[int, int, int, int]:
-    """Of an axis with these `words`, the number, start and end of the block that `task` takes.
-    Before them comes the task's number among the blocks of the axes further out."""
-    length, block, blocks = word(words, 0), word(words, 1), word(words, 2)
-    rest, number = (task, 0) if blocks == 1 else (task // blocks, task % blocks)
-    return rest, number, number * block, min((number + 1) * block, length)
+@Inlined
+def _added_to(bias: int, offset: int, is_first: bool) -> int:
+    if not is_first:
+        return FROM_C
+    return FROM_ZERO if bias == FROM_ZERO else bias + offset
 
 
-def contraction(dtype: str) -> Callable[[int, int, int], None]:
-    itemsize = np.dtype(dtype).itemsize
-    width, tile_bytes = tile_columns(itemsize), packed_tile() * itemsize
-    row_bytes = width * itemsize
-    full_tile, short_tile, shortest_tile = (_tile(dtype, height) for height in (TILE_ROWS, 4, 2))
-    new_panel, pack_row, pack_square = _packers(dtype)
-    new_block, pack_step = _row_packer(dtype)
+def tiled(dtype: str) -> Kernel:
+    """For many rows. B is packed into a panel that is one tile wide, and A if that pays."""
+    size = size_of(dtype)
+    width = tile_columns(size)
+    row_bytes = width * size
 
     def kernel(args: int, arrays: int, task: int) -> None:
-        # `cpu.contraction` lays out the words of `args`: operands, options, cuts, table offsets.
-        has_bias, packs_a, b_is_transposed = word(args, 8), word(args, 9), word(args, 10)
-        block, partial_bytes = word(args, 11), word(args, 12)
-        batch, _, n_first, n_end = _cut(args + 13 * 8, task)
-        batch, _, m_first, m_end = _cut(args + 16 * 8, batch)
-        batch, partial, k_first, k_end = _cut(args + 19 * 8, batch)
-        c = operand(args, 0, arrays) + offset_of(args + word(args, 22), batch)
-        a = operand(args, 2, arrays) + offset_of(args + word(args, 23), batch)
-        b = operand(args, 4, arrays) + offset_of(args + word(args, 24), batch)
-        bias = operand(args, 6, arrays) + offset_of(args + word(args, 25), batch)
-        c += partial * partial_bytes  # each cut of the depth has a partial result of its own
-        a_rows, c_rows, a_steps, b_offsets = new_table(0), new_table(0), new_table(0), new_table(0)
-        fill(a_rows, args + word(args, 26), m_first, m_end, 1)  # tiles have even heights
-        fill(c_rows, args + word(args, 27), m_first, m_end, 1)
-        a_axes, b_axes = args + word(args, 28), args + word(args, 29)
-        if b_is_transposed:
-            fill(b_offsets, b_axes, n_first, n_end, (n_first - n_end) % width)
-        packed_rows, packed_steps = args + word(args, 30), args + word(args, 31)
-        panel, packed, height = new_panel(0), new_block(0), m_end - m_first
-        for k in range(k_first, k_end, block):
-            depth, left, all_rows, steps = min(block, k_end - k), a, a_rows, a_steps
-            fill(a_steps, a_axes, k, k + depth, 0)
-            if not b_is_transposed:
-                fill(b_offsets, b_axes, k, k + depth, 0)
-            if packs_a:
-                for at in range(depth):
-                    target, source = packed + at * TILE_ROWS * itemsize, a + word(steps, at)
-                    for m in range(0, height, TILE_ROWS):
-                        pack_step(target, source + word(a_rows, m), min(height - m, TILE_ROWS))
-                        target += tile_bytes
-                left, all_rows, steps = packed, packed_rows, packed_steps
+        (c, a, b, bias), m_span, (n_first, n_end), (k_first, k_end) = _task(args, arrays, task)
+        b_layout, height = word(args, B_LAYOUT), m_span[1] - m_span[0]
+        a_rows = _table(args, A_ROWS, m_span, 1, BLOCK_ROWS)
+        c_rows = _table(args, C_ROWS, m_span, 1, BLOCK_ROWS)
+        a_steps, b_steps, b_columns = (
+            new_table(DEPTH),
+            new_table(DEPTH),
+            new_table(BLOCK_COLUMNS + LANES),
+        )
+        if b_layout != ALONG:
+            fill(b_columns, _axes(args, B_COLUMNS), n_first, n_end, (n_first - n_end) % LANES)
+        packed, lines = stack_memory(DEPTH * row_bytes), new_table(DEPTH * ((row_bytes + 63) // 64))
+        block, rows, steps = a, a_rows, a_steps
+        if word(args, PACKS_A):
+            block, rows, steps = packing.new_block(height, dtype)
+        # The tiles of one panel fetch the part of B from which the next is packed.
+        down, along = word(_axes(args, B_DEPTH), 2), word(_axes(args, B_COLUMNS), 2)
+        count = 0
+        if word(args, FETCHES_B):
+            count = packing.lines_of_panel(lines, down, along, word(args, STEPS), dtype)
+        for k in range(k_first, k_end, word(args, STEPS)):
+            depth = min(word(args, STEPS), k_end - k)
+            fill(a_steps, _axes(args, A_DEPTH), k, k + depth, 0)
+            fill(b_steps, _axes(args, B_DEPTH), k, k + depth, 0)
+            if word(args, PACKS_A):
+                packing.block_across(block, a, a_rows, a_steps, height, depth, dtype)
             for n in range(n_first, n_end, width):
-                columns = n_end - n
-                if b_is_transposed:
-                    for j in range(0, width, LANES):
-                        for at in range(0, depth, LANES):
-                            target = panel + at * row_bytes + j * itemsize
-                            source = b + (k + at) * itemsize
-                            offsets = b_offsets + (n - n_first + j) * 8
-                            pack_square(target, source, offsets, depth - at)
+                columns, offsets = min(n_end - n, width), b_columns + (n - n_first) * 8
+                panel, corner = packed, b + word(b_steps, 0)
+                if b_layout == IN_PLACE:
+                    panel = corner + word(offsets, 0)
+                elif b_layout == ALONG:
+                    packing.panel_along(panel, b + n * size, b_steps, depth, columns, dtype)
+                elif b_layout == ACROSS:
+                    packing.panel_across(panel, corner, offsets, depth, columns, dtype)
                 else:
-                    for at in range(depth):
-                        source = b + word(b_offsets, at) + n * itemsize
-                        pack_row(panel + at * row_bytes, source, columns)
-                start = bias + n * itemsize if has_bias and k == 0 else FROM_ZERO
-                start = start if k == k_first else FROM_C
-                m = 0
-                while m < height:
-                    rows, out, outs = all_rows + m * 8, c + n * itemsize, c_rows + m * 8
-                    if height - m > 8 or 4 < height - m <= TILE_ROWS:
-                        full_tile(left, rows, steps, depth, panel, out, outs, columns, start)
-                        m += TILE_ROWS
-                    elif height - m > 2:  # twice for the last 8 rows: 2 rows leave the CPU waiting
-                        short_tile(left, rows, steps, depth, panel, out, outs, columns, start)
-                        m += 4
-                    else:
-                        shortest_tile(left, rows, steps, depth, panel, out, outs, columns, start)
-                        m += 2
+                    packing.panel_gathered(panel, b, offsets, b_steps, depth, columns, dtype)
+                later = (n + width) * along if n + width < n_end else n_first * along + depth * down
+                result = c + n * size, c_rows, columns, _added_to(bias, n * size, k == k_first)
+                left, ahead = (block, rows, steps, depth), (corner + later, lines, count)
+                tiles.multiply(left, (panel, row_bytes), result, height, dtype, ahead)
+
+    return kernel
+
+
+def few_rows_along(dtype: str, height: int) -> Kernel:
+    """For few rows where B's columns are adjacent. Its rows are read once, in order, and the sums
+    stay in the first-level cache. `height` rows of A are taken at once."""
+    size, together = size_of(dtype), 8 if height == 1 else 4
+
+    @Inlined
+    def add_rows(
+        targets: list[int], factors: list[list[Vector]], rows: list[int], span: Span
+    ) -> None:
+        whole = span[1] - (span[1] - span[0]) % LANES
+        for first, end, count in ((span[0], whole, None), (whole, span[1], span[1] - whole)):
+            for n in range(first, end, LANES):
+                sums = [load(dtype, target + n * size, count) for target in targets]
+                for row, column in zip(rows, factors):
+                    vector = load(dtype, row + n * size, count)
+                    sums = [x.fma(vector, total) for x, total in zip(column, sums)]
+                for total, target in zip(sums, targets):
+                    store(total, target + n * size, count)
+
+    def kernel(args: int, arrays: int, task: int) -> None:
+        (c, a, b, bias), m_span, (n_first, n_end), (k_first, k_end) = _task(args, arrays, task)
+        a_rows = _table(args, A_ROWS, m_span, height, FEW_ROWS)
+        c_rows = _table(args, C_ROWS, m_span, 0, FEW_ROWS)
+        a_steps, b_steps, columns = new_table(DEPTH), new_table(DEPTH), n_end - n_first
+        # Sums in C itself would share cache lines with those of other tasks.
+        row_bytes = (BLOCK_COLUMNS * 2 + 16) * size
+        sums = stack_memory(FEW_ROWS * row_bytes)
+        for m in range(m_span[1] + height - 1):
+            for n in range(0, columns * (m < FEW_ROWS), LANES):
+                start = number(dtype, 0)
+                if bias != FROM_ZERO:
+                    start = load(dtype, bias + (n_first + n) * size, columns - n)
+                store(start, sums + m * row_bytes + n * size)
+        for first in range(k_first, k_end, DEPTH):
+            depth, k = min(DEPTH, k_end - first), 0
+            fill(a_steps, _axes(args, A_DEPTH), first, first + depth, 0)
+            fill(b_steps, _axes(args, B_DEPTH), first, first + depth, 0)
+            for count in (together, 1):
+                while k + count <= depth:
+                    rows = [b + word(b_steps, k + at) + n_first * size for at in range(count)]
+                    for m in range(0, m_span[1], height):
+                        sources = [a + word(a_rows, m + i) for i in range(height)]
+                        factors = [
+                            [load_one(dtype, source + word(a_steps, k + at)) for source in sources]
+                            for at in range(count)
+                        ]
+                        targets = [sums + (m + i) * row_bytes for i in range(height)]
+                        add_rows(targets, factors, rows, (0, columns))
+                    k += count
+        for m in range(m_span[1]):
+            for n in range(0, columns, LANES):
+                total = load(dtype, sums + m * row_bytes + n * size)
+                store(total, c + word(c_rows, m) + (n_first + n) * size, columns - n)
+
+    return kernel
+
+
+def few_rows_across(dtype: str, height: int) -> Kernel:
+    """For few rows where the depth is adjacent in both A and B: dot products, several at once."""
+    size, together = size_of(dtype), 2 if height == 4 else 4
+    places = [(i, j) for i in range(height) for j in range(together)]
+
+    def kernel(args: int, arrays: int, task: int) -> None:
+        (c, a, b, bias), m_span, (n_first, n_end), (k_first, k_end) = _task(args, arrays, task)
+        a_rows = _table(args, A_ROWS, m_span, height, FEW_ROWS)
+        c_rows = _table(args, C_ROWS, m_span, height, FEW_ROWS)
+        b_columns = _table(args, B_COLUMNS, (n_first, n_end), together, 2 * BLOCK_COLUMNS)
+        whole = k_end - (k_end - k_first) % LANES
+        for n in range(n_first, n_end, together):
+            columns = [b + word(b_columns, n - n_first + j) for j in range(together)]
+            for m in range(0, m_span[1], height):
+                rows = [a + word(a_rows, m + i) for i in range(height)]
+                sums = [number(dtype, 0) for _ in places]
+                for first, end, count in ((k_first, whole, None), (whole, k_end, k_end - whole)):
+                    for k in range(first, end, LANES):
+                        left = [load(dtype, row + k * size, count) for row in rows]
+                        right = [load(dtype, column + k * size, count) for column in columns]
+                        sums = [left[i].fma(right[j], x) for (i, j), x in zip(places, sums)]
+                for (i, j), total in zip(places, sums):
+                    at, total = min(n + j, n_end - 1) * size, across(Vector.__add__, total)
+                    if bias != FROM_ZERO:
+                        total += load_one(dtype, bias + at)
+                    store_one(total, c + word(c_rows, m + i) + at)
+
+    return kernel
+
+
+def lanewise(dtype: str) -> Kernel:
+    """C[m, n] = bias[n] + Σ A[m, k, n]·B[k, n], where n is adjacent in all three. These are many
+    products that are too narrow for a vector, such as the channels of a depthwise convolution."""
+    size, height = size_of(dtype), 3
+    step = LANES * size
+
+    def kernel(args: int, arrays: int, task: int) -> None:
+        (c, a, b, bias), m_span, (n_first, n_end), (k_first, k_end) = _task(args, arrays, task)
+        a_rows = _table(args, A_ROWS, m_span, height, BLOCK_ROWS)
+        c_rows = _table(args, C_ROWS, m_span, height, BLOCK_ROWS)
+        a_steps, b_steps = new_table(DEPTH), new_table(DEPTH)
+        pairs_end = n_end - (n_end - n_first) % (2 * LANES)
+        for first in range(k_first, k_end, word(args, STEPS)):
+            depth = min(word(args, STEPS), k_end - first)
+            fill(a_steps, _axes(args, A_DEPTH), first, first + depth, 0)
+            fill(b_steps, _axes(args, B_DEPTH), first, first + depth, 0)
+            for m in range(0, m_span[1] - m_span[0], height):
+                rows = [a + word(a_rows, m + i) for i in range(height)]
+                for start, end, vectors in ((n_first, pairs_end, 2), (pairs_end, n_end, 1)):
+                    for n in range(start, end, vectors * LANES):
+                        count = LANES * vectors if vectors == 2 else n_end - n
+                        sums = [number(dtype, 0) for _ in range(height * vectors)]
+                        for k in range(depth):
+                            offset, row = word(a_steps, k) + n * size, b + word(b_steps, k)
+                            for j in unrolled(vectors):
+                                factor = load(dtype, row + n * size + j * step, count)
+                                for i in unrolled(height):
+                                    term = load(dtype, rows[i] + offset + j * step, count)
+                                    sums[i * vectors + j] = term.fma(factor, sums[i * vectors + j])
+                        added_to = _added_to(bias, n * size, first == k_first)
+                        tiles.write(sums, (c + n * size, c_rows + m * 8, count, added_to), vectors)
 
     return kernel

@@ -1,4 +1,4 @@
-"""Vectors and raw memory as functions that a numba kernel can call.
+"""Vectors and raw memory as functions that a kernel can call.
 
 Addresses are plain integers. `arrays` is the address of a Python tuple of NumPy arrays: reading
 their data pointers here saves a microsecond each in Python.
@@ -8,152 +8,124 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
 
 from . import memory
+from .calls import Intrinsic
 from .functions import OPERATIONS
-from .vectors import ELEMENTS, I64, LANES, Vector, vector_type
+from .vectors import ELEMENTS, I32, I64, LANES, Vector, call
 
-# numba's options for a function that only machine code calls, and that cannot raise.
-BARE = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, "error_model": "numpy"}
-
-
-class VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, element: str) -> None:
-        self.element = element
-        super().__init__(f"vector_{element}")
+_BYTE = ir.IntType(8)
+word = Intrinsic(memory.word)
+load, load_one = Intrinsic(memory.load), Intrinsic(memory.load_one)
+gather, gather_at = Intrinsic(memory.gather), Intrinsic(memory.gather_at)
 
 
-@register_model(VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: VectorType) -> None:
-        super().__init__(manager, kind, vector_type(kind.element))
+def _on_vectors(function: Callable[..., Any]) -> Intrinsic:
+    return Intrinsic(lambda builder, *args: function(*args))
 
 
-def native(result: Any = types.none, arity: int | None = None) -> Callable[..., Any]:
-    """Make `emit(builder, *args)` callable from numba.
-
-    `result` is a numba type, or the position of the argument whose type the result has.
-    Vectors arrive as `Vector`, and integers as 64-bit LLVM values.
-    """
-
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            args = [
-                Vector(builder, value, kind.element) if isinstance(kind, VectorType) else value
-                for kind, value in zip(signature.args, values)
-            ]
-            value = emit(builder, *args)
-            value = context.get_dummy_value() if value is None else value
-            return value.value if isinstance(value, Vector) else value
-
-        def signature(*kinds: Any) -> Any:
-            kinds = tuple(types.int64 if isinstance(k, types.Integer) else k for k in kinds)
-            return (kinds[result] if isinstance(result, int) else result)(*kinds), generate
-
-        # numba reads the number of arguments from the function's own signature.
-        names = ", ".join(f"a{at}" for at in range(arity or emit.__code__.co_argcount - 1))
-        return intrinsic(eval(f"lambda context, {names}: signature({names})", locals()))
-
-    return decorate
+store, store_one = _on_vectors(memory.store), _on_vectors(memory.store_one)
+scatter = _on_vectors(memory.scatter)
 
 
-@native(types.int64)
-def word(builder: Any, address: Any, index: Any) -> Any:
-    return memory.word(builder, address, index)
-
-
-@native()
+@Intrinsic
 def set_word(builder: Any, address: Any, index: Any, value: Any) -> None:
     builder.store(value, builder.gep(memory.pointer(builder, address, I64), [index]))
 
 
-@native(types.float64)
+@Intrinsic
 def real(builder: Any, address: Any, index: Any) -> Any:
     return builder.bitcast(memory.word(builder, address, index), ir.DoubleType())
 
 
-def _data(builder: Any, arrays: Any, slot: Any) -> Any:
+@Intrinsic
+def data(builder: Any, arrays: Any, slot: Any) -> Any:
     # A tuple's items follow its header, and an array's data pointer follows the object header.
     array = memory.word(builder, builder.add(arrays, I64(tuple.__basicsize__)), slot)
     return memory.word(builder, builder.add(array, I64(object.__basicsize__)), I64(0))
 
 
-data = native(types.int64)(_data)
-
-
-@native(types.int64)
+@Intrinsic
 def operand(builder: Any, args: Any, index: Any, arrays: Any) -> Any:
     """The address that words `index` and `index + 1` of `args` give as slot and offset."""
     offset = memory.word(builder, args, builder.add(index, I64(1)))
-    return builder.add(_data(builder, arrays, memory.word(builder, args, index)), offset)
+    return builder.add(data.emit(builder, arrays, memory.word(builder, args, index)), offset)
 
 
-@native()
+@Intrinsic
+def stack_memory(builder: Any, size: Any) -> Any:
+    """The address of `size` bytes that last until the kernel returns. Not for use in a loop."""
+    block = builder.alloca(_BYTE, size)
+    block.align = 64
+    return builder.ptrtoint(block, I64)
+
+
+@Intrinsic
 def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
-    ends = (memory.pointer(builder, address, ir.IntType(8)) for address in (target, source))
-    cgutils.raw_memcpy(builder, *ends, count, 1)
+    ends = [memory.pointer(builder, address, _BYTE) for address in (target, source)]
+    call(builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), [*ends, count, ir.IntType(1)(0)])
 
 
-@native()
+@Intrinsic
 def clear_bytes(builder: Any, target: Any, count: Any) -> None:
-    cgutils.memset(builder, memory.pointer(builder, target, ir.IntType(8)), count, 0)
+    args = [memory.pointer(builder, target, _BYTE), _BYTE(0), count, ir.IntType(1)(0)]
+    call(builder, "llvm.memset.p0.i64", ir.VoidType(), args)
 
 
-def _number(dtype: str, builder: Any, value: Any) -> Vector:
+@Intrinsic
+def prefetch(builder: Any, address: Any, level: Any) -> None:
+    """Ask for this line of memory in the cache of this level. It need not exist."""
+    for_reading, nearest, of_data = I32(0), I32(4 - level.constant), I32(1)
+    args = [memory.pointer(builder, address, _BYTE), for_reading, nearest, of_data]
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), args)
+
+
+@Intrinsic
+def number(builder: Any, dtype: str, value: Any) -> Vector:
+    """`value` in every lane."""
+    value = ir.DoubleType()(value) if isinstance(value, float) else value
     kinds = {"double": "float64", "i64": "int64"}
     return Vector.splat(builder, value, kinds.get(str(value.type), "bool")).cast(dtype)
 
 
-def _ramp(builder: Any, start: Any, step: Any) -> Vector:
+@Intrinsic
+def ramp(builder: Any, start: Any, step: Any) -> Vector:
     steps = memory.lane_numbers(builder) * Vector.splat(builder, step, "int64")
     return steps + Vector.splat(builder, start, "int64")
 
 
-def _keep(builder: Any, vector: Vector, count: Any, filler: Vector) -> Any:
+@Intrinsic
+def keep(builder: Any, vector: Vector, count: Any, filler: Vector) -> Vector:
     """`vector` with `filler` from lane `count` on."""
-    result = cgutils.alloca_once_value(builder, vector.value)
-    with cgutils.if_unlikely(builder, builder.icmp_signed("<", count, I64(LANES))):
-        builder.store(memory.within(builder, count).choose(vector, filler).value, result)
-    return builder.load(result)
+    return memory.whole_or_part(
+        builder, count, lambda: vector, lambda lanes: lanes.choose(vector, filler)
+    )
 
 
-def _across(combine: Callable[..., Vector], builder: Any, vector: Vector) -> Vector:
+def across(combine: Callable[..., Vector], vector: Vector) -> Vector:
     """All lanes combined, in every lane."""
     for bit in range(LANES.bit_length() - 1):
         vector = combine(vector, vector.shuffle([lane ^ (1 << bit) for lane in range(LANES)]))
     return vector.shuffle([0] * LANES)
 
 
-def _on_vectors(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda builder, *args: function(*args)
-
-
-def _typed(function: Callable[..., Any], dtype: str) -> Callable[..., Any]:
-    return lambda builder, *args: function(builder, dtype, *args)
+def _typed(function: Intrinsic, dtype: str) -> Intrinsic:
+    return Intrinsic(lambda builder, *args: function.emit(builder, dtype, *args))
 
 
 def _for_generated_code() -> dict[str, Any]:
+    """Generated code names dtypes and operators in its calls, since numba has to read it too."""
     names = {"LANES": LANES, "word": word, "real": real, "data": data, "operand": operand}
-    names |= {"ramp": native(VectorType("int64"))(_ramp), "keep": native(0)(_keep)}
-    for store, arity in ((memory.store, 3), (memory.store_one, 2), (memory.scatter, 4)):
-        names[store.__name__] = native(arity=arity)(_on_vectors(store))
+    names |= {"ramp": ramp, "keep": keep, "store": store, "store_one": store_one}
+    names["scatter"] = scatter
+    typed = {"load": load, "load_one": load_one, "gather": gather, "number": number}
+    typed["cast"] = Intrinsic(lambda builder, dtype, x: x.cast(dtype))
     for dtype in ELEMENTS:
-        kind = VectorType(dtype)
-        for load, arity in ((memory.load, 2), (memory.load_one, 1), (memory.gather, 3)):
-            names[f"{load.__name__}_{dtype}"] = native(kind, arity)(_typed(load, dtype))
-        names[f"number_{dtype}"] = native(kind, 1)(functools.partial(_number, dtype))
-        names[f"cast_{dtype}"] = native(kind, 1)(lambda _, x, dtype=dtype: x.cast(dtype))
-    for name, function in OPERATIONS.items():
-        result = VectorType("bool") if name.endswith(("equal", "less")) else -1
-        arity = 3 if name == "where" else getattr(getattr(np, name, None), "nin", 1)
-        names[name] = native(result, arity)(_on_vectors(function))
+        names |= {f"{name}_{dtype}": _typed(function, dtype) for name, function in typed.items()}
+    names |= {name: _on_vectors(function) for name, function in OPERATIONS.items()}
     for name in ("add", "maximum", "minimum"):
-        names[f"{name}_lanes"] = native(0, 1)(functools.partial(_across, OPERATIONS[name]))
+        names[f"{name}_lanes"] = _on_vectors(functools.partial(across, OPERATIONS[name]))
     return names
 
 

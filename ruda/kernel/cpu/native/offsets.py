@@ -4,40 +4,31 @@
 first. There are at least two.
 """
 
-from typing import Any
-
-from numba import types
-from numba.extending import register_jitable
-
-from ..machine import BLOCK_COLUMNS, BLOCK_ROWS, DEPTH
-from .intrinsics import BARE, FOR_GENERATED_CODE, native, set_word, word
-from .vectors import I64, LANES
-
-_ramp, _add, _store = (FOR_GENERATED_CODE[name] for name in ("ramp", "add", "store"))
+from .calls import Inlined, Subroutine
+from .intrinsics import ramp, set_word, stack_memory, store, word
+from .vectors import LANES
 
 
-@native(types.int64)
-def new_table(builder: Any, unused: Any) -> Any:
+@Inlined
+def new_table(length: int) -> int:
     """Stack memory for `fill`."""
-    with builder.goto_entry_block():
-        table = builder.alloca(I64, max(BLOCK_COLUMNS, BLOCK_ROWS, DEPTH) + 2 * LANES)
-        table.align = 64
-    return builder.ptrtoint(table, I64)
+    return stack_memory((length + LANES) * 8)
 
 
-@register_jitable(**BARE)  # type: ignore[untyped-decorator]
+@Inlined
 def offset_of(axes: int, position: int) -> int:
     offset = 0
     for axis in range(1, 2 * word(axes, 0), 2):
         size, stride = word(axes, axis), word(axes, axis + 1)
         if position < size:
-            return offset + position * stride  # type: ignore[no-any-return]
+            offset += position * stride
+            break
         offset += position % size * stride
         position //= size
     return offset
 
 
-@register_jitable(**BARE)  # type: ignore[untyped-decorator]
+@Subroutine
 def fill(table: int, axes: int, first: int, end: int, overhang: int) -> None:
     """Write the offsets of the positions from `first` up to `end`.
 
@@ -49,12 +40,12 @@ def fill(table: int, axes: int, first: int, end: int, overhang: int) -> None:
         place, run = first % size, first // size % runs
         start = offset_of(axes, first - place)
     while True:
-        count = size - place if size - place < end - first else end - first
-        offsets, step = _ramp(start + place * stride, stride), _ramp(LANES * stride, 0)
-        at, table, first = table, table + count * 8, first + count
-        while at < table:
-            _store(offsets, at, LANES)
-            offsets, at = _add(offsets, step), at + LANES * 8
+        count = min(size - place, end - first)
+        offsets, step = ramp(start + place * stride, stride), ramp(LANES * stride, 0)
+        for at in range(0, count, LANES):
+            store(offsets, table + at * 8)
+            offsets += step
+        table, first = table + count * 8, first + count
         if first == end:
             break
         # A run can be as short as a convolution's kernel, so the next one is found by adding.
@@ -63,3 +54,21 @@ def fill(table: int, axes: int, first: int, end: int, overhang: int) -> None:
             run, start = 0, offset_of(axes, first)
     for at in range(overhang):
         set_word(table, at, start + (place + count - 1) * stride)
+
+
+@Inlined
+def even_steps(length: int, stride: int) -> int:
+    """A new table of offsets along one axis."""
+    table = new_table(length)
+    for at in range(0, length, LANES):
+        store(ramp(at * stride, stride), table + at * 8)
+    return table
+
+
+@Inlined
+def cut(words: int, task: int) -> tuple[int, int, int, int]:
+    """Of an axis with these `words`, the number, start and end of the block that `task` takes.
+    Before them comes the task's number among the blocks of the axes further out."""
+    length, block, blocks = word(words, 0), word(words, 1), word(words, 2)
+    rest, number = (task, 0) if blocks == 1 else (task // blocks, task % blocks)
+    return rest, number, number * block, min((number + 1) * block, length)

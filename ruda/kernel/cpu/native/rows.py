@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .intrinsics import FOR_GENERATED_CODE, clear_bytes, copy_bytes, operand, set_word, word
+from .intrinsics import clear_bytes, copy_bytes, load, operand, set_word, store, word
 from .vectors import LANES
 
 
@@ -18,8 +18,6 @@ def take(args: int, arrays: int, task: int) -> None:
 
 
 def add_rows(dtype: str, itemsize: int) -> Callable[[int, int, int], None]:
-    load, store, add = (FOR_GENERATED_CODE[name] for name in (f"load_{dtype}", "store", "add"))
-
     def kernel(args: int, arrays: int, task: int) -> None:
         # Each task owns some rows of the result, so sums have one order whatever the threads do.
         result, values = operand(args, 0, arrays), operand(args, 2, arrays)
@@ -32,7 +30,8 @@ def add_rows(dtype: str, itemsize: int) -> Callable[[int, int, int], None]:
                 target, source = result + word(rows, at) * row_bytes, values + at * row_bytes
                 for j in range(0, row_bytes, LANES * itemsize):
                     left = (row_bytes - j) // itemsize
-                    store(add(load(target + j, left), load(source + j, left)), target + j, left)
+                    total = load(dtype, target + j, left) + load(dtype, source + j, left)
+                    store(total, target + j, left)
 
     return kernel
 

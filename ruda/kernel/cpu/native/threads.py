@@ -7,12 +7,10 @@ waits only for tasks that were claimed, so a worker that is asleep or gone delay
 
 from typing import Any
 
-import numba
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from .intrinsics import native, set_word, word
+from .calls import Inlined, Intrinsic
+from .intrinsics import set_word, word
 from .memory import pointer
 from .vectors import I32, I64
 from .waiting import nap, now, pause, yield_core
@@ -29,29 +27,30 @@ def _slot(builder: Any, state: Any, index: Any) -> Any:
     return builder.gep(pointer(builder, state, I64), [index])
 
 
-@native(types.int64)
+@Intrinsic
 def read(builder: Any, state: Any, index: Any) -> Any:
     return builder.load_atomic(_slot(builder, state, index), "seq_cst", 8)
 
 
-@native(types.int64)
+@Intrinsic
 def swap(builder: Any, state: Any, index: Any, value: Any) -> Any:
     return builder.atomic_rmw("xchg", _slot(builder, state, index), value, "seq_cst")
 
 
-@native(types.int64)
+@Intrinsic
 def fetch_add(builder: Any, state: Any, index: Any, value: Any) -> Any:
     return builder.atomic_rmw("add", _slot(builder, state, index), value, "seq_cst")
 
 
-@native()
+@Intrinsic
 def invoke(builder: Any, kernel: Any, args: Any, arrays: Any, task: Any) -> None:
-    unused = cgutils.alloca_once(builder, I64)
+    with builder.goto_entry_block():
+        unused = builder.alloca(I64)
     signature = ir.FunctionType(I32, [unused.type, unused.type, I64, I64, I64])
     builder.call(pointer(builder, kernel, signature), [unused, unused, args, arrays, task])
 
 
-@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+@Inlined
 def _drain(state: int, thread: int) -> None:
     tasks, shares = word(state, TASKS), word(state, SHARES)
     for turn in range(shares):
@@ -83,14 +82,14 @@ def run(program: int, arrays: int, state: int) -> None:
         swap(state, OPEN, 0)
         spins, deadline = 0, 0
         while read(state, WORKING):
-            pause(0)
+            pause()
             spins += 1
             if spins % SPINS_PER_TURN == 0:
-                deadline = deadline or now(0) + LONG_WAIT
-                if now(0) < deadline:
-                    yield_core(0)
+                deadline = deadline or now() + LONG_WAIT
+                if now() < deadline:
+                    yield_core()
                 else:
-                    nap(0)
+                    nap()
         swap(state, OWNER, 0)
 
 
@@ -105,14 +104,14 @@ def work(thread: int, unused: int, state: int) -> None:
     finished, spins, deadline = 0, 0, 0
     while True:
         job = read(state, OPEN)
-        if job in (0, finished):
-            pause(0)
+        if job == 0 or job == finished:
+            pause()
             spins += 1
             if spins % SPINS_PER_TURN == 0:
-                deadline = deadline or now(0) + SPIN_TIME
-                if now(0) >= deadline:
+                deadline = deadline or now() + SPIN_TIME
+                if now() >= deadline:
                     return
-                yield_core(0)
+                yield_core()
             continue
         fetch_add(state, WORKING, 1)
         if read(state, OPEN) == job:  # still open, so the caller will wait for this thread

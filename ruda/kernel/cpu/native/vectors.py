@@ -1,6 +1,6 @@
 """SIMD values at the time that code is generated.
 
-numba's own vectorizer gives up on `exp`, on reductions and on buffers that are read and written,
+LLVM's own vectorizer gives up on `exp`, on reductions and on buffers that are read and written,
 so kernels spell their vectors out. Arithmetic on a `Vector` emits LLVM instructions.
 """
 
@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from .. import machine
 
@@ -26,13 +26,19 @@ ELEMENTS = {
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
 
 
+def size_of(dtype: str) -> int:
+    """The bytes of one element."""
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
 def vector_type(dtype: str) -> Any:
     return ir.VectorType(ELEMENTS[dtype], LANES)
 
 
 def call(builder: Any, name: str, result: Any, args: Sequence[Any]) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, args)
 
 
 def suffix(dtype: str) -> str:

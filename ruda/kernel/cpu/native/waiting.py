@@ -1,28 +1,24 @@
-"""What a thread needs of the CPU and the system to wait: a clock, and three ways to do nothing.
-
-Each takes one unused argument, as `native` requires.
-"""
+"""What a thread needs of the CPU and the system to wait: a clock, and three ways to do nothing."""
 
 import sys
 import time
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from .. import machine
-from .intrinsics import native
+from .calls import Intrinsic
 from .vectors import I32, I64, call
 
 _VOID, _DOUBLE = ir.VoidType(), ir.DoubleType()
 _ARCHITECTURE = machine.cpu()[0].partition("-")[0]
 
 
-@native(types.int64)
-def now(builder: Any, unused: Any) -> Any:
+@Intrinsic
+def now(builder: Any) -> Any:
     """Nanoseconds on a clock that never goes back."""
-    first = cgutils.alloca_once(builder, I64, 2)
+    with builder.goto_entry_block():
+        first = builder.alloca(I64, 2)
     second = builder.gep(first, [I32(1)])
     if sys.platform == "win32":
         call(builder, "QueryPerformanceCounter", I32, [first])
@@ -33,8 +29,8 @@ def now(builder: Any, unused: Any) -> Any:
     return builder.add(builder.mul(builder.load(first), I64(10**9)), builder.load(second))
 
 
-@native()
-def pause(builder: Any, unused: Any) -> None:
+@Intrinsic
+def pause(builder: Any) -> None:
     """Tell the CPU that this is a spin."""
     if _ARCHITECTURE == "x86_64":
         call(builder, "llvm.x86.sse2.pause", _VOID, [])
@@ -42,14 +38,14 @@ def pause(builder: Any, unused: Any) -> None:
         call(builder, "llvm.aarch64.isb", _VOID, [I32(15)])
 
 
-@native()
-def yield_core(builder: Any, unused: Any) -> None:
+@Intrinsic
+def yield_core(builder: Any) -> None:
     """Offer the core to any thread that wants it."""
     call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32, [])
 
 
-@native()
-def nap(builder: Any, unused: Any) -> None:
+@Intrinsic
+def nap(builder: Any) -> None:
     """The shortest sleep that is worth asking the system for."""
     if sys.platform == "win32":
         call(builder, "Sleep", _VOID, [I32(1)])
