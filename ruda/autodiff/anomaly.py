@@ -4,7 +4,7 @@ import contextlib
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..tensor import Backend, Op, Tensor, dtypes
 from ..tensor.observer import Compute, Observer, observing
-from .tape import Patch
+from .tape import Patch, pulled_back
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Set inside an op or its backward, whose parts are not checked.
@@ -43,8 +43,8 @@ class _NanDetector(Observer):
             raise FloatingPointError(f"detect_nan: NaN in {how} {origin}")
         while result.backend.tapes:
             node = result._node
-            if node is not None and node.parents and isinstance(node.pullbacks, Sequence):
-                node.pullbacks = _checking_backward(node.pullbacks, origin)
+            if node is not None and node.parents and not isinstance(node.pullbacks, _Checked):
+                node.pullbacks = _Checked(node.pullbacks, origin)
             result = result._value
         return outputs
 
@@ -57,14 +57,17 @@ def _inside(origin: str, compute: Compute) -> Any:
         _origin.reset(token)
 
 
-def _checking_backward(pullbacks: Sequence[Any], origin: str) -> Callable[[Tensor], Any]:
-    def checked(grad: Tensor) -> Any:
-        shares = _inside(origin, lambda: [pullback and pullback(grad) for pullback in pullbacks])
-        if any(_has_nan(share.grad if type(share) is Patch else share) for share in shares):
-            raise FloatingPointError(f"detect_nan: NaN in the backward of {origin}")
-        return shares
+class _Checked:
+    """A node's pullbacks, which raise if they give a NaN."""
 
-    return checked
+    def __init__(self, pullbacks: Any, origin: str) -> None:
+        self._pullbacks, self._origin = pullbacks, origin
+
+    def __call__(self, grad: Tensor) -> Any:
+        shares = _inside(self._origin, lambda: pulled_back(self._pullbacks, grad))
+        if any(_has_nan(share.grad if type(share) is Patch else share) for share in shares):
+            raise FloatingPointError(f"detect_nan: NaN in the backward of {self._origin}")
+        return shares
 
 
 def _has_nan(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """`Autodiff`: the backend decorator that writes the tape."""
 
+import functools
 from typing import Any
 
 from ..tensor import Backend, Op, Tensor, dispatch
@@ -42,7 +43,9 @@ class Autodiff(Decorator):
         node = None
         if tracked and first.dtype.kind in "fV":
             pullbacks, kind = RULES[op](outputs, *values, **attrs), TapeNode
-            if None in parents:
+            if callable(pullbacks):
+                pullbacks = functools.partial(pullbacks, [x is not None for x in parents])
+            elif None in parents:
                 pullbacks = [parent and pullback for parent, pullback in zip(parents, pullbacks)]
                 if self.tapes > 1 and any(map(is_only_tracked_inside, inputs)):
                     kind = MixedTapeNode

@@ -3,15 +3,18 @@
 A rule takes the output `y` and the op's arguments, on the inner backend, and returns one function
 of the output's gradient `g` for each input. The tape keeps only the functions of tracked inputs,
 and so only the tensors that those close over. The engine undoes broadcasting and casts.
+
+Where the gradients share their work, a rule returns a single function instead, of which inputs are
+tracked and of `g`, that gives them all.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..tensor import Tensor, ops, random, where
-from ..tensor.composites import activations, convolution, norms, reductions, softmax
-from ..tensor.dispatch import apply
+from ..tensor.composites import activations, attention, convolution, norms, reductions, softmax
+from ..tensor.dispatch import apply, apply_all
 from ..tensor.dtypes import FLOAT32, DType, working
 from ..tensor.linalg import contract
 from ..tensor.ops import Op
@@ -103,6 +106,14 @@ def _convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Any, geometry: Any)
     )
 
 
+def _attention(outputs: Any, *inputs: Any, settings: attention.Settings) -> Any:
+    def pullback(wanted: Sequence[bool], g: Tensor) -> Any:
+        op = attention.ATTENTION_BACKWARD
+        return apply_all(op, g, *outputs, *inputs, settings=settings, for_mask=wanted[3])
+
+    return pullback
+
+
 def _by(op: Op, *saved: Any, **attrs: Any) -> tuple[Callable[[Tensor], Tensor]]:
     """The first input's gradient is `op` applied to the output's gradient and `saved`."""
     return (lambda g: apply(op, g, *saved, **attrs),)
@@ -154,10 +165,7 @@ RULES: dict[Op, Callable[..., Any]] = {
     softmax.SOFTMAX: lambda y, x, axis: _by(softmax.SOFTMAX_BACKWARD, y, axis=axis),
     softmax.LOG_SOFTMAX: lambda y, x, axis: _by(softmax.LOG_SOFTMAX_BACKWARD, y, axis=axis),
     softmax.CROSS_ENTROPY: lambda ys, *xs: _by(softmax.CROSS_ENTROPY_BACKWARD, *xs, *ys[1:]),
-    softmax.ATTENTION_WEIGHTS: lambda y, scores, mask, scale, causal: (
-        *_by(softmax.SOFTMAX_BACKWARD, y, axis=-1, scale=scale),
-        *_by(softmax.SOFTMAX_BACKWARD, y, axis=-1),
-    ),
+    attention.ATTENTION: _attention,
     norms.NORMALIZE: _normalize,
     reductions.SUM_AS: _sum_as,
     reductions.CUMPROD: lambda y, x, axis: _by(reductions.CUMPROD_BACKWARD, x, axis=axis),

@@ -124,8 +124,7 @@ def backward(root: TapeNode, seed: Tensor, keep_tape: bool) -> dict[TapeNode, Te
         if node is root and parents and not keep_tape:
             # Every node that no other tensor holds is now freed as the walk passes it.
             node.parents = node.pullbacks = None
-        shares = pullbacks(grad) if callable(pullbacks) else [f and f(grad) for f in pullbacks]
-        for parent, share in zip(parents, shares):
+        for parent, share in zip(parents, pulled_back(pullbacks, grad)):
             if parent is None or share is None:
                 continue
             if parent not in sums:
@@ -141,6 +140,11 @@ def backward(root: TapeNode, seed: Tensor, keep_tape: bool) -> dict[TapeNode, Te
             so_far = sums[parent]
             sums[parent] = share if so_far is None else so_far + share
     return reported
+
+
+def pulled_back(pullbacks: Any, grad: Tensor) -> Any:
+    """The share of `grad` for each of a node's parents."""
+    return pullbacks(grad) if callable(pullbacks) else [f and f(grad) for f in pullbacks]
 
 
 def _add_patches(total: Tensor | None, patches: list[Patch], shape: Shape) -> Tensor | None:

@@ -80,7 +80,7 @@ class NumpyBackend(Device):
             arrays.append(value)
         if largest >= _PLANNED_FROM.get(op, math.inf) and _gains_from_plan(op, inputs, attrs):
             return self._apply_planned(op, inputs, attrs)
-        if op in CpuGraph.kernels and (op not in IN_NUMPY or op not in _PLANNED_FROM):
+        if op in CpuGraph.kernels and op not in _PLANNED_FROM:
             return self._apply_planned(op, inputs, attrs)
         if op not in IN_NUMPY or (may_be_half and dispatch.needs_widening(op, inputs)):
             return tracing.untraced(dispatch.decomposed, (self, op, inputs, attrs), {})

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..module import Module
-from ..tensor import Backend, Tensor, dtypes, where
+from ..tensor import Backend, Tensor, where
 from . import checks, functional
 from .initializer import Initializer
 from .linear import Linear
@@ -53,18 +53,34 @@ def attention(
         dropout = checks.number(name, "dropout", dropout, 0, 1)
     if mask is not None:
         _check_mask(name, mask, (*q.shape[:3], k.shape[2]))
-    dtype, wide = q.dtype, dtypes.working(q.dtype)
-    q, k, v = (x.astype(wide).swapaxes(1, 2) for x in (q, k, v))
-    if k.shape[2] != q.shape[2]:
-        k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    if mask is not None and mask.dtype == bool:
-        used = _used(mask, causal, q.shape[1], k.shape[1])
-        sees, is_seen = (x.swapaxes(1, 2).expand_dims(3) for x in used)
-        q, k, v = where(sees, q, 0.0), where(is_seen, k, 0.0), where(is_seen, v, 0.0)
-    elif mask is not None:
-        mask = mask.astype(wide)
-    y = functional.attention(q, k, v, mask, bool(causal), scale, dropout)
-    return y.astype(dtype).swapaxes(1, 2)
+    return _attend(q, k, v, mask, None, functional.Settings(scale, bool(causal), float(dropout)))
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    length: Tensor | None,
+    settings: functional.Settings,
+) -> Tensor:
+    """`attention` of checked operands. With a `length`, only so many keys exist."""
+    if mask is not None:
+        mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+        (batch, shared, keys, _), queries = k.shape, q.shape[2]
+        if mask.dtype == bool and not functional.is_padding(mask.shape, q.shape[1] // shared):
+            last = Tensor.arange(queries, q.backend) + (
+                (keys if length is None else length) - queries
+            )
+            seen = (
+                mask & (Tensor.arange(keys, q.backend) <= last[:, None])
+                if settings.causal
+                else mask
+            )
+            is_seen = seen.any(2).broadcast_to(batch, q.shape[1], keys)
+            is_seen = is_seen.reshape(batch, shared, q.shape[1] // shared, keys, 1).any(2)
+            k, v = where(is_seen, k, 0.0), where(is_seen, v, 0.0)
+    return functional.attention(q, k, v, mask, length, settings)
 
 
 def _used(mask: Tensor, causal: bool, queries: int, keys: int) -> tuple[Tensor, Tensor]:
@@ -106,7 +122,8 @@ class KeyValueCache(NamedTuple):
     """The keys and values so far, as [batch, capacity, heads, dim].
 
     Its shapes never change and `length` is a tensor, so every step runs the same kernels. What
-    lies after `length` is never read, so a lower one takes the latest elements back.
+    lies after `length` is never read, so a lower one takes the latest elements back. On the CPU a
+    step costs time for the `length` in use, and none for the rest of the capacity.
     """
 
     keys: Tensor
@@ -203,18 +220,19 @@ class MultiHeadAttention(Module):
         places = Tensor.arange(seq, x.backend) + cache.length
         places = functional.checked_places(f"{_NAME}: the cache is full", places, capacity)
         new_keys, new_values = self.keys_and_values(x, x, cache.length)
-        slots = Tensor.arange(capacity, x.backend)
-        is_old = (slots < cache.length).reshape(capacity, 1, 1)
-        keys = where(is_old, cache.keys, functional.spread(_NAME, new_keys, places, capacity))
-        values = where(is_old, cache.values, functional.spread(_NAME, new_values, places, capacity))
-        seen = slots <= places.expand_dims(1)
-        if mask is None:  # the rest of the cache is zeros; a bool mask would clear it again
-            seen = where(seen, 0.0, -math.inf)
-        else:
-            _check_mask(_NAME, mask, (batch, self.n_heads, seq, capacity))
-            seen = seen & mask if mask.dtype == bool else where(seen, mask, -math.inf)
-        y = self.forward_projected(x, keys, values, mask=seen, start=cache.length)
-        return y, KeyValueCache(keys, values, cache.length + seq)
+        keys = functional.append(_NAME, cache.keys, new_keys, cache.length, places)
+        values = functional.append(_NAME, cache.values, new_values, cache.length, places)
+        if mask is not None:
+            _check_layer_mask(mask, (batch, self.n_heads, seq, capacity))
+        q, length = self._queries(x, cache.length), cache.length + seq
+        q, k, v = checks.operands(_NAME, q, keys.swapaxes(1, 2), values.swapaxes(1, 2))
+        settings = functional.Settings(
+            1 / math.sqrt(self.d_k), True, self.dropout if self.training else 0.0
+        )
+        mixed = _attend(q, k, v, mask, length.astype("int64"), settings)
+        return self.output(mixed.swapaxes(1, 2).reshape(x.shape)), KeyValueCache(
+            keys, values, length
+        )
 
     def keys_and_values(
         self, key: Tensor, value: Tensor, start: int | Tensor = 0
@@ -239,14 +257,16 @@ class MultiHeadAttention(Module):
         start: int | Tensor = 0,
     ) -> Tensor:
         """The second half, on what `keys_and_values` gave, for queries from position `start`."""
-        q = self._heads(self.query(query)).swapaxes(1, 2)
-        q = q if self.rotary is None else self.rotary(q, start)
-        k, v = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+        q, k, v = self._queries(query, start), keys.swapaxes(1, 2), values.swapaxes(1, 2)
         if mask is not None:
             _check_layer_mask(mask, (*q.shape[:3], k.shape[2]))
         mixed = attention(q, k, v, mask, causal, dropout=self.dropout if self.training else 0)
         result: Tensor = self.output(mixed.swapaxes(1, 2).reshape(query.shape))
         return result
+
+    def _queries(self, x: Tensor, start: int | Tensor) -> Tensor:
+        q = self._heads(self.query(x)).swapaxes(1, 2)
+        return q if self.rotary is None else self.rotary(q, start)
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:2], x.shape[2] // self.d_k, self.d_k)

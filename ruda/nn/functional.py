@@ -5,8 +5,11 @@ Only this file and those of the activations and losses name ops. A layer uses th
 """
 
 from ..module import Param
-from ..tensor import Tensor, dispatch, functions, indexing, linalg, ops, random
-from ..tensor.composites import convolution, norms, reductions, softmax
+from ..tensor import Tensor, dispatch, dtypes, functions, indexing, linalg, ops, random
+from ..tensor.composites import convolution, norms, reductions
+from ..tensor.composites.attention import APPEND, ATTENTION
+from ..tensor.composites.attention import Settings as Settings
+from ..tensor.composites.attention import is_padding as is_padding
 from ..tensor.composites.convolution import Geometry as Geometry
 from ..tensor.shapes import Shape
 from . import checks
@@ -69,23 +72,26 @@ def avg_pool(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, p: float
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, settings: Settings
 ) -> Tensor:
-    """On [batch, seq, heads, dim], the order in which projections leave them."""
-    weights = linalg.contract("bqhd,bkhd->bhqk", q, k)
-    if k.shape[1]:
-        inputs = dispatch.unify("attention", (weights, mask))[1]
-        weights = dispatch.apply(softmax.ATTENTION_WEIGHTS, *inputs, scale=scale, causal=causal)
-    return linalg.contract("bhqk,bkhd->bqhd", dropout(weights, p), v)
+    """On [batch, heads, seq, dim], with a `mask` of four axes. Only `length` keys exist."""
+    dtype, wide = q.dtype, dtypes.working(q.dtype)
+    if q.backend.tapes:  # otherwise a kernel widens only the keys and values that it reads
+        k, v = k.astype(wide), v.astype(wide)
+    if mask is not None and mask.dtype != bool:
+        mask = mask.astype(wide)
+    key = random.key_on(q.backend) if settings.p else (None, None)
+    inputs = dispatch.unify("attention", (q.astype(wide), k, v, mask, length, *key))[1]
+    y: Tensor = dispatch.apply_all(ATTENTION, *inputs, settings=settings)[0]
+    return y.astype(dtype)
 
 
 def checked_places(name: str, places: Tensor, size: int) -> Tensor:
-    """`places` for `spread`. One that is outside [0, size) raises IndexError."""
+    """`places` for `append`. One that is outside [0, size) raises IndexError."""
     return indexing.checked(name, places, size, wrap=False)
 
 
-def spread(name: str, values: Tensor, places: Tensor, size: int) -> Tensor:
-    """Zeros with `size` places on axis 1, and `values` at the checked `places` of it."""
-    inputs = dispatch.unify(name, (values.swapaxes(0, 1), places))[1]
-    shape = (size, values.shape[0], *values.shape[2:])
-    return dispatch.apply(ops.ADD_ROWS, *inputs, shape=shape).swapaxes(0, 1)
+def append(name: str, old: Tensor, new: Tensor, length: Tensor, places: Tensor) -> Tensor:
+    """Along axis 1: the first `length` of `old`, then `new` at the checked `places`, then zeros."""
+    inputs = *dispatch.promoted(name, (old, new)), length.astype("int64"), places
+    return dispatch.apply(APPEND, *dispatch.unify(name, inputs)[1])

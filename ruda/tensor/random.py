@@ -160,9 +160,12 @@ def threefry(key: tuple[Tensor, Tensor], low: Tensor, high: Tensor) -> tuple[Ten
     return low, high
 
 
-def _bits(first: Tensor, second: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-    counter = Tensor.arange(math.prod(shape), first.backend)._reshape(shape)
-    return threefry((first, second), counter.astype(UINT32), (counter >> 32).astype(UINT32))
+def _places(shape: Shape, backend: Backend) -> Tensor:
+    return Tensor.arange(math.prod(shape), backend)._reshape(shape)
+
+
+def _bits(key: tuple[Tensor, Tensor], places: Tensor) -> tuple[Tensor, Tensor]:
+    return threefry(key, places.astype(UINT32), (places >> 32).astype(UINT32))
 
 
 def _unit(low: Tensor, high: Tensor, dtype: DType) -> Tensor:
@@ -175,7 +178,7 @@ def _unit(low: Tensor, high: Tensor, dtype: DType) -> Tensor:
 def _sample(
     first: Tensor, second: Tensor, a: float, b: float, kind: str, shape: Shape, dtype: DType
 ) -> Tensor:
-    low, high = _bits(first, second, shape)
+    low, high = _bits((first, second), _places(shape, first.backend))
     if kind == "normal":  # Box-Muller, from 32 bits for the radius and 32 for the angle
         radius = (((low.astype(dtype) + 0.5) * 2.0**-32).log() * -2.0).sqrt()
         return radius * (high.astype(dtype) * (2.0**-31 * math.pi)).cos() * b + a
@@ -184,7 +187,14 @@ def _sample(
 
 
 def _dropout(x: Tensor, first: Tensor, second: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    dropped = _unit(*_bits(first, second, x.shape), FLOAT32) < p
+    return dropped_out(x, (first, second), _places(x.shape, first.backend), p)
+
+
+def dropped_out(
+    x: Tensor, key: tuple[Tensor, Tensor], places: Tensor, p: float
+) -> tuple[Tensor, Tensor]:
+    """Dropout on the elements at these `places` of a tensor, and which of them it dropped."""
+    dropped = _unit(*_bits(key, places), FLOAT32) < p
     return _dropout_backward(x, dropped, p), dropped
 
 

@@ -535,7 +535,8 @@ class Tensor:
         axis, (k,) = shapes.axis_of("topk", axis, self.shape), shapes.integers("topk", [k])
         if not 0 <= k <= self.shape[axis]:
             raise ValueError(f"topk: k = {k} is out of range for axis {axis} of {self.shape}")
-        indices = self.argsort(axis, largest)._narrow(axis, 0, k)
+        op = composites.reductions.TOP_PLACES
+        indices = self.detach()._apply(op, k=k, axis=axis, largest=bool(largest))
         return self.gather(indices, axis), indices
 
     # Shape

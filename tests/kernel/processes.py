@@ -13,6 +13,7 @@ KERNEL = """
 import json, sys
 import ruda
 from ruda.kernel.cpu import cache
+COMPILER = 'ruda.kernel.cpu.native.compiler'
 def value(x=0.5):
     return round(ruda.Tensor.full(400_000, x, ruda.NumpyBackend()).tanh().numpy().item(-1), 4)
 def updated():
@@ -21,7 +22,7 @@ def updated():
     grads = GradientsParams.from_grads(model.gamma.value.backward(), model)
     return round(Sgd().init().step(1 - 0.4621, model, grads).gamma.value.item(), 4)
 """
-REPORT = KERNEL + "print(json.dumps([value(), cache.compiled, 'llvmlite.ir' in sys.modules]))"
+REPORT = KERNEL + "print(json.dumps([value(), cache.compiled, COMPILER in sys.modules]))"
 TANH = 0.4621
 
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import ruda
 from ruda.tensor import random
 from ruda.tensor.composites import activations, convolution, norms, reductions, softmax
+from ruda.tensor.composites.attention import APPEND
 from ruda.tensor.dispatch import apply
 from tests.kernel.programs import convolution_case
 from tests.oracles import Draws, normal
@@ -311,20 +312,33 @@ def cross_entropy(draw):
 
 
 @case
-def attention_weights(draw):
+def attention(draw):
     queries, causal = draw.integer(1, 3), draw.flag()
     keys, is_bool = queries + draw.integer(0, 2), draw.flag()
     mask = normal(queries, keys, seed=1)
 
-    def theirs(t, scores, mask):
-        scores = (scores * 0.7).masked_fill(~mask, -math.inf) if is_bool else scores * 0.7 + mask
+    def theirs(t, q, k, v, mask):
+        scores = q @ k.mT * 0.7
+        scores = scores.masked_fill(~mask, -math.inf) if is_bool else scores + mask
         hidden = t.ones(queries, keys, dtype=t.bool).triu(1 + keys - queries) & causal
-        return scores.masked_fill(hidden, -math.inf).softmax(-1)
+        return scores.masked_fill(hidden, -math.inf).softmax(-1) @ v
 
+    inputs = [normal(1, 2, queries, 3), normal(1, 1, keys, 3, seed=2), normal(1, 1, keys, 2)]
     return Call(
-        lambda x, mask: apply(softmax.ATTENTION_WEIGHTS, x, mask, scale=0.7, causal=causal),
+        lambda *inputs: ruda.nn.attention(*inputs, causal, scale=0.7),
         theirs,
-        [normal(2, queries, keys), (mask > 0) | (np.arange(keys) == 0) if is_bool else mask],
+        [*inputs, (mask > 0) | (np.arange(keys) == 0) if is_bool else mask],
+    )
+
+
+@case
+def append(draw):
+    length, count, spare = draw.integer(0, 2), draw.integer(1, 2), draw.integer(0, 2)
+    old = normal(2, length + count + spare, 3)
+    return Call(
+        lambda *inputs: apply(APPEND, *inputs),
+        lambda t, old, new, *_: t.cat([old[:, :length], new, t.zeros(2, spare, 3).to(new)], 1),
+        [old, normal(2, count, 3, seed=1), np.array(length), np.arange(count) + length],
     )
 
 

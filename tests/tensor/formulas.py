@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import ruda
 from ruda import Tensor
 from ruda.tensor import ops, random
-from ruda.tensor.composites import activations, convolution, norms, reductions, softmax
+from ruda.tensor.composites import activations, attention, convolution, norms, reductions, softmax
 from ruda.tensor.dispatch import apply
 from ruda.tensor.linalg import contract
 from tests.oracles import normal
@@ -76,10 +76,11 @@ def _approximate_gelu(x):
     return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-def _attention_weights(scores, mask):
+def _attention(q, k, v, mask):
+    scores = q @ k.swapaxes(2, 3)
     scores = np.where(mask, scores * 0.7, -np.inf) if mask.dtype == bool else scores * 0.7 + mask
     queries, keys = scores.shape[-2:]
-    return _softmax(np.where(np.tri(queries, keys, keys - queries), scores, -np.inf), -1)
+    return _softmax(np.where(np.tri(queries, keys, keys - queries), scores, -np.inf), -1) @ v
 
 
 def _normalize(axes, center):
@@ -267,11 +268,21 @@ GROUPS = {
             [X, TARGETS],
         ),
     },
-    "attention_weights": {
+    "attention": {
         name: Formula(
-            of(softmax.ATTENTION_WEIGHTS, scale=0.7, causal=True), _attention_weights, [X, mask]
+            lambda *inputs: ruda.nn.attention(*inputs, causal=True, scale=0.7),
+            _attention,
+            [values(1, 2, 3, 2), values(1, 1, 19, 2), values(1, 1, 19, 3), mask],
         )
         for name, mask in {"a mask that hides": Y > -0.5, "a mask that is added": Y}.items()
+    },
+    "append and topk": {
+        "append": Formula(
+            of(attention.APPEND),
+            lambda old, new, *_: np.hstack([old[:, :4], new, np.zeros((3, 13))]),
+            [X, values(3, 2), np.array(4), np.array([4, 5])],
+        ),
+        "topk": Formula(lambda x: x.topk(4)[0], lambda x: -np.sort(-x)[:, :4], [X]),
     },
     "normalize": {
         "layer norm": _normalize((1,), center=True),

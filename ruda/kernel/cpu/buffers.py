@@ -12,7 +12,7 @@ import os
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from time import sleep  # bound now, since a program's tests may put a mock in `time`
 
 import numpy as np
@@ -29,6 +29,7 @@ HEADROOM = 1.25  # the pool holds at most this many times the most that was ever
 IDLE_POOL, IDLE_BLOCK = 2, 30
 
 _empty: Callable[..., Array] = with_room(np.empty)
+_zeros: Callable[..., Array] = with_room(np.zeros)
 
 
 class _Lease(weakref.ref[Array]):
@@ -41,7 +42,8 @@ class _Lease(weakref.ref[Array]):
 
 # Loops take a `copy()` of these. `list(items())` can start a garbage collection, in whose
 # finalizers another thread may change them.
-_free: defaultdict[int, list[_Lease]] = defaultdict(list)  # those that have ended, by size
+# Those that have ended, by their size and what their contents are known to be.
+_free: defaultdict[tuple[int, Hashable], list[_Lease]] = defaultdict(list)
 _leases: dict[int, _Lease] = {}  # by id. A reference must be alive for its callback to run
 _peak = 0
 _is_watched = False
@@ -57,7 +59,18 @@ def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
     if size > LARGEST:
         return functools.partial(_empty, shape, dtype)
     grain = 1 << (size.bit_length() - 4)  # eight sizes for each power of two
-    return functools.partial(_lease, -(-size // grain) * grain, count, shape, dtype)
+    return functools.partial(_lease, (-(-size // grain) * grain, None), count, shape, dtype)
+
+
+def marked_allocator(shape: Shape, dtype: DType, marks: int) -> Callable[[], Array]:
+    """For a kernel that notes, in `marks` words before its result, how much of it is not zero.
+
+    New memory is all zeros, and reused memory is as that kernel left it for the same shape.
+    """
+    start = -(-marks // 8) * 64
+    size = start + math.prod(shape) * dtype.itemsize
+    kind = size, (shape, marks)
+    return lambda: _lease(kind, size, (size,), np.dtype("uint8"))[start:].view(dtype).reshape(shape)
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
@@ -68,7 +81,7 @@ def give_back(older_than: int = 0) -> None:
     """Return the spare blocks to the system: all, or those of at least this age."""
     global _peak
     freed = 0
-    for size, blocks in _free.copy().items():
+    for (size, _), blocks in _free.copy().items():
         # Leasing takes from the end, so the blocks that have been spare longest come first.
         ages = [getattr(lease, "age", 0) for lease in blocks[:]]
         count = next((at for at, age in enumerate(ages) if age < older_than), len(ages))
@@ -81,24 +94,24 @@ def give_back(older_than: int = 0) -> None:
             libc.malloc_trim(0)  # glibc keeps what lies below a block that is still in use
 
 
-def _lease(size: int, count: int, shape: Shape, dtype: DType) -> Array:
+def _lease(kind: tuple[int, Hashable], count: int, shape: Shape, dtype: DType) -> Array:
     try:
-        ended = _free[size].pop()
+        ended = _free[kind].pop()
     except IndexError:
-        memory = _allocate(size)
+        memory = _allocate(kind[0], _empty if kind[1] is None else _zeros)
     else:
         memory = _leases.pop(id(ended), ended).memory
     # Every view refers to this array, so its end marks the moment that the memory is free. The
     # callback is native, because Python would swallow an interrupt that landed in one of its own.
     array = np.frombuffer(memory, dtype, count)
-    lease = _Lease(array, _free[size].append)
+    lease = _Lease(array, _free[kind].append)
     lease.memory, _leases[id(lease)] = memory, lease
     return array.reshape(shape)
 
 
-def _allocate(size: int) -> memoryview:
+def _allocate(size: int, new: Callable[..., Array]) -> memoryview:
     global _peak
-    idle = _free.copy().items()
+    idle = [(length, blocks) for (length, _), blocks in _free.copy().items()]
     if surplus := sum(length * len(blocks) for length, blocks in idle):
         in_use = size + sum(len(x.memory) for x in list(_leases.values()) if x() is not None)
         _peak = max(_peak, in_use)
@@ -109,7 +122,7 @@ def _allocate(size: int) -> memoryview:
                 surplus -= length
         _forget_ended()
     _start_watching()
-    raw = _empty(size + 64, np.uint8)
+    raw = new(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw.data[start : start + size]
 

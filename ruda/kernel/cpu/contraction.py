@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...tensor import ops
+from ...tensor.composites.convolution import NARROW
 from ...tensor.shapes import Shape
 from .. import strides as layout
 from ..graph import Graph, Node
@@ -28,7 +29,6 @@ READING = 8  # multiply-adds that take as long as reading one element from memor
 DEPTH_TASKS = 16  # a small result of a long sum is cut into about this many partial sums
 SLACK = 0.05  # of a task's time, by which the last thread tends to finish late
 CACHED_BYTES = 2**17  # of B, that are likely to be in a core's own cache
-NARROW = 4  # products of no more columns run side by side in a vector, if there are enough
 
 
 class _Operand(NamedTuple):

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from ...tensor import Op, ops
 from ...tensor.composites import reductions
+from ...tensor.composites.attention import APPEND, ATTENTION, ATTENTION_BACKWARD
 from ...tensor.dtypes import FLOAT32, FLOAT64, INT64
 from ...tensor.shapes import Shape
+from .. import strides as layout
 from ..expression import piles_up
 from ..graph import Graph, KernelTable, Node
-from . import contraction
+from . import attention, contraction
 from .program import Native, import_kernel
 
 KERNELS = KernelTable()
@@ -77,3 +79,37 @@ def _by_rows(
 def _cumprod(graph: Graph, x: Node, axis: int) -> Node:
     """NumPy makes one pass, where the decomposition makes one for each doubling."""
     return graph.fallback(reductions.CUMPROD, [x], {"axis": axis}, x.shape, x.dtype)
+
+
+@KERNELS.of(reductions.TOP_PLACES, takes_half=True)
+def _top_places(graph: Graph, x: Node, k: int, axis: int, largest: bool) -> Node | None:
+    if k == 0:
+        return None
+    axes = [*(other for other in range(len(x.shape)) if other != axis), axis]
+    rows = graph.view(x, tuple(x.shape[at] for at in axes), [x.strides[at] for at in axes])
+    shape, count = (*x.shape[:axis], k, *x.shape[axis + 1 :]), x.size // x.shape[axis]
+    tasks = min(max(x.size * x.dtype.itemsize // _ROW_TASK_BYTES, 1), count, 16)
+    source = import_kernel("selection", f"top({x.dtype.name!r}, {largest})")
+    attrs = {"native": Native(source, [count, x.shape[axis], k, tasks], tasks)}
+    places = graph.call(reductions.TOP_PLACES, [graph.contiguous(rows)], attrs, shape, INT64)
+    places.strides = layout.dense(shape, axes)
+    graph.add_result(places, shape, INT64)
+    return places
+
+
+KERNELS.of(ATTENTION, takes_half=True)(attention.forward)
+KERNELS.of(ATTENTION_BACKWARD)(attention.backward)
+
+
+@KERNELS.of(APPEND, takes_half=True)
+def _append(graph: Graph, old: Node, new: Node, length: Node, places: Node) -> Node:
+    """`places` is an input only so that their check is made."""
+    (batch, capacity), count = old.shape[:2], new.shape[1]
+    words = [capacity, count, math.prod(old.shape[2:]) * old.dtype.itemsize]
+    is_shared = old.size * old.dtype.itemsize > _ROW_TASK_BYTES
+    attrs = {
+        "native": Native(import_kernel("rows", "append"), words, batch, is_shared),
+        "marks": batch,
+    }
+    inputs = [graph.contiguous(old), graph.contiguous(new), length, places]
+    return graph.call(APPEND, inputs, attrs, old.shape, old.dtype)

@@ -17,7 +17,7 @@ from ..fusion import Launch
 from ..graph import Node
 from ..plan import Plan, describe
 from . import emitter, interpreter
-from .buffers import allocator
+from .buffers import allocator, marked_allocator
 from .isolation import KernelError
 from .kernels import CpuGraph
 from .program import Native, Program, can_launch, import_kernel
@@ -51,6 +51,9 @@ class Runner:
         self._are_outputs_plain = self._outputs == [(at, None) for at in range(len(self._results))]
         wanted = [*self._results, ((plan.arena_bytes,), _BYTE)]
         self._allocators = [allocator(shape, dtype) for shape, dtype in wanted]
+        for node, at in plan.results.items():
+            if "marks" in node.attrs:
+                self._allocators[at] = marked_allocator(*self._results[at], node.attrs["marks"])
         self._checks: list[dict[str, Any]] = []
         self._launches = [self._native(step) or step for step in plan.steps]
         self._stages: list[Stage] = []
@@ -120,7 +123,8 @@ class Runner:
             places += [status, 0, step.size, limits["lowest"], limits["size"], len(self._checks)]
             return Native(source, places, 1)
         native: Native | None = step.attrs.pop("native", None)
-        return native and native._replace(words=np.concatenate([places, native.words]))
+        has_marks = [step in self.plan.results] * ("marks" in step.attrs)
+        return native and native._replace(words=[*places, *native.words, *has_marks])
 
 
 def _run_in_numpy(

@@ -1,4 +1,4 @@
-"""Reductions that widen their input, running products, and maxima over windows."""
+"""Reductions that widen their input, running products, the top k, and maxima over windows."""
 
 import math
 
@@ -59,6 +59,10 @@ def _cumprod_backward(grad: Tensor, x: Tensor, axis: int) -> Tensor:
     return concat([rest._narrow(axis, 0, 1), later], axis).astype(x.dtype)
 
 
+def _top_places(x: Tensor, k: int, axis: int, largest: bool) -> Tensor:
+    return x.argsort(axis, largest)._narrow(axis, 0, k)
+
+
 def _places(x: Tensor, size: Shape) -> Tensor:
     return Tensor.arange(math.prod(size), x.backend, "int32").reshape(size)
 
@@ -84,4 +88,5 @@ def _max_pool_backward(grad: Tensor, first: Tensor, shape: Shape, **window: Shap
 
 SUM_AS, ANY = composite(_sum_as), composite(_any)
 CUMPROD, CUMPROD_BACKWARD = composite(_cumprod), composite(_cumprod_backward)
+TOP_PLACES = composite(_top_places)
 MAX_POOL, MAX_POOL_BACKWARD = composite(_max_pool), composite(_max_pool_backward)

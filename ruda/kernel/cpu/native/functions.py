@@ -47,6 +47,18 @@ def _exp(x: Vector) -> Vector:
     return vanishes.choose(0, result)
 
 
+def exp_of_negative(x: Vector) -> Vector:
+    """For x ≤ 0, in fewer steps. In float32 a result below the normal numbers is 0."""
+    if x.dtype != "float32":
+        return x.by_lane("exp")
+    shifted = x.fma(1 / math.log(2), _ROUNDER + 127)
+    n = shifted - (_ROUNDER + 127)
+    result = _polynomial(n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x)), _EXP)
+    vanishes = x < -87
+    scale = vanishes.choose(0, (shifted.bits_as("int32") << 23).bits_as("float32"))
+    return vanishes.choose(0, result) * scale
+
+
 def _log(x: Vector) -> Vector:
     """n·ln(2) + ln(1 + f) with 1 + f between √½ and √2."""
     subnormal = x < 2.0**-126

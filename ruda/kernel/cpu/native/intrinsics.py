@@ -26,7 +26,7 @@ def _on_vectors(function: Callable[..., Any]) -> Intrinsic:
 
 
 store, store_one = _on_vectors(memory.store), _on_vectors(memory.store_one)
-scatter = _on_vectors(memory.scatter)
+scatter, scatter_at = _on_vectors(memory.scatter), _on_vectors(memory.scatter_at)
 
 
 @Intrinsic
@@ -101,6 +101,12 @@ def keep(builder: Any, vector: Vector, count: Any, filler: Vector) -> Vector:
     return memory.whole_or_part(
         builder, count, lambda: vector, lambda lanes: lanes.choose(vector, filler)
     )
+
+
+@Intrinsic
+def any_lane(builder: Any, flags: Vector) -> Any:
+    bits = builder.bitcast(flags.value, ir.IntType(LANES))
+    return builder.zext(builder.icmp_unsigned("!=", bits, bits.type(0)), I64)
 
 
 def across(combine: Callable[..., Vector], vector: Vector) -> Vector:

@@ -121,3 +121,8 @@ def gather_at(builder: Any, dtype: str, starts: Sequence[Any], offset: Any) -> V
 def scatter(vector: Vector, address: Any, stride: Any, count: Any) -> None:
     for lane, target in _lane_addresses(vector.builder, address, stride, count):
         store_one(vector, target, lane)
+
+
+def scatter_at(vector: Vector, starts: Sequence[Any], offset: Any) -> None:
+    for lane, start in enumerate(starts):
+        store_one(vector, vector.builder.add(start, offset), I32(lane))

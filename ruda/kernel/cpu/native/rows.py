@@ -48,3 +48,21 @@ def check_index(args: int, arrays: int, task: int) -> None:
                 set_word(status, 1, index)
             index = 0
         set_word(result, at, index + size if index < 0 else index)
+
+
+def append(args: int, arrays: int, task: int) -> None:
+    """Takes (result, old, new, length, places), for one element of the batch.
+
+    If the result `has_marks`, a word before it tells how many of its rows may be other than zero.
+    """
+    capacity, count, row_bytes, has_marks = [word(args, at) for at in range(10, 14)]
+    result, old = [operand(args, at, arrays) + task * capacity * row_bytes for at in (0, 2)]
+    start = max(min(word(operand(args, 6, arrays), 0), capacity), 0)
+    end, written = min(start + count, capacity), capacity
+    copy_bytes(result, old, start * row_bytes)
+    new = operand(args, 4, arrays) + task * count * row_bytes
+    copy_bytes(result + start * row_bytes, new, (end - start) * row_bytes)
+    if has_marks:
+        written = word(operand(args, 0, arrays), -1 - task)
+        set_word(operand(args, 0, arrays), -1 - task, end)
+    clear_bytes(result + end * row_bytes, max(written - end, 0) * row_bytes)

@@ -36,6 +36,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.BitAnd: operator.and_,
     ast.BitOr: operator.or_,
     ast.BitXor: operator.xor,
+    ast.Pow: operator.pow,
     ast.LShift: operator.lshift,
     ast.RShift: operator.rshift,
     ast.USub: operator.neg,
@@ -221,6 +222,8 @@ class _Body:
                 result = self._value(value)
                 for target in targets:
                     self._assign(target, result)
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                self._assign(target, self._value(value))
             case ast.AugAssign(target, op, value):
                 self._assign(target, self._operate(op, self._value(target), self._value(value)))
             case ast.If(test, body, other):
