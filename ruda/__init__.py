@@ -20,6 +20,7 @@ from .tensor import (
     stack,
     where,
 )
+from .transforms import scan
 
 if TYPE_CHECKING:
     from . import data, distributed, nn, optim, record, train
@@ -68,6 +69,7 @@ __all__ = [
     "profile",
     "random_state",
     "record",
+    "scan",
     "seed",
     "set_num_threads",
     "set_random_state",

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..tensor import Tensor, ops, random, where
 from ..tensor.composites import activations, attention, convolution, norms, reductions, softmax
-from ..tensor.dispatch import apply, apply_all
+from ..tensor.dispatch import all_results, apply, apply_all
 from ..tensor.dtypes import FLOAT32, DType, working
 from ..tensor.linalg import contract
 from ..tensor.ops import Op
@@ -87,12 +87,15 @@ def _normalize(
     outputs: Any, x: Tensor, gamma: Any, beta: Any, axes: Shape, epsilon: float, center: bool
 ) -> Any:
     saved = (outputs[1] if center else None, outputs[2])
-    for_x, for_gamma = norms.NORMALIZE_BACKWARD, norms.NORMALIZE_GAMMA_BACKWARD
-    return (
-        lambda g: apply(for_x, g, x, gamma, *saved, axes=axes, epsilon=epsilon),
-        lambda g: apply(for_gamma, g, x, *saved, shape=gamma.shape, epsilon=epsilon),
-        _same,
-    )
+    forms = [factor if factor is None else factor.shape for factor in (gamma, beta)]
+
+    def pullback(wanted: Sequence[bool], g: Tensor) -> Any:
+        shapes = tuple(shape if is_wanted else None for shape, is_wanted in zip(forms, wanted[1:]))
+        how = {"axes": axes, "epsilon": epsilon, "shapes": shapes}
+        grads = iter(all_results(apply_all(norms.NORMALIZE_BACKWARD, g, x, gamma, *saved, **how)))
+        return [next(grads), *(None if shape is None else next(grads) for shape in shapes)]
+
+    return pullback
 
 
 def _convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Any, geometry: Any) -> Any:
@@ -103,6 +106,16 @@ def _convolution(y: Tensor, x: Tensor, weight: Tensor, bias: Any, geometry: Any)
         lambda g: apply(for_x, g, weight, shape=shape, geometry=geometry),
         lambda g: apply(for_weight, g, x, shape=weight.shape, geometry=geometry),
         lambda g: g.sum((0, *range(2, g.ndim))),
+    )
+
+
+def _transposed_convolution(
+    y: Tensor, x: Tensor, weight: Tensor, shape: Shape, geometry: Any
+) -> Any:
+    for_weight = convolution.CONVOLUTION_WEIGHT_BACKWARD
+    return (
+        *_by(convolution.CONVOLUTION, weight, None, geometry=geometry),
+        lambda g: apply(for_weight, x, g, shape=weight.shape, geometry=geometry),
     )
 
 
@@ -161,6 +174,7 @@ RULES: dict[Op, Callable[..., Any]] = {
     activations.RELU: lambda y, x: _by(activations.RELU_BACKWARD, y),
     activations.SIGMOID: lambda y, x: _by(activations.SIGMOID_BACKWARD, y),
     activations.SOFTPLUS: lambda y, x: (lambda g: g * apply(activations.SIGMOID, x),),
+    activations.SILU: lambda y, x: _by(activations.SILU_BACKWARD, x),
     activations.GELU: lambda y, x, **form: _by(activations.GELU_BACKWARD, x, **form),
     softmax.SOFTMAX: lambda y, x, axis: _by(softmax.SOFTMAX_BACKWARD, y, axis=axis),
     softmax.LOG_SOFTMAX: lambda y, x, axis: _by(softmax.LOG_SOFTMAX_BACKWARD, y, axis=axis),
@@ -173,5 +187,6 @@ RULES: dict[Op, Callable[..., Any]] = {
         reductions.MAX_POOL_BACKWARD, ys[1], shape=x.shape, **window
     ),
     convolution.CONVOLUTION: _convolution,
+    convolution.CONVOLUTION_INPUT_BACKWARD: _transposed_convolution,
     random.DROPOUT: lambda ys, x, *key, p: _by(random.DROPOUT_BACKWARD, ys[1], p=p),
 }

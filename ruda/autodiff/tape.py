@@ -5,16 +5,17 @@ The tape is the graph of nodes that hangs off the tensors, so it is freed with t
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..tensor import Tensor
-from ..tensor.dtypes import DType
+from ..tensor.dtypes import FLOAT32, DType
 from ..tensor.functions import assemble, sum_to
 from ..tensor.shapes import Region, Shape
-from ..tensor.tracing import current
+from ..tensor.tracing import ON_TAPE, current
 
 _clock = itertools.count(0, -1)  # counts down, so that a heap yields the newest node first
 
@@ -47,13 +48,37 @@ class MixedTapeNode(TapeNode):
     __slots__ = ()
 
 
-def reaches_inner_tape(root: TapeNode) -> bool:
+def ancestors(root: TapeNode) -> set[TapeNode]:
+    """The node, and all that it was computed from."""
     seen, queue = {root}, [root]
     for node in queue:
         unseen = {parent for parent in node.parents or () if parent is not None} - seen
         seen |= unseen
         queue += unseen
-    return any(type(node) is MixedTapeNode for node in seen)
+    return seen
+
+
+def reaches_inner_tape(root: TapeNode) -> bool:
+    return any(type(node) is MixedTapeNode for node in ancestors(root))
+
+
+def joint_nodes(
+    results: Sequence[Tensor],
+    parents: Sequence[TapeNode | None],
+    pullback: Callable[[list[Tensor | None]], Sequence[Tensor | None]],
+) -> list[TapeNode]:
+    """A node for each of several results. `pullback` gets all their gradients at once."""
+    # A node has one gradient, so each result notes its own and hands the hub only a token.
+    grads: dict[int, Tensor] = {}
+    token, places = Tensor.zeros((), results[0].backend.inner, FLOAT32), range(len(results))
+    hub = TapeNode((), FLOAT32, parents, lambda _: pullback([grads.pop(at, None) for at in places]))
+
+    def note(at: int, grad: Tensor) -> Tensor:
+        grads[at] = grad
+        return token
+
+    notes = (functools.partial(note, at) for at in places)
+    return [TapeNode(x.shape, x.dtype, [hub], [own]) for x, own in zip(results, notes)]
 
 
 class Patch(NamedTuple):
@@ -80,7 +105,7 @@ class Gradients:
 
     def _find(self, tensor: Tensor) -> Any:
         if current.capture is not None and tensor._node is not None:
-            current.capture.check_owned(tensor, "tensor that is on the tape")
+            current.capture.check_owned(tensor, ON_TAPE)
         # Under nested Autodiff these gradients may belong to an inner level of the tensor.
         while tensor._node not in self._live() and tensor.backend.tapes:
             tensor = tensor._value

@@ -139,8 +139,7 @@ class _OpPlans(dict[tuple[Any, ...], Run]):
         op, signature, *attrs = key
 
         def function(*inputs: Any) -> Sequence[Tensor]:
-            result = dispatch.apply_all(op, *inputs, **dict(attrs))
-            return result if type(result) is tuple else (result,)
+            return dispatch.all_results(dispatch.apply_all(op, *inputs, **dict(attrs)))
 
         run: Run = tracing.untraced(self._device._compile, (function, signature), {})
         keep(self, key, run, run.plan.nbytes)

@@ -22,7 +22,7 @@ from ..tensor import Backend, Tensor, dtypes
 from ..tensor.decorator import on_base
 from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
-from ..tensor.tracing import CaptureError
+from ..tensor.tracing import ON_TAPE, CaptureError
 from . import origins
 from .attributes import unwalked
 from .containers import is_same
@@ -112,7 +112,7 @@ class Capture:
         if backend is tensor.backend:
             return tensor
         if tensor._node is not None:
-            self.check_owned(tensor, "tensor that is on the tape")
+            self.check_owned(tensor, ON_TAPE)
         return on_base(tensor)._move(backend, tensor.dtype)
 
     def check_owned(self, tensor: Tensor, what: str) -> None:

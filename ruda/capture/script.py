@@ -91,7 +91,7 @@ class Segment:
                 computed = dispatch.decomposed(backend, op, operands, attrs)
             else:
                 computed = observe_op(backend, op, operands, attrs)
-            values.update(zip(results, computed if type(computed) is tuple else (computed,)))
+            values.update(zip(results, dispatch.all_results(computed)))
         return [values[variable] for variable in self.outputs]
 
 

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import sys
 import weakref
 from collections.abc import Callable, Hashable
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ..kernel import strides
-from ..kernel.graph import Graph
-from ..tensor import Backend, Op, Tensor, tracing
+from ..kernel.forms import Like, results_like
+from ..tensor import Backend, Op, Tensor
 from ..tensor.dispatch import map_results
 from ..tensor.dtypes import DType
 from ..tensor.protocol import Array
@@ -196,14 +193,10 @@ class Trace(Backend):
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         script, operands = self.symbols.script, [self._operand(value) for value in inputs]
-        if op.infer is None:
-            forms = [(x.shape, x.dtype) if type(x) is Tensor else _sample(x) for x in inputs]
-            like = _composite_results(op, self.float_dtype, tuple(forms), *attrs.items())
-        else:
-            like = make(self, None, *op.infer(*inputs, **attrs))
+        like = results_like(op, self.float_dtype, inputs, attrs)
         variables: list[Variable] = []
 
-        def result(like: Tensor) -> Tensor:
+        def result(like: Like) -> Tensor:
             variables.append(script.variable())
             return self.tensor(variables[-1], like.shape, like.dtype)
 
@@ -250,18 +243,3 @@ def is_proxy(value: Any) -> bool:
 def constant(tensor: Tensor) -> Tensor:
     """The step that makes a tensor an input of a plan."""
     return tensor
-
-
-def _sample(value: Any) -> Any:
-    return 1.0 if isinstance(value, Scalar) else value
-
-
-@functools.lru_cache(maxsize=1024)
-def _composite_results(op: Op, float_dtype: DType, forms: Any, *attrs: tuple[str, Any]) -> Any:
-    """The shape and dtype of each result that the decomposition gives."""
-    graph = Graph(float_dtype)
-    inputs = [
-        graph.input(x[0], x[1], strides.dense(x[0])) if type(x) is tuple else x for x in forms
-    ]
-    results = tracing.untraced(graph.apply, (op, *inputs), dict(attrs))
-    return map_results(lambda x: SimpleNamespace(shape=x.shape, dtype=x.dtype), results)

@@ -46,6 +46,7 @@ class Kernel(NamedTuple):
     operands: tuple[Operand, ...]
     stores: tuple[tuple[int, int], ...]  # (instruction, operand)
     reduced: tuple[bool, ...]
+    is_streamed: bool = False  # see `stages.Stage`
 
     def varies(self) -> list[set[int]]:
         """For each instruction, the loop axes along which it changes."""

@@ -6,6 +6,7 @@ So a value is computed as late as possible, and is stored only if something else
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ class Launch:
 
 @dataclass(eq=False)
 class _Group:
-    position: int
+    position: tuple[int, int]  # the steps run in this order
     shape: Shape
     axes: Shape | None
     members: list[Node]  # the last one first
@@ -61,11 +62,15 @@ class _Group:
         return fits
 
 
+_Uses = set[tuple[_Group, bool]]
+_POSITION = operator.attrgetter("position")
+
+
 def fuse(graph: Graph, outputs: Sequence[Node]) -> list[Launch | Node]:
     """The kernels and calls that compute `outputs`, in order."""
-    end = _Group(len(graph.nodes), (), None, [])
+    end = _Group((len(graph.nodes), 0), (), None, [])
     # For each node, the steps that use it, and whether they use it other than through memory.
-    uses: dict[Node, set[tuple[_Group, bool]]] = defaultdict(set)
+    uses: dict[Node, _Uses] = defaultdict(set)
     for output in outputs:
         uses[output].add((end, False))
     groups: list[_Group] = []
@@ -76,17 +81,63 @@ def fuse(graph: Graph, outputs: Sequence[Node]) -> list[Launch | Node]:
         if node.kind == "view":
             onward = {(group, False) for group, _ in users}
         elif node.kind in ("map", "reduce", "call"):
-            group = min((group for group, _ in users), key=lambda group: group.position)
-            joins = node.kind != "call" and (group, False) not in users
-            if not (joins and group.try_add(node, is_stored=len(users) > 1)):
-                shape = node.inputs[0].shape if node.kind == "reduce" else node.shape
-                shape, axes = node.reduces or (shape, None)
-                groups.append(_Group(position, shape, axes, [node], {node}))
-                group = groups[-1]
-            onward = {(group, node.kind != "call")}
+            first = min((group for group, _ in users), key=_POSITION)
+            joins = node.kind != "call" and (first, False) not in users
+            if _is_repeated(node, users):
+                homes = [group for group, _ in users if group.try_add(node, is_stored=False)]
+                if len(homes) < len(users):
+                    homes.append(_new_group(groups, node, (position, 0)))
+            elif joins and first.try_add(node, is_stored=len(users) > 1):
+                homes = [first]
+            else:
+                homes = [
+                    _sibling(node, uses, first)
+                    or _new_group(groups, node, _start(node, position, first))
+                ]
+            onward = {(group, node.kind != "call") for group in homes}
         for source in node.inputs:
             uses[source] |= onward
-    return [g.members[0] if g.members[0].kind == "call" else _launch(g) for g in reversed(groups)]
+    groups.sort(key=_POSITION)
+    return [g.members[0] if g.members[0].kind == "call" else _launch(g) for g in groups]
+
+
+def _new_group(groups: list[_Group], node: Node, position: tuple[int, int]) -> _Group:
+    shape = node.inputs[0].shape if node.kind == "reduce" else node.shape
+    shape, axes = node.reduces or (shape, None)
+    groups.append(_Group(position, shape, axes, [node], {node}))
+    return groups[-1]
+
+
+def _start(node: Node, position: int, first_user: _Group) -> tuple[int, int]:
+    """A later stage of a reduction waits for its user, so that the first may join a sibling."""
+    if node.kind == "reduce" and node.inputs[0].attrs.get("is_streamed"):
+        return first_user.position[0], position - first_user.position[0]
+    return position, 0
+
+
+def _is_repeated(node: Node, users: _Uses) -> bool:
+    """Whether several kernels had better each compute it than load it. So it is with x - mean."""
+    if node.op is not ops.SUBTRACT or node.kind != "map" or node.owner or len(users) < 2:
+        return False
+    x, shift = node.inputs
+    is_stored = x.kind in ("input", "call", "view") and shift.size < node.size
+    return is_stored and all(is_fused for _, is_fused in users)
+
+
+def _sibling(node: Node, uses: dict[Node, _Uses], first_user: _Group) -> _Group | None:
+    """A kernel that streams over the same input for the same kind of totals. The node joins it."""
+    if not node.attrs.get("is_streamed"):
+        return None
+    x = node.inputs[0]
+    for group in sorted((group for group, is_fused in uses[x] if is_fused), key=_POSITION):
+        root = group.members[0]
+        if root.attrs.get("is_streamed") and group.position < first_user.position:
+            forms = [(y.shape, y.strides, y.inputs[0].shape) for y in (root, node)]
+            if forms[0] == forms[1] and len(group.members) < LARGEST_KERNEL:
+                group.members.append(node)
+                group.stored.add(node)
+                return group
+    return None
 
 
 def _launch(group: _Group) -> Launch:
@@ -99,14 +150,17 @@ def _launch(group: _Group) -> Launch:
         (expression.position(x), len(expression.operands) + at) for at, x in enumerate(stored)
     ]
     nodes = expression.operands + stored
-    sizes, reduced, columns = zip(*_merge(list(_loop_axes(group, nodes))))
+    sizes, reduced, columns = zip(*_arranged(list(_loop_axes(group, nodes))))
     strides = [list(row) for row in zip(*columns)]
     operands = []
     for node, row in zip(nodes, strides):
         moves = [STRIDED if stride else FIXED for stride in row]
         moves[-1] = ADJACENT if row[-1] == 1 else moves[-1]
         operands.append(Operand(node.dtype.name, tuple(moves), node.base.kind == "index"))
-    kernel = Kernel(tuple(expression.instructions), tuple(operands), tuple(stores), reduced)
+    is_streamed = bool(members[-1].attrs.get("is_streamed"))
+    kernel = Kernel(
+        tuple(expression.instructions), tuple(operands), tuple(stores), reduced, is_streamed
+    )
     return Launch(kernel, list(sizes), nodes, strides, expression.constants)
 
 
@@ -125,18 +179,28 @@ def _loop_axes(group: _Group, nodes: list[Node]) -> Iterator[_Axis]:
         steps = tuple(layout.spread(node.strides, len(leader.shape))[axis] for node in nodes)
         if 1 < runs < size:  # a first stage: the result has one value for each run
             length = size // runs
-            yield runs, False, tuple(s if x is root else s * length for x, s in zip(nodes, steps))
-            yield length, True, tuple(0 if x is root else s for x, s in zip(nodes, steps))
+            yield (
+                runs,
+                False,
+                tuple(s if x in reductions else s * length for x, s in zip(nodes, steps)),
+            )
+            yield length, True, tuple(0 if x in reductions else s for x, s in zip(nodes, steps))
         elif size > 1:
             yield size, runs == 1, steps
     if leader.size == 1:
         yield 1, False, (0,) * len(nodes)
 
 
-def _merge(axes: list[_Axis]) -> list[_Axis]:
-    """Reduced axes moved inward, and neighbours that every operand walks as one merged."""
+def _arranged(axes: list[_Axis]) -> list[_Axis]:
+    """With the reduced axes moved inward, up to the last."""
+    *outer, inner = _merged(axes)
+    return _merged([*sorted(outer, key=lambda axis: axis[1]), inner])
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    """With neighbours that every operand walks as one made one."""
     result: list[_Axis] = []
-    for size, reduced, steps in [*sorted(axes[:-1], key=lambda axis: axis[1]), axes[-1]]:
+    for size, reduced, steps in axes:
         if result and result[-1][1:] == (reduced, tuple(step * size for step in steps)):
             size *= result.pop()[0]
         result.append((size, reduced, steps))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +16,15 @@ import numpy as np
 
 from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, shapes
 from ..tensor.dispatch import map_results
-from ..tensor.dtypes import FLOAT64, INT64, DType
+from ..tensor.dtypes import BOOL, FLOAT64, INT64, DType
 from ..tensor.protocol import Array
 from ..tensor.shapes import Region, Shape
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError, Placeholder
+from . import stages
 from . import strides as layout
 
-# The longest reduction that one kernel does across memory, and along it if rows are few.
-ACROSS_LIMIT, ALONG_LIMIT = 64, 16384
+FRAMED_FROM = 2**16  # elements, from which padding clears only its margins
 
 
 @dataclass(eq=False, slots=True)
@@ -110,6 +110,9 @@ class Graph(Backend):
         self.nodes: list[Node] = []
         self._known: dict[Hashable, Any] = {}
         self.floats = self.add(Node("input", (0,), FLOAT64, (1,)))  # all float arguments
+        # For the body of a loop: the graph around it, and its nodes for the constant inputs.
+        self.outer: Graph | None = None
+        self.invariants: dict[Node, Node] = {}
 
     @property
     def key(self) -> Hashable:
@@ -134,6 +137,21 @@ class Graph(Backend):
 
     def input(self, shape: Shape, dtype: DType, strides: Shape) -> Tensor:
         return self.tensor(self.add(Node("input", shape, dtype, layout.normal(shape, strides))))
+
+    def invariant(self, x: Node) -> Node:
+        """A node of the outer graph as an input of this one."""
+        assert self.outer is not None
+        x = self.outer.stored(x)
+        node = self.add(Node("input", x.shape, x.dtype, x.strides))
+        self.invariants[node] = x
+        return node
+
+    def hoisted(self, x: Node, build: Callable[[Graph, Node], Node]) -> Node | None:
+        """What `build` makes of `x` once, before the loop, or None if `x` changes in it."""
+        if self.outer is None or x.base not in self.invariants:
+            return None
+        outside = self.outer.view(self.invariants[x.base], x.shape, x.strides, x.offset)
+        return self.invariant(build(self.outer, outside))
 
     def runtime_float(self) -> RuntimeFloat:
         self.floats.shape = (self.floats.size + 1,)
@@ -241,9 +259,7 @@ class Graph(Backend):
     def map(self, op: Op, inputs: Sequence[Node], shape: Shape, dtype: DType) -> Node:
         """An element-wise op, laid out like its largest input."""
         in_memory = [x for x in inputs if x.base.kind != "index"] or inputs
-        largest = max(
-            in_memory, key=lambda x: math.prod(n for n, s in zip(x.shape, x.strides) if s)
-        )
+        largest = max(in_memory, key=lambda x: (_elements_in_memory(x), x.dtype != BOOL))
         order = layout.order_of(layout.spread(largest.strides, len(shape)))
         node = Node("map", shape, dtype, layout.dense(shape, order), op, tuple(inputs))
         node.reduces = next((x.reduces for x in inputs if x.reduces and x.shape == shape), None)
@@ -263,25 +279,19 @@ class Graph(Backend):
     def reduce(self, op: Op, x: Node, axes: Shape) -> Node:
         """A reduction, in stages where one kernel would miss the cache or use one core."""
         order = [axis for axis in layout.order_of(x.strides) if x.shape[axis] > 1]
-        inward = [axis for axis in reversed(order) if axis in axes]
-        if not inward:
+        if not any(axis in axes for axis in order):
             return x
-        limit = ACROSS_LIMIT if order[-1] not in axes else ALONG_LIMIT
-        count = math.prod(x.shape[axis] for axis in inward)
-        now, shape = inward, list(x.shape)
-        if count > limit and (limit == ACROSS_LIMIT or x.size < self.few_rows * count):
-            counts = itertools.accumulate((x.shape[axis] for axis in inward), lambda a, b: a * b)
-            now = [axis for axis, count in zip(inward, counts) if count <= limit] or inward[:1]
-            length = x.shape[now[0]]
-            if length > limit:  # reduce runs of this axis, if it has a fitting divisor
-                run = next((n for n in range(limit, limit // 16, -1) if length % n == 0), length)
-                shape[now[0]] = -(length // run)
-        result = tuple(max(-n, 1) if axis in now else n for axis, n in enumerate(shape))
-        strides = layout.dense(result, layout.order_of(x.strides))
-        node = self.add(Node("reduce", result, x.dtype, strides, op, (x,)))
-        if result == shapes.reduced(x.shape, tuple(now)):
-            node.reduces = (x.shape, tuple(sorted(now)))
+        stage = self.first_stage(x.shape, order, axes)
+        strides = layout.dense(stage.shape, layout.order_of(x.strides))
+        node = self.add(Node("reduce", stage.shape, x.dtype, strides, op, (x,)))
+        node.attrs["is_streamed"] = stage.is_streamed
+        now = tuple(axis for axis in sorted(order) if stage.shape[axis] == 1)
+        if stage.shape == shapes.reduced(x.shape, now) and not stage.is_streamed:
+            node.reduces = (x.shape, now)
         return self.reduce(op, node, axes)
+
+    def first_stage(self, shape: Shape, order: list[int], axes: Shape) -> stages.Stage:
+        return stages.in_runs(shape, order, axes, self.few_rows)
 
     def _view_op(self, op: Op, x: Node, attrs: Any, shape: Shape) -> Node:
         if op is ops.BROADCAST:
@@ -300,7 +310,7 @@ class Graph(Backend):
     def _region(self, x: Node, region: Region) -> Node:
         strides = [stride * positions.step for stride, positions in zip(x.strides, region)]
         offset = sum(stride * positions.start for stride, positions in zip(x.strides, region))
-        return self.view(x, tuple(map(len, region)), strides, offset)
+        return self.view(x, shapes.lengths(region), strides, offset)
 
     def _windows(self, x: Node, size: Shape, stride: Shape, dilation: Shape) -> Node:
         lead, space = x.strides[: -len(size)], x.strides[-len(size) :]
@@ -323,8 +333,13 @@ class Graph(Backend):
 
     def _assemble(self, parts: list[Node], regions: Sequence[Region], shape: Shape) -> Node:
         buffer = self.buffer(shape, parts[0].dtype, layout.order_of(parts[0].strides))
-        gaps = sum(part.size for part in parts) < buffer.size
-        writes = [self._clear(buffer)] if gaps else []
+        writes = []
+        if sum(part.size for part in parts) < buffer.size:
+            is_framed = len(parts) == 1 and all(x.step == 1 for x in regions[0])
+            if is_framed and 2 * parts[0].size > buffer.size > FRAMED_FROM:
+                writes = [self._clear(self._region(buffer, x)) for x in _frame(regions[0], shape)]
+            else:
+                writes = [self._clear(buffer)]
         for part, region in zip(parts, regions):
             if part.size:
                 writes.append(self._write(self._region(buffer, region), ops.CAST, part))
@@ -345,6 +360,18 @@ class Graph(Backend):
             part = self.view(x, outer, x.strides[: len(shape)], offset)
             write = self._write(target, ops.ADD, target, part)
         return self._written(buffer, [write])
+
+
+def _frame(inside: Region, shape: Shape) -> Iterator[Region]:
+    """The slabs around a box."""
+    for axis, (positions, size) in enumerate(zip(inside, shape)):
+        for start, stop in ((0, positions.start), (positions.stop, size)):
+            if start < stop:
+                yield shapes.region_along(shape, axis, shapes.span(start, stop))
+
+
+def _elements_in_memory(x: Node) -> int:
+    return math.prod(size for size, stride in zip(x.shape, x.strides) if stride)
 
 
 def _node_of(tensor: Tensor | None) -> Node | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..tensor import Tensor
 from ..tensor.dtypes import DType
 from ..tensor.shapes import Shape
 from . import strides as layout
@@ -34,7 +33,7 @@ class Plan:
         self.steps = fuse(graph, self.outputs)
         touched = [[node.base for node in _touched(step)] for step in self.steps]
         used = dict.fromkeys(base for bases in touched for base in bases)
-        self.inputs = [argument._value for argument in arguments if type(argument) is Tensor]
+        self.inputs = [x for x in graph.nodes if x.kind == "input" and x is not graph.floats]
         self.constants = [base for base in used if base.kind == "constant"]
         bases = dict.fromkeys(node.base for node in self.outputs)
         self.results = {base: number for number, base in enumerate(bases)}
@@ -44,6 +43,7 @@ class Plan:
         # About what the plan holds, with its runner. Only the constants depend on the shapes.
         self.nbytes = PLAN_BYTES + NODE_BYTES * len(graph.nodes) + STEP_BYTES * len(self.steps)
         self.nbytes += sum(node.attrs["array"].nbytes for node in self.constants)
+        self.nbytes += sum(x.attrs["loop"].plan.nbytes for x in graph.nodes if "loop" in x.attrs)
 
     def locate(self, node: Node) -> tuple[int, int]:
         """The number of the array that holds `node`, and its offset there in bytes."""
@@ -76,6 +76,8 @@ def describe(step: Launch | Node) -> str:
         names = [op for op, *_ in step.kernel.instructions if op not in sources]
         more = f" and {len(names) - 12} more" if len(names) > 12 else ""
         return f"fused {step.sizes}: {' '.join(names[:12])}{more}"
+    if loop := step.attrs.get("loop"):
+        return f"scan of {loop.length}: " + str(loop.plan).replace("\n", "\n  ")
     return f"{step.op.name} {' '.join(str(node.shape) for node in step.inputs[:2])} -> {step.shape}"
 
 

@@ -11,7 +11,7 @@ from ..tensor import Backend, Tensor, dispatch, ops
 from ..tensor.decorator import on_base
 from ..tensor.dtypes import is_float
 from ..tensor.interop import is_tracked
-from ..tensor.tracing import current
+from ..tensor.tracing import LoopScope, current, refused_in_scan
 
 
 class ParamId(int):
@@ -243,6 +243,8 @@ class RunningState:
 
     def update(self, tensor: Tensor) -> None:
         """Set the value. It keeps its shape, dtype and backend, and gets no gradient."""
+        if isinstance(current.capture, LoopScope):
+            raise refused_in_scan("update running statistics, as a BatchNorm in training does")
         old = self.value
         if dispatch.expect_tensor("RunningState.update", tensor).shape != old.shape:
             raise ValueError(f"RunningState.update: shape {tensor.shape} is not {old.shape}")

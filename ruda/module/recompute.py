@@ -6,12 +6,12 @@ from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
 from .. import trees
-from ..autodiff.tape import TapeNode, backward
+from ..autodiff.tape import TapeNode, backward, joint_nodes
 from ..tensor import Tensor, ops
 from ..tensor.dtypes import FLOAT32
 from ..tensor.random import key_log
 from ..tensor.tensor import make
-from ..tensor.tracing import current
+from ..tensor.tracing import LoopScope, current
 from .fields import Frozen
 from .param import Param, RunningState
 from .walker import flatten
@@ -29,6 +29,8 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
     """
     if not callable(function):
         raise TypeError(f"checkpoint: expected a module or a function, got {function!r}")
+    if isinstance(current.capture, LoopScope):  # a scan decides itself what it keeps
+        return function(*args, **kwargs)
     return _Segment(function, args, kwargs).run()  # type: ignore[no-any-return]
 
 
@@ -53,21 +55,9 @@ class _Segment:
             return result
         self.shapes = [x.shape for x in outputs]
         self.sources = dict.fromkeys(node for node in self.sources if node in used)
-        # A node has one gradient, so each output notes its own and hands the hub only a token.
-        grads: dict[int, Tensor] = {}
-        token = Tensor.zeros((), outputs[0].backend.inner, FLOAT32)
-        hub = TapeNode((), FLOAT32, list(self.sources), lambda _: self._pull(grads, token))
-
-        def cut(at: int, x: Tensor) -> Tensor:
-            def note(grad: Tensor) -> Tensor:
-                grads[at] = grad
-                return token
-
-            return make(
-                x.backend, x._value, x.shape, x.dtype, TapeNode(x.shape, x.dtype, [hub], [note])
-            )
-
-        fresh = {id(x): cut(at, x) for at, x in enumerate(outputs)}
+        self.token = Tensor.zeros((), outputs[0].backend.inner, FLOAT32)
+        nodes = zip(outputs, joint_nodes(outputs, list(self.sources), self._pull))
+        fresh = {id(x): make(x.backend, x._value, x.shape, x.dtype, node) for x, node in nodes}
         return _mapped(lambda x: fresh.get(id(x), x), result)
 
     def _call(
@@ -97,10 +87,9 @@ class _Segment:
                     queue.append(parent)
         return result, outputs, used
 
-    def _pull(self, noted: dict[int, Tensor], token: Tensor) -> Sequence[Tensor | None]:
-        grads = [noted.pop(at, None) for at in range(len(self.shapes))]
+    def _pull(self, grads: list[Tensor | None]) -> Sequence[Tensor | None]:
         root, stand_ins = self._second_tape(grads)
-        reported = backward(root, token, keep_tape=False)
+        reported = backward(root, self.token, keep_tape=False)
         return [reported.get(stand_ins.get(source, root)) for source in self.sources]
 
     def _second_tape(self, grads: list[Tensor | None]) -> tuple[TapeNode, dict[TapeNode, TapeNode]]:

@@ -52,7 +52,7 @@ def tanh(x: Tensor) -> Tensor:
 
 def silu(x: Tensor) -> Tensor:
     """x · sigmoid(x), also called swish."""
-    return sigmoid(checks.floats("silu", x)) * x
+    return checks.floats("silu", x)._apply(activations.SILU)
 
 
 def softplus(x: Tensor) -> Tensor:

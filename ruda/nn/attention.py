@@ -217,19 +217,20 @@ class MultiHeadAttention(Module):
         checks.shaped(_NAME, cache.keys, "batch", "capacity", *heads, what="a cache")
         batch, capacity = cache.keys.shape[:2]
         seq = checks.shaped(_NAME, x, batch, "seq", self.d_model).shape[1]
-        places = Tensor.arange(seq, x.backend) + cache.length
+        start = Tensor.zeros((), x.backend, "int64") + cache.length  # which may be an int
+        places = Tensor.arange(seq, x.backend) + start
         places = functional.checked_places(f"{_NAME}: the cache is full", places, capacity)
-        new_keys, new_values = self.keys_and_values(x, x, cache.length)
-        keys = functional.append(_NAME, cache.keys, new_keys, cache.length, places)
-        values = functional.append(_NAME, cache.values, new_values, cache.length, places)
+        new_keys, new_values = self.keys_and_values(x, x, start)
+        keys = functional.append(_NAME, cache.keys, new_keys, start, places)
+        values = functional.append(_NAME, cache.values, new_values, start, places)
         if mask is not None:
             _check_layer_mask(mask, (batch, self.n_heads, seq, capacity))
-        q, length = self._queries(x, cache.length), cache.length + seq
+        q, length = self._queries(x, start), start + seq
         q, k, v = checks.operands(_NAME, q, keys.swapaxes(1, 2), values.swapaxes(1, 2))
         settings = functional.Settings(
             1 / math.sqrt(self.d_k), True, self.dropout if self.training else 0.0
         )
-        mixed = _attend(q, k, v, mask, length.astype("int64"), settings)
+        mixed = _attend(q, k, v, mask, length, settings)
         return self.output(mixed.swapaxes(1, 2).reshape(x.shape)), KeyValueCache(
             keys, values, length
         )

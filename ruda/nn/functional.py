@@ -93,5 +93,5 @@ def checked_places(name: str, places: Tensor, size: int) -> Tensor:
 
 def append(name: str, old: Tensor, new: Tensor, length: Tensor, places: Tensor) -> Tensor:
     """Along axis 1: the first `length` of `old`, then `new` at the checked `places`, then zeros."""
-    inputs = *dispatch.promoted(name, (old, new)), length.astype("int64"), places
+    inputs = *dispatch.promoted(name, (old, new)), length, places
     return dispatch.apply(APPEND, *dispatch.unify(name, inputs)[1])

@@ -1,8 +1,8 @@
 """Recurrent layers on [batch, seq, d_input].
 
 The fields are Burn's, one pair of transforms for each gate. If they are plain `Linear` layers, a
-call joins them, projects the inputs of all steps in one product, and then makes one product a
-step. Any other layer in their place is called on each step.
+call joins them, projects the inputs of all steps in one product, and then runs a `scan` with one
+product a step. Any other layer in their place is called on each step.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..module import ForeignLayout, Module
 from ..tensor import Backend, Tensor, concat, stack, where
+from ..transforms import scan
 from . import checks, functional
 from .activations import sigmoid
 from .initializer import Initializer
@@ -103,22 +104,32 @@ class _OneWay(Module):
             x = where(mask.expand_dims(2), x, 0.0)
         input_transforms = [gate.input_transform for gate in gates]
         from_input = _side_by_side(name, input_transforms)
-        from_hidden = _side_by_side(name, [gate.hidden_transform for gate in gates])
-        steps = x.swapaxes(0, 1)
-        inputs = from_input(steps) if _are_plain(input_transforms) else map(from_input, steps)
-        outputs = []
-        for at, projected in enumerate(inputs):
+        hidden_transforms = [gate.hidden_transform for gate in gates]
+        from_hidden = _side_by_side(name, hidden_transforms)
+        steps, are_real = x.swapaxes(0, 1), None if mask is None else mask.T.expand_dims(2)
+
+        def step(parts: list[Tensor], inputs: Any) -> tuple[list[Tensor], Tensor]:
+            projected, is_real = inputs
             new = self._step(projected, from_hidden(parts[0]), *parts)
-            outputs.append(new[0])
-            if mask is not None:
-                is_real = mask[:, at : at + 1]
-                outputs[-1] = where(is_real, new[0], 0.0)
-                new = [where(is_real, after, before) for after, before in zip(new, parts)]
-            parts = new
-        if seq:
-            y = stack(outputs, 1)
-        else:
+            if is_real is None:
+                return new, new[0]
+            kept = [where(is_real, after, before) for after, before in zip(new, parts)]
+            return kept, where(is_real, new[0], 0.0)
+
+        if seq == 0:
             y = Tensor.zeros((batch, 0, self.d_hidden), x.backend, x.dtype)
+        elif _are_plain(input_transforms) and _are_plain(hidden_transforms):
+            weights = [value for x in hidden_transforms for value in (x.weight, x.bias)]
+            projected, *rest = checks.operands(name, from_input(steps), *parts, *weights)
+            parts, y = scan(step, rest[: len(parts)], (projected, are_real))
+            y = y.swapaxes(0, 1)
+        else:
+            outputs = []
+            inputs = from_input(steps) if _are_plain(input_transforms) else map(from_input, steps)
+            for at, projected in enumerate(inputs):
+                parts, y = step(parts, (projected, None if are_real is None else are_real[at]))
+                outputs.append(y)
+            y = stack(outputs, 1)
         return y, LstmState(*parts) if self._has_cell else parts[0]
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
@@ -144,10 +155,9 @@ class Lstm(_OneWay):
     _gates, _has_cell = ("input_gate", "forget_gate", "output_gate", "cell_gate"), True
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
-        gates, candidate = (from_input + from_hidden).split([3 * self.d_hidden], 1)
-        input_gate, forget_gate, output_gate = sigmoid(gates).split(3, 1)
-        cell = forget_gate * state[1] + input_gate * candidate.tanh()
-        return [output_gate * cell.tanh(), cell]
+        input_gate, forget_gate, output_gate, candidate = (from_input + from_hidden).split(4, 1)
+        cell = sigmoid(forget_gate) * state[1] + sigmoid(input_gate) * candidate.tanh()
+        return [sigmoid(output_gate) * cell.tanh(), cell]
 
 
 class Gru(_OneWay):
@@ -159,11 +169,10 @@ class Gru(_OneWay):
     _gates = ("update_gate", "reset_gate", "new_gate")
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
-        x_gates, x_new = from_input.split([2 * self.d_hidden], 1)
-        h_gates, h_new = from_hidden.split([2 * self.d_hidden], 1)
-        update, reset = sigmoid(x_gates + h_gates).split(2, 1)
-        new = (x_new + reset * h_new).tanh()
-        return [new + update * (state[0] - new)]
+        x_update, x_reset, x_new = from_input.split(3, 1)
+        h_update, h_reset, h_new = from_hidden.split(3, 1)
+        new = (x_new + sigmoid(x_reset + h_reset) * h_new).tanh()
+        return [new + sigmoid(x_update + h_update) * (state[0] - new)]
 
 
 class _TwoWay(Module):

@@ -165,6 +165,10 @@ def map_results(function: Callable[[Any], Any], results: Any) -> Any:
     return tuple(map(function, results)) if type(results) is tuple else function(results)
 
 
+def all_results(results: Any) -> tuple[core.Tensor, ...]:
+    return results if type(results) is tuple else (results,)
+
+
 def decomposed(backend: Backend, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
     """The result of an op that `backend` has no kernel for, from simpler ops.
 
@@ -186,5 +190,5 @@ def needs_widening(op: Op, inputs: Sequence[Any]) -> bool:
     """Whether the op does arithmetic on a half-precision tensor."""
     for value in inputs:
         if type(value) is core.Tensor and value.dtype.itemsize == 2 and value.dtype.kind in "fV":
-            return op.kind not in ("view", "movement") and op is not ops.CAST
+            return op.kind not in ("view", "movement", "loop") and op is not ops.CAST
     return False

@@ -85,7 +85,7 @@ def pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:
     if not pairs.any():
         return x
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs.tolist()))
-    region = tuple(range(pair[0], pair[0] + size) for size, pair in zip(x.shape, pairs.tolist()))
+    region = tuple(shapes.span(at, at + size) for size, (at, _) in zip(x.shape, pairs.tolist()))
     padded = assemble([x], [region], shape)
     if isinstance(value, int | float) and value == 0:
         return padded
@@ -98,6 +98,11 @@ def pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:
 def windows(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:
     """A view [..., *positions, *size] of the sliding windows over the last axes."""
     return x._apply(ops.WINDOWS, size=size, stride=stride, dilation=dilation)
+
+
+def in_c_order(x: Tensor) -> Tensor:
+    """Flattening copies the elements unless they lie in this order already."""
+    return x.flatten()._reshape(x.shape)
 
 
 def sum_to(x: Tensor, shape: Shape) -> Tensor:

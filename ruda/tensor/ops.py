@@ -102,7 +102,7 @@ BROADCAST = _primitive("broadcast", "view", _given_shape)
 TRANSPOSE = _primitive(
     "transpose", "view", lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype)
 )
-SLICE = _primitive("slice", "view", lambda x, region: (tuple(map(len, region)), x.dtype))
+SLICE = _primitive("slice", "view", lambda x, region: (shapes.lengths(region), x.dtype))
 WINDOWS = _primitive(
     "windows", "view", lambda x, **window: (shapes.windowed(x.shape, **window), x.dtype)
 )

@@ -11,18 +11,22 @@ import hashlib
 import math
 import secrets
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
 
 from . import dispatch, dtypes, interop, shapes, tracing
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT32, DType, DTypeLike
-from .functions import where
+from .functions import stack, where
 from .ops import composite
 from .protocol import Backend
 from .shapes import Axes, Shape
 from .tensor import Tensor
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,15 @@ def _draw_key() -> tuple[float, float]:
     return stream().next_key()
 
 
+def _no_keys(device: Backend, count: int) -> Tensor:
+    return device.from_numpy(np.zeros((count, 2)), UINT32)
+
+
+@tracing.effect(_no_keys)
+def _draw_keys(device: Backend, count: int) -> Tensor:
+    return device.from_numpy(np.array([stream().next_key() for _ in range(count)]), UINT32)
+
+
 class KeyLog(threading.local):
     """Lets activation checkpointing note the keys of a forward pass, and use them again."""
 
@@ -141,11 +154,15 @@ class KeyLog(threading.local):
 key_log = KeyLog()
 
 
-def next_key() -> tuple[float, float]:
-    key = _draw_key() if key_log.replayed is None else next(key_log.replayed)
+def _logged(draw: Callable[[], Key]) -> Key:
+    key = draw() if key_log.replayed is None else next(key_log.replayed)
     if key_log.noted is not None:
         key_log.noted.append(key)
     return key
+
+
+def next_key() -> tuple[float, float]:
+    return _logged(_draw_key)
 
 
 def threefry(key: tuple[Tensor, Tensor], low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -208,7 +225,17 @@ DROPOUT, DROPOUT_BACKWARD = composite(_dropout), composite(_dropout_backward)
 
 def key_on(backend: Backend) -> list[Tensor]:
     """The stream's next key, as two uint32 tensors."""
+    if isinstance(scope := tracing.current.capture, tracing.LoopScope):
+        return scope.step_key()
     return [Tensor.full((), word, backend, UINT32) for word in next_key()]
+
+
+def keys_on(device: Backend, steps: int, draws: int) -> Tensor:
+    """The stream's next keys, as [steps, 2·draws]."""
+    if isinstance(tracing.current.capture, tracing.LoopScope):
+        words = [word for _ in range(steps * draws) for word in key_on(device)]
+        return stack(words).reshape(steps, -1)
+    return _logged(lambda: _draw_keys(device, steps * draws)).reshape(steps, -1)
 
 
 def draw(size: Axes, distribution: Distribution, backend: Backend, dtype: DTypeLike) -> Tensor:

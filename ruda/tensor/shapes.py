@@ -4,7 +4,9 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
+
+from .sizes import Size, Span
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
@@ -83,8 +85,24 @@ def reshaped(shape: Shape, target: Shape) -> Shape:
     return filled
 
 
+def span(start: int, stop: int, step: int = 1) -> range:
+    """`range`, also of sizes that are not fixed."""
+    ends: tuple[object, ...] = start, stop, step
+    if Size in map(type, ends):
+        return cast(range, Span(start, stop, step))
+    return range(start, stop, step)
+
+
+def whole(shape: Shape) -> Region:
+    return tuple([span(0, size) for size in shape])
+
+
+def lengths(region: Region) -> Shape:
+    return tuple([len(x) if type(x) is range else cast(Span, x).length for x in region])
+
+
 def region_along(shape: Shape, axis: int, positions: range) -> Region:
-    return tuple([positions if at == axis else range(size) for at, size in enumerate(shape)])
+    return tuple([positions if at == axis else span(0, size) for at, size in enumerate(shape)])
 
 
 def windowed(shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Shape:
@@ -101,5 +119,5 @@ def windowed(shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Shape
 def window_region(shape: Shape, at: Shape, counts: Shape, stride: Shape, dilation: Shape) -> Region:
     """The elements that stand at place `at` of their windows."""
     spans = zip(at, counts, stride, dilation)
-    moving = (range(k * gap, k * gap + count * step, step) for k, count, step, gap in spans)
-    return (*map(range, shape[: len(shape) - len(at)]), *moving)
+    moving = (span(k * gap, k * gap + count * step, step) for k, count, step, gap in spans)
+    return (*whole(shape[: len(shape) - len(at)]), *moving)

@@ -544,8 +544,11 @@ class Tensor:
     def _reshape(self, shape: Shape) -> Tensor:
         return self if shape == self.shape else self._apply(ops.RESHAPE, shape=shape)
 
+    def _broadcast(self, shape: Shape) -> Tensor:
+        return self if shape == self.shape else self._apply(ops.BROADCAST, shape=shape)
+
     def _slice(self, region: shapes.Region) -> Tensor:
-        if region == tuple(map(range, self.shape)):
+        if region == shapes.whole(self.shape):
             return self
         return self._apply(ops.SLICE, region=region)
 
@@ -615,7 +618,7 @@ class Tensor:
         target = shapes.as_shape("broadcast_to", shape)
         if shapes.broadcast("broadcast_to", self.shape, target) != target:
             raise ValueError(f"broadcast_to: shape {self.shape} does not broadcast to {target}")
-        return self if target == self.shape else self._apply(ops.BROADCAST, shape=target)
+        return self._broadcast(target)
 
     def flip(self, axis: Axes = None) -> Tensor:
         """The elements in reverse order along the given axes, or along all."""

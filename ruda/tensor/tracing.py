@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from .tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+ON_TAPE = "tensor that is on the tape"
 
 
 class CaptureError(RuntimeError):
@@ -42,6 +44,21 @@ class Capture(Protocol):
 
     def call(self, function: Callable[..., Any], predict: Callable[..., Any], *args: Any) -> Any:
         """Record a call that every replay makes again."""
+
+
+class LoopScope(ABC):
+    """The capture under which `scan` traces one step, for all steps."""
+
+    @abstractmethod
+    def step_key(self) -> list[Tensor]:
+        """The two words of a random key that is new in each step."""
+
+
+def refused_in_scan(what: str) -> CaptureError:
+    return CaptureError(
+        f"scan traces its function once for all steps, so that cannot {what}. Use the carry, the "
+        "outputs and where(), or write a Python loop"
+    )
 
 
 class _Current(threading.local):

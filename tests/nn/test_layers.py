@@ -157,8 +157,8 @@ def test_a_network_large_enough_for_fused_kernels(backend, check):
             home.AvgPool2d(2),
             home.Upsample(size=(8, 16), mode="bilinear"),
             home.Flatten(2),
+            gelu,  # before the norm, or the earlier biases' gradients would be pure rounding
             home.LayerNorm(128, **options),
-            gelu,
             home.Linear(128, 5, **options),
         )
 

@@ -233,6 +233,7 @@ _CASES |= {
     "softplus": _unary(
         lambda x: apply(activations.SOFTPLUS, x), lambda t, x: t.nn.functional.softplus(x)
     ),
+    "silu": _unary(ruda.nn.silu, lambda t, x: t.nn.functional.silu(x)),
     "gelu": _unary(
         lambda x: apply(activations.GELU, x, approximate=False),
         lambda t, x: t.nn.functional.gelu(x),
@@ -329,6 +330,19 @@ def attention(draw):
         theirs,
         [*inputs, (mask > 0) | (np.arange(keys) == 0) if is_bool else mask],
     )
+
+
+@case
+def scan(draw):
+    x, reverse = normal(draw.integer(2, 4), 3), draw.flag()
+
+    def theirs(t, x):
+        return (x.flip(0).cumsum(0).flip(0) if reverse else x.cumsum(0)).sin()
+
+    def ours(x):
+        return ruda.scan(lambda total, x: (total + x, (total + x).sin()), x[0] * 0, x, reverse)[1]
+
+    return Call(ours, theirs, [x])
 
 
 @case

@@ -195,6 +195,7 @@ GROUPS = {
         "relu": Formula(of(activations.RELU), lambda x: np.maximum(x, 0), [X]),
         "sigmoid": Formula(of(activations.SIGMOID), lambda x: 1 / (1 + np.exp(-x)), [X]),
         "softplus": Formula(of(activations.SOFTPLUS), lambda x: np.logaddexp(0, x), [X]),
+        "silu": Formula(of(activations.SILU), lambda x: x / (1 + np.exp(-x)), [X]),
         "gelu": Formula(
             of(activations.GELU, approximate=False), lambda x: x / 2 * (1 + erf(x / 2**0.5)), [X]
         ),
@@ -276,11 +277,21 @@ GROUPS = {
         )
         for name, mask in {"a mask that hides": Y > -0.5, "a mask that is added": Y}.items()
     },
-    "append and topk": {
+    "append, scan and topk": {
         "append": Formula(
             of(attention.APPEND),
             lambda old, new, *_: np.hstack([old[:, :4], new, np.zeros((3, 13))]),
             [X, values(3, 2), np.array(4), np.array([4, 5])],
+        ),
+        "append without a gradient": Formula(
+            of(attention.APPEND),
+            lambda old, new, *_: np.hstack([old[:, :1], new, old[:, 2:] * 0]),
+            [np.arange(6).reshape(2, 3), np.array([[7], [8]]), np.array(1), np.array([1])],
+        ),
+        "scan": Formula(
+            lambda x, w: ruda.scan(lambda h, x: (h * w + x, h * h), x[0], x)[1],
+            lambda x, w: np.stack([x[0], x[0] * w + x[0], (x[0] * w + x[0]) * w + x[1]]) ** 2,
+            [X, values(19)],
         ),
         "topk": Formula(lambda x: x.topk(4)[0], lambda x: -np.sort(-x)[:, :4], [X]),
     },

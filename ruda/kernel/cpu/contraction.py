@@ -19,6 +19,7 @@ from .machine import (
     DEPTH,
     FEW_ROWS,
     GATHERED,
+    IN_PLACE,
     TILE_ROWS,
     tile_columns,
 )
@@ -81,6 +82,17 @@ class _Product:
     def is_adjacent(self, x: _Operand, group: Sequence[str]) -> bool:
         return layout.merged(self.sizes(group), x.strides(group)) == 1
 
+    def in_panels(self, graph: Graph, b: Node) -> Node:
+        """B packed whole, as [panels, depth, columns], for a loop that uses it again and again."""
+        order = [self.b.labels.index(label) for label in self.depth + self.columns]
+        k, n, width = (
+            self.count(self.depth),
+            self.count(self.columns),
+            tile_columns(b.dtype.itemsize),
+        )
+        padded = graph.tensor(b).transpose(order).reshape(k, n).pad(((0, 0), (0, -n % width)))
+        return graph.contiguous(padded.reshape(k, -1, width).swapaxes(0, 1)._value)
+
     def axes(self, x: _Operand, group: Sequence[str]) -> list[int]:
         unit = x.node.dtype.itemsize
         return axes_words(self.sizes(group), [stride * unit for stride in x.strides(group)])
@@ -108,9 +120,18 @@ def _launch(graph: Graph, product: _Product, c: _Operand, bias: _Operand | None)
     """Add the call that fills `c`. If it cuts the depth, return the number of partial results."""
     dtype, groups = c.node.dtype, (product.batch, product.rows, product.columns, product.depth)
     batches, m, n, k = map(product.count, groups)
-    b_layout, packs_a = _b_layout(graph, product, m), False
+    panels = (
+        graph.hoisted(product.b.node, product.in_panels)
+        if m > 3 and not product.batch and not product.is_lanewise
+        else None
+    )
+    b_layout, packs_a = IN_PLACE if panels else _b_layout(graph, product, m), False
     a, b, work = product.a, product.b, batches * n * k * max(m, READING)
     b_depth, b_columns = product.axes(b, product.depth), product.axes(b, product.columns)
+    if panels:
+        strides = [stride * dtype.itemsize for stride in panels.strides]
+        b, b_depth = _Operand(panels, ""), axes_words([k], strides[1:2])
+        b_columns = axes_words(panels.shape[::2], strides[::2])
     is_dot = b_layout == ACROSS and product.is_adjacent(a, product.depth)
     if product.is_lanewise:
         kernel, steps, blocks = f"lanewise({dtype.name!r})", 64, _lanewise_blocks(batches, m, n, k)

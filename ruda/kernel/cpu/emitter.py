@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from ...tensor import dtypes
+from ...tensor.shapes import Shape
+from ...tensor.sizes import for_any_size
 from ..expression import ADJACENT, FIXED, REDUCTIONS, STRIDED, Kernel, accumulator_dtype, neutral
 from ..fusion import Launch
 from ..graph import Node
@@ -107,6 +109,28 @@ class _Writer(KernelWriter):
                 self.one_pass(stage, [s for s in in_passes if self.stages[s[0]] == stage])
             self.store([store for store in stores if store not in in_passes])
 
+    def streamed_body(self) -> None:
+        """The same where the totals of a piece of the inner axis are kept in memory."""
+        sums, stores = self.reductions(0), self.kernel.stores
+        places = {at: f"totals{at} + (j - start) * 8" for at in sums}
+        kinds = {at: accumulator_dtype(x) for at, x in sums.items()}
+        self.hoist(0, self.reduced | {self.inner})
+        with self.loop(self.inner):
+            for at, x in sums.items():
+                self.line(f"store({_number(kinds[at], neutral(x))}, {places[at]})")
+        with contextlib.ExitStack() as loops:
+            for axis in (*sorted(self.reduced), self.inner):
+                loops.enter_context(self.loop(axis))
+            self.compute([x.args[0] for x in sums.values()])
+            self.store([store for store in stores if store[0] not in sums])
+            for at, x in sums.items():
+                terms = f"cast_{kinds[at]}(v{x.args[0]}), load_{kinds[at]}({places[at]})"
+                self.line(f"store({REDUCTIONS[x.op]}({terms}), {places[at]})")
+        with self.loop(self.inner):
+            for at, x in sums.items():
+                self.define(at, f"cast_{x.dtype}(load_{kinds[at]}({places[at]}))")
+            self.store([store for store in stores if store[0] in sums])
+
     def park(self, stage: int, computed: set[int]) -> None:
         """Keep a value that a later pass needs in an output that only the last pass writes."""
         instructions, operands, last = (
@@ -171,6 +195,8 @@ def launch_source(kernel: Kernel) -> str:
     # Scalars are hoisted here, since a store might alias them as far as LLVM knows.
     source.hoist(0, set(range(inner + 1)))
     outer = [axis for axis in range(inner) if axis not in source.reduced]
+    for at in source.reductions(0) if kernel.is_streamed else ():
+        line(f"totals{at} = stack_memory(piece * 8)")
     line(f"pieces = (n{inner} + piece - 1) // piece")
     line("first = task * per_task")
     line("rest, start = first // pieces, first % pieces * piece")
@@ -181,7 +207,7 @@ def launch_source(kernel: Kernel) -> str:
             terms = [f" + i{axis} * s{k}_{axis}" for axis in outer if moves[axis]]
             line(f"at{k} = base{k}{''.join(terms)}")
         line(f"stop = min(start + piece, n{inner})")
-        source.body()
+        source.streamed_body() if kernel.is_streamed else source.body()
         line("start += piece")
         with contextlib.ExitStack() as carries:
             counters = [("start", inner), *((f"i{axis}", axis) for axis in reversed(outer))]
@@ -195,17 +221,26 @@ def work_per_element(kernel: Kernel) -> int:
     return sum(_COSTS.get(op, 1) for op, *_ in kernel.instructions) + 3 * len(kernel.stores)
 
 
+@for_any_size
+def _tasks(work: int, rows: int, length: int, is_whole: bool, is_streamed: bool) -> Shape:
+    """The number of items, how many a task takes, and the length of an item's piece of a row."""
+    wanted = min(max(work // TASK_WORK, 1), MOST_TASKS)
+    pieces = 1 if is_whole else -(-wanted // rows)
+    if is_streamed:  # short pieces would be read slowly, and long ones have too many totals
+        pieces = max(min(pieces, max(length // 128, 2 // rows, 1)), -(-length // 1024))
+    piece = -(-length // (pieces * 64)) * 64
+    items = rows * -(-length // piece)
+    return items, -(-items // wanted), piece
+
+
 def launch_words(
     launch: Launch, locate: Callable[[Node], tuple[int, int]]
 ) -> tuple[list[int], int]:
     """The words of `args` for `launch_source`, and the number of tasks."""
     kernel, sizes = launch.kernel, launch.sizes
-    wanted = min(max(math.prod(sizes) * work_per_element(kernel) // TASK_WORK, 1), MOST_TASKS)
     rows = math.prod(size for size, reduced in zip(sizes[:-1], kernel.reduced) if not reduced)
-    pieces = 1 if kernel.reduced[-1] else -(-wanted // rows)
-    piece = -(-sizes[-1] // (pieces * 64)) * 64
-    items = rows * -(-sizes[-1] // piece)
-    per_task = -(-items // wanted)
+    work = math.prod(sizes) * work_per_element(kernel)
+    items, per_task, piece = _tasks(work, rows, sizes[-1], kernel.reduced[-1], kernel.is_streamed)
     words = [items, per_task, piece, *sizes]
     for operand, node, strides in zip(kernel.operands, launch.operands, launch.strides):
         words += (0, node.offset) if operand.is_index else locate(node)

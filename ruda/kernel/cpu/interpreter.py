@@ -30,11 +30,11 @@ def run_launch(
         else:
             slot, offset = locate(node)
             shape = [size if stride else 1 for size, stride in zip(launch.sizes, strides)]
-            operands.append(_view(arrays[slot].ctypes.data + offset, node.dtype, shape, strides))
+            operands.append(view_at(arrays[slot].ctypes.data + offset, node.dtype, shape, strides))
     evaluate(launch.kernel, constant_words(launch.constants), launch.sizes, operands, operands)
 
 
-def _view(address: int, dtype: DType, shape: Sequence[int], strides: Sequence[int]) -> Array:
+def view_at(address: int, dtype: DType, shape: Sequence[int], strides: Sequence[int]) -> Array:
     """By address, since an argument may have gaps, and NumPy makes no new view of such memory."""
     interface = {
         "version": 3,

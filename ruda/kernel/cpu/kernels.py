@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from ...tensor import Op, ops
 from ...tensor.composites import reductions
 from ...tensor.composites.attention import APPEND, ATTENTION, ATTENTION_BACKWARD
+from ...tensor.composites.scan import SCAN
 from ...tensor.dtypes import FLOAT32, FLOAT64, INT64
 from ...tensor.shapes import Shape
+from .. import stages
 from .. import strides as layout
 from ..expression import piles_up
 from ..graph import Graph, KernelTable, Node
-from . import attention, contraction
+from . import attention, contraction, scan
 from .program import Native, import_kernel
 
 KERNELS = KernelTable()
@@ -23,6 +25,9 @@ class CpuGraph(Graph):
     result and then of each input. NumPy runs any other."""
 
     kernels = KERNELS
+
+    def first_stage(self, shape: Shape, order: list[int], axes: Shape) -> stages.Stage:
+        return stages.streamed(shape, order, axes) or super().first_stage(shape, order, axes)
 
 
 @KERNELS.of(ops.CONTRACT)
@@ -97,6 +102,7 @@ def _top_places(graph: Graph, x: Node, k: int, axis: int, largest: bool) -> Node
     return places
 
 
+KERNELS.of(SCAN)(scan.lower)
 KERNELS.of(ATTENTION, takes_half=True)(attention.forward)
 KERNELS.of(ATTENTION_BACKWARD)(attention.backward)
 

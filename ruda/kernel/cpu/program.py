@@ -24,11 +24,12 @@ from .isolation import KernelError
 from .machine import immortal
 
 MOST_THREADS = 256
+LOOP = -1  # one call, which gets the pool in place of a task's number
 _JOB = struct.Struct("3q")
 
 
 class Native(NamedTuple):
-    """One launch: `kernel(words, arrays, task)` for each of `tasks`."""
+    """One launch: `kernel(words, arrays, task)` for each of `tasks`, unless that is `LOOP`."""
 
     source: str
     words: Array | Sequence[int]
@@ -160,7 +161,12 @@ class Program:
             table += [cache.address(source), words.ctypes.data, tasks, is_shared]
         self._table = np.array(table, np.int64)
         self._address, self._run = self._table.ctypes.data, _entry("run")
-        self._is_shared = any(launch.is_shared and launch.tasks > 1 for launch in launches)
+        self._is_shared = any(x.is_shared and (x.tasks > 1 or x.tasks == LOOP) for x in launches)
+
+    def in_loop(self, words: Sequence[int]) -> Native:
+        """A launch of `native.loop` with this as its body, which the caller must keep alive."""
+        words = [_address("run"), self._address, *words]
+        return Native(import_kernel("loop", "loop"), words, LOOP, self._is_shared)
 
     def __call__(self, arrays: tuple[Array, ...]) -> None:
         if self._is_shared and not _pool.is_awake:

@@ -21,6 +21,7 @@ from .buffers import allocator, marked_allocator
 from .isolation import KernelError
 from .kernels import CpuGraph
 from .program import Native, Program, can_launch, import_kernel
+from .scan import Loop
 
 Stage = Callable[[tuple[Array, ...]], None]
 _BYTE, _NO_ARRAY = np.dtype("uint8"), np.zeros(0)
@@ -42,8 +43,9 @@ class RunnableGraph(CpuGraph):
 class Runner:
     """A plan as native programs, between which NumPy runs the ops that have no kernel."""
 
-    def __init__(self, plan: Plan, fallback: Callable[..., Array]) -> None:
-        self.plan, self._fallback = plan, fallback
+    def __init__(self, plan: Plan, fallback: Callable[..., Array], is_body: bool = False) -> None:
+        self.plan, self._fallback, self._is_body = plan, fallback, is_body
+        self._bodies: dict[Node, Runner] = {}
         self._constants = [node.attrs["array"] for node in plan.constants]
         shapes = {node.base: node.shape for node in reversed(plan.outputs)}  # of the first output
         self._results = [(shapes[node], node.dtype) for node in plan.results]
@@ -66,6 +68,8 @@ class Runner:
             return Program([launch])
         if isinstance(launch, Launch):
             return functools.partial(interpreter.run_launch, launch, self.plan.locate)
+        if launch in self._bodies:
+            return functools.partial(self._run_loop, launch)
         return functools.partial(_run_in_numpy, self.plan, self._fallback, launch)
 
     @functools.cached_property
@@ -90,14 +94,61 @@ class Runner:
         arrays = (*inputs, numbers, *self._constants, *buffers, status)
         for stage in stages or self._stages:
             stage(arrays)
-        if self._checks and status[0]:
-            raise ops.index_error(status[1], **self._checks[status[0] - 1])
+        if self._checks:
+            self._raise_if_failed(status)
         if self._are_outputs_plain:
             return buffers[:-1]
         return [
             buffers[at] if view is None else buffers[at].reshape(view[0]).transpose(view[1])
             for at, view in self._outputs
         ]
+
+    def _raise_if_failed(self, status: Array) -> None:
+        if status[0]:
+            raise ops.index_error(status[1], **self._checks[status[0] - 1])
+
+    def _loop(self, call: Node, loop: Loop) -> Native | None:
+        """A native loop, if all of the body is native."""
+        self._bodies[call] = body = Runner(loop.plan, self._fallback, is_body=True)
+        program, locate = body._stages[0] if len(body._stages) == 1 else None, self.plan.locate
+        if (
+            type(program) is not Program
+            or body._checks
+            or not can_launch(import_kernel("loop", "loop"))
+        ):
+            return None
+        words = [loop.length, loop.reverse, len(loop.arrays)]
+        for node, stride, is_pair, first in loop.arrays:
+            words += [*locate(node), *locate(first or node), stride * node.dtype.itemsize]
+            words += [is_pair, first is not None]
+        return program.in_loop(words)
+
+    def _run_loop(self, call: Node, arrays: tuple[Array, ...]) -> None:
+        """What `native.loop` does, for a body that needs Python."""
+        body, loop, status = self._bodies[call], call.attrs["loop"], np.zeros(2, INT64)
+
+        def address(node: Node) -> int:
+            slot, offset = self.plan.locate(node)
+            return int(arrays[slot].ctypes.data + offset)
+
+        forms = [(x.shape, x.dtype, x.strides) for x in loop.plan.inputs]
+        forms += [
+            ((x.node.size if x.stride == 0 else x.stride,), x.node.dtype, (1,))
+            for x in loop.arrays[len(forms) :]
+        ]
+        starts = [address(x.node) for x in loop.arrays]
+        for step in range(loop.length):
+            views = []
+            for (node, stride, is_pair, first), start, (shape, dtype, strides) in zip(
+                loop.arrays, starts, forms
+            ):
+                made = step - (first is not None)
+                row = made % 2 if is_pair else loop.length - 1 - made if loop.reverse else made
+                at = address(first) if made < 0 else start + row * stride * node.dtype.itemsize
+                views.append(interpreter.view_at(at, dtype, shape, strides))
+            for stage in body._stages:
+                stage((*views, status))
+            body._raise_if_failed(status)
 
     def _output(self, node: Node) -> tuple[int, Any]:
         at, order = self.plan.results[node.base], layout.order_of(node.strides)
@@ -112,6 +163,8 @@ class Runner:
             return (
                 Native(source, *emitter.launch_words(step, locate)) if can_launch(source) else None
             )
+        if loop := step.attrs.get("loop"):
+            return self._loop(step, loop)
         places = [
             word for node in (step, *step.more_results, *step.inputs) for word in locate(node)
         ]
@@ -123,7 +176,7 @@ class Runner:
             places += [status, 0, step.size, limits["lowest"], limits["size"], len(self._checks)]
             return Native(source, places, 1)
         native: Native | None = step.attrs.pop("native", None)
-        has_marks = [step in self.plan.results] * ("marks" in step.attrs)
+        has_marks = [step in self.plan.results and not self._is_body] * ("marks" in step.attrs)
         return native and native._replace(words=[*places, *native.words, *has_marks])
 
 

@@ -25,6 +25,15 @@ def _sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
     return grad * y * (1.0 - y)
 
 
+def _silu(x: Tensor) -> Tensor:
+    return _sigmoid(x) * x
+
+
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = _sigmoid(x)
+    return grad * gate * (x * (1.0 - gate) + 1.0)
+
+
 def _tanh_backward(grad: Tensor, y: Tensor) -> Tensor:
     return grad * (1.0 - y * y)
 
@@ -60,3 +69,4 @@ RELU, RELU_BACKWARD = composite(_relu), composite(_relu_backward)
 SIGMOID, SIGMOID_BACKWARD = composite(_sigmoid), composite(_sigmoid_backward)
 TANH_BACKWARD, SOFTPLUS = composite(_tanh_backward), composite(_softplus)
 GELU, GELU_BACKWARD = composite(_gelu), composite(_gelu_backward)
+SILU, SILU_BACKWARD = composite(_silu), composite(_silu_backward)

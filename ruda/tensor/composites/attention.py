@@ -54,6 +54,7 @@ class _Attention:
         self.settings, self.shared = settings, k.shape[1]
         self.key = None if first is None or second is None else (first, second)
         self.shape = (*q.shape[:3], k.shape[2])  # of all scores
+        self.places = Tensor.arange(k.shape[2], q.backend, "int32")
         for is_read in self._keys_to_read(q):
             k, v = where(is_read, k, 0.0), where(is_read, v, 0.0)
         self.q, self.k, self.v = q, k, v
@@ -63,7 +64,7 @@ class _Attention:
         if mask is not None and mask.dtype == BOOL and is_padding(mask.shape, group):
             yield mask.swapaxes(2, 3)
         if self.length is not None:
-            yield Tensor.arange(self.shape[3], q.backend).expand_dims(1) < self.length
+            yield self.places.expand_dims(1) < self.length
 
     def blocks(self) -> Iterator[_Block]:
         """From the last and largest, so that each fits the memory of the one before."""
@@ -95,7 +96,7 @@ class _Attention:
         scores = self.product("bhgqd,bhkd->bhgqk", q, block.keys(self.k)) * self.settings.scale
         if (mask := self.mask_of(block)) is not None:
             scores = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
-        keys = Tensor.arange(block.end, q.backend, "int32")
+        keys = self.places._narrow(0, 0, block.end)
         count = self.shape[3] if self.length is None else self.length.astype("int32")
         if self.settings.causal:
             queries = Tensor.arange(block.queries, q.backend, "int32").expand_dims(1)
@@ -109,7 +110,7 @@ class _Attention:
         (batch, heads, queries, keys), backend = self.shape, x.backend
         planes = Tensor.arange(batch * heads, backend)._reshape((batch, heads, 1, 1))
         rows = planes * queries + Tensor.arange(block.queries, backend).expand_dims(1)
-        places = rows * keys + Tensor.arange(block.end, backend)
+        places = rows * keys + self.places._narrow(0, 0, block.end)
         return random.dropped_out(x, self.key, places, self.settings.p)[0]
 
 
@@ -153,6 +154,7 @@ def _attention_backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k and v, and with `for_mask` that of the mask."""
     attention = _Attention(*inputs, settings=settings)
+    attention.places = _apart(attention.places)  # or a plan would keep the forward pass's masks
     k, v, mask = attention.k, attention.v, attention.mask
     q, mean = where(share == 0.0, 0.0, attention.q), (grad * y).sum(-1, keepdims=True)
     for_q: list[Tensor] = []

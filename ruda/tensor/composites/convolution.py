@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import ops
-from ..functions import assemble, windows
+from ..functions import assemble, in_c_order, windows
 from ..linalg import contract
 from ..ops import composite
 from ..shapes import Shape
@@ -32,18 +32,13 @@ def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:
     return x._reshape((*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
 
 
-def _in_c_order(x: Tensor) -> Tensor:
-    """Flattening copies the elements unless they lie in this order already."""
-    return x.flatten()._reshape(x.shape)
-
-
 def _padded(x: Tensor, padding: tuple[tuple[int, int], ...], groups: int, results: int) -> Tensor:
     """[batch, groups, channels, *space], for a contraction with so many `results` in each group."""
     x = _grouped(x.pad(((0, 0), (0, 0), *padding)), 1, groups)
     if results > NARROW or groups < MANY_GROUPS:
         return x
     # One group would leave most of a vector idle, so vectors run across the groups.
-    return _in_c_order(x.transpose(0, *range(3, x.ndim), 2, 1)).transpose(
+    return in_c_order(x.transpose(0, *range(3, x.ndim), 2, 1)).transpose(
         0, -1, -2, *range(1, x.ndim - 2)
     )
 
@@ -80,10 +75,10 @@ def _convolution_weight_backward(
     operands, outputs = f"ngc{space}{kernel},ngo{space}", grad.shape[2]
     # The result gets the weight's own memory order, so that the optimizer can reuse the buffer.
     # Either the patches or the result must be rearranged for that, and it is the smaller.
-    if outputs > NARROW and len(grad) * math.prod(grad.shape[3:]) <= 4 * outputs:
+    if outputs > NARROW and grad.shape[0] * math.prod(grad.shape[3:]) <= 4 * outputs:
         return contract(f"{operands}->goc{kernel}", patches, grad)._reshape(shape)
     result = contract(f"{operands}->{kernel}cgo", patches, grad)
-    return _in_c_order(result.transpose(-2, -1, -3, *range(len(kernel))))._reshape(shape)
+    return in_c_order(result.transpose(-2, -1, -3, *range(len(kernel))))._reshape(shape)
 
 
 class _Phase(NamedTuple):

@@ -124,7 +124,7 @@ def _for_generated_code() -> dict[str, Any]:
     """Generated code names dtypes and operators in its calls, since numba has to read it too."""
     names = {"LANES": LANES, "word": word, "real": real, "data": data, "operand": operand}
     names |= {"ramp": ramp, "keep": keep, "store": store, "store_one": store_one}
-    names["scatter"] = scatter
+    names |= {"scatter": scatter, "stack_memory": stack_memory}
     typed = {"load": load, "load_one": load_one, "gather": gather, "number": number}
     typed["cast"] = Intrinsic(lambda builder, dtype, x: x.cast(dtype))
     for dtype in ELEMENTS:

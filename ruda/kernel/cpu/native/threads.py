@@ -66,6 +66,9 @@ def run(program: int, arrays: int, state: int) -> None:
     """Run a program: its length, then (kernel, args, tasks, is shared) for each launch."""
     for at in range(1, 1 + 4 * word(program, 0), 4):
         kernel, args, tasks = word(program, at), word(program, at + 1), word(program, at + 2)
+        if tasks < 0:  # a loop, which runs programs itself
+            invoke(kernel, args, arrays, state)
+            continue
         shares = min(word(state, THREADS), tasks) if word(program, at + 3) else 1
         if shares < 2 or swap(state, OWNER, 1):  # another Python thread may have the pool
             for task in range(tasks):

@@ -1,0 +1,44 @@
+"""The shapes and dtypes of an op's results, for a backend that only notes ops."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ..tensor import Op, Tensor, tracing
+from ..tensor.composites import scan
+from ..tensor.dispatch import map_results
+from ..tensor.dtypes import DType
+from ..tensor.shapes import Shape
+from . import strides
+from .graph import Graph
+
+
+class Like:
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape, self.dtype = shape, dtype
+
+
+def results_like(op: Op, float_dtype: DType, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    """A `Like` for the result, or a tuple of them."""
+    if op.infer is not None:
+        return Like(*op.infer(*inputs, **attrs))
+    if op is scan.SCAN:
+        return tuple(Like(*form) for form in scan.result_forms(*inputs, **attrs))
+    forms = [(x.shape, x.dtype) if type(x) is Tensor else _sample(x) for x in inputs]
+    return _decomposed(op, float_dtype, tuple(forms), *attrs.items())
+
+
+def _sample(value: Any) -> Any:
+    return 1.0 if isinstance(value, tracing.Placeholder) else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _decomposed(op: Op, float_dtype: DType, forms: Any, *attrs: tuple[str, Any]) -> Any:
+    graph = Graph(float_dtype)
+    inputs = [
+        graph.input(x[0], x[1], strides.dense(x[0])) if type(x) is tuple else x for x in forms
+    ]
+    results = tracing.untraced(graph.apply, (op, *inputs), dict(attrs))
+    return map_results(lambda x: Like(x.shape, x.dtype), results)

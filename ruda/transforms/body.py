@@ -1,0 +1,188 @@
+"""Notes the ops of one step of a scan."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from ..kernel.forms import Like, results_like
+from ..tensor import Backend, Op, Tensor
+from ..tensor.composites.scan import Body, Step, Value
+from ..tensor.decorator import on_base
+from ..tensor.dispatch import all_results, map_results
+from ..tensor.dtypes import UINT32, DType
+from ..tensor.protocol import Array
+from ..tensor.tensor import make
+from ..tensor.tracing import ON_TAPE, Capture, LoopScope, Placeholder, current, refused_in_scan
+
+
+class OtherBackend(BaseException):
+    """The function uses a tensor with more decorators than its inputs have, so it starts again."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+
+class BodyTrace(Backend):
+    """Stands for `device` while the function runs. It sits under `Autodiff`, as a device would."""
+
+    _is_symbolic = True
+
+    def __init__(self, device: Backend) -> None:
+        self.device, self.float_dtype, self.is_open = device, device.float_dtype, False
+        self.steps: list[Step] = []
+        self.likes: list[Any] = []  # with the shape and dtype of each value
+        self.constants: dict[Value, Any] = {}  # tensors of `device`, and floats
+        self._makers: dict[Value, Step] = {}
+
+    @property
+    def key(self) -> Hashable:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return f"a step of scan on {self.device}"
+
+    def new(self, like: Any) -> Tensor:
+        self.likes.append(like)
+        return make(self, Value(len(self.likes) - 1), like.shape, like.dtype)
+
+    def tensor(self, value: Value) -> Tensor:
+        return make(self, value, self.likes[value.number].shape, self.likes[value.number].dtype)
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        result = self.new(tensor)
+        self.constants[result._value] = tensor
+        return result
+
+    def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
+        self._check_open()
+        operands = tuple([self._operand(x) for x in inputs])
+        results = map_results(self.new, results_like(op, self.float_dtype, inputs, attrs))
+        values = tuple([x._value for x in all_results(results)])
+        self.steps.append(Step(values, op, operands, tuple(attrs.items())))
+        self._makers |= dict.fromkeys(values, self.steps[-1])
+        return results
+
+    def _operand(self, x: Any) -> Any:
+        if type(x) is Tensor:
+            return x._value
+        if type(x) is not float and not isinstance(x, Placeholder):
+            return x
+        self.likes.append(None)  # a float is an input, so that another needs no new plan
+        self.constants[value := Value(len(self.likes) - 1)] = x
+        return value
+
+    def _check_open(self) -> None:
+        if not self.is_open:
+            raise refused_in_scan("keep a tensor for later")
+
+    def from_numpy(self, array: Array, dtype: DType) -> Tensor:
+        self._check_open()
+        return self.constant(self.device.from_numpy(array, dtype))
+
+    def to_numpy(self, tensor: Tensor) -> NoReturn:
+        self._check_open()
+        raise refused_in_scan("read a tensor's value, or move it to another device")
+
+    def _lift(self, tensor: Tensor) -> Tensor | None:
+        if tensor.backend is self:
+            return tensor
+        outside = None if tensor.backend.depth else self.device._lift(tensor)
+        return None if outside is None else self.constant(outside)
+
+    def maker(self, value: Value) -> Step | None:
+        return self._makers.get(value)
+
+    def varying(self) -> set[Value]:
+        """The values that may differ from step to step."""
+        found = (
+            set(map(Value, range(len(self.likes)))) - self.constants.keys() - self._makers.keys()
+        )
+        for step in self.steps:
+            if any(type(x) is Value and x in found for x in step.inputs):
+                found.update(step.results)
+        return found
+
+    def needed(self, outputs: Iterable[Value], given: set[Value]) -> tuple[list[Step], set[Value]]:
+        """The steps that compute `outputs` from the `given` values, and all that they read."""
+        wanted, steps = set(outputs), []
+        for step in reversed(self.steps):
+            if any(x in wanted and x not in given for x in step.results):
+                wanted.update(x for x in step.inputs if type(x) is Value)
+                steps.append(step)
+        return steps[::-1], wanted
+
+    def loop(
+        self, carries: Sequence[Value], sequences: Sequence[Value], outputs: Sequence[Value]
+    ) -> tuple[Body, list[Any]]:
+        """The body with these inputs and outputs, and the constants that it takes after them."""
+        steps, read = self.needed(outputs, {*carries, *sequences})
+        constants = [value for value in self.constants if value in read]
+        forms = [(self.likes[x.number].shape, self.likes[x.number].dtype) for x in outputs]
+        parts = (*carries, *sequences, *constants), tuple(steps), tuple(outputs), tuple(forms)
+        return Body(*parts, len(carries), len(sequences)), [self.constants[x] for x in constants]
+
+
+class Scope(LoopScope):
+    """The `tracing.Capture` while the function runs. `outer` is the one around it, if any."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.trace = backend, BodyTrace(backend.base)
+        self.outer: Capture | None = None
+        self.inside = backend._on_device(lambda _: self.trace)
+        self.adopted: dict[int, tuple[Tensor, Tensor]] = {}  # with their stand-ins, by `id`
+        self.keys: list[Tensor] = []  # the stand-ins for the words of each random draw
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self.outer = current.capture
+        try:
+            current.capture, self.trace.is_open = self, True
+            yield
+        finally:
+            current.capture, self.trace.is_open = self.outer, False
+
+    def leaf(self, values: Tensor, is_tracked: bool) -> Tensor:
+        is_tracked = is_tracked and values.dtype.kind in "fV"
+        return self.inside._leaf(values) if is_tracked else values._move(self.inside, values.dtype)
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        if tensor.backend.base is self.trace:
+            return tensor
+        if id(tensor) not in self.adopted:
+            outside = self.outer.adopt(tensor) if self.outer else tensor
+            if outside.backend.base != self.backend.base:
+                return outside
+            if outside.backend.depth > self.backend.depth:
+                raise OtherBackend(outside.backend)
+            values = self.trace.constant(on_base(outside))
+            stand_in = (
+                self.leaf(values, outside._node is not None) if outside.backend.depth else values
+            )
+            self.adopted[id(tensor)] = outside, stand_in
+            self.trace.likes[values._value.number] = tensor  # which keeps its `id` in use
+        return self.adopted[id(tensor)][1]
+
+    def step_key(self) -> list[Tensor]:
+        self.keys += [self.trace.new(Like((), UINT32)) for _ in range(2)]
+        return self.keys[-2:]
+
+    def translate(self, backend: Backend) -> Backend:
+        return self.outer.translate(backend) if self.outer else backend
+
+    def check_owned(self, tensor: Tensor, what: str) -> None:
+        if tensor.backend.base is not self.trace:
+            if what == ON_TAPE:
+                raise refused_in_scan("take the gradient of a tensor from outside")
+            if self.outer:
+                self.outer.check_owned(tensor, what)
+
+    def text_for(self, tensor: Tensor) -> str:
+        return f"<{tensor.dtype} tensor of shape {tensor.shape} in scan>"
+
+    def placeholder(self) -> NoReturn:
+        raise refused_in_scan("step a schedule")
+
+    def call(self, function: Callable[..., Any], *rest: Any) -> NoReturn:
+        raise refused_in_scan(f"call {function.__qualname__}")

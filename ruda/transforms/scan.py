@@ -1,0 +1,183 @@
+"""`scan`: a loop with a carry, traced once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import trees
+from ..autodiff.tape import joint_nodes
+from ..kernel.forms import Like
+from ..tensor import Backend, Tensor, dispatch, random, stack
+from ..tensor.composites.scan import apply_scan
+from ..tensor.decorator import on_base
+from ..tensor.observer import thread
+from ..tensor.tensor import make
+from ..tensor.tracing import Placeholder
+from .body import OtherBackend, Scope
+from .scan_gradient import Gradient
+
+Carry = TypeVar("Carry")
+_Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+
+
+def scan(
+    f: Callable[[Carry, Any], tuple[Carry, Any]], init: Carry, xs: Any, reverse: bool = False
+) -> tuple[Carry, Any]:
+    """The last carry and the stacked outputs of this loop, with `xs` sliced along axis 0:
+
+        carry = init
+        for x in xs:
+            carry, y = f(carry, x)
+
+    The carry, `xs` and `y` are tensors, or tuples, lists, dicts or dataclasses of them, and None
+    stands for nothing. The carry keeps its shapes and dtypes. With `reverse` the loop starts at the
+    end, and the outputs still line up with `xs`.
+
+    `f` may use modules and tensors from outside, which get their gradients, and may draw random
+    numbers. It is traced once, so it cannot read a tensor's value, and must have no side effects.
+    """
+    if not callable(f):
+        raise TypeError(f"scan: expected a function f(carry, x), got {type(f).__name__}")
+    if not isinstance(reverse, bool | np.bool_):
+        raise TypeError(f"scan: reverse must be True or False, got {reverse!r}")
+    backend, _ = dispatch.unify("scan", _leaves((init, xs)))
+    carries, sequences = _tensors("init", init, backend), _tensors("xs", xs, backend)
+    lengths = {x.shape[:1] for x in sequences}
+    if len(lengths) != 1 or () in lengths:
+        raise ValueError(
+            f"scan: xs needs tensors with one length on axis 0, got shapes "
+            f"{[x.shape for x in sequences]}; for n steps without an input use Tensor.arange(n)"
+        )
+    step = _FlatStep(f, init, xs, backend)
+    while True:
+        try:
+            carries, stacks = _run(step, carries, sequences, backend, bool(reverse))
+        except OtherBackend as other:
+            backend = other.backend
+            carries, sequences = (
+                [x._move(backend, x.dtype) for x in xs] for xs in (carries, sequences)
+            )
+        else:
+            return _filled(init, carries), _filled(step.y, stacks)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    return [x for x in trees.nodes(tree) if x is not None and trees.children(x) is None]
+
+
+def _filled(tree: Any, leaves: Sequence[Any]) -> Any:
+    rest = iter(leaves)
+    return trees.map_leaves(lambda x: None if x is None else next(rest), tree)
+
+
+def _outline(tree: Any) -> Any:
+    """What two trees share if their leaves line up. A list may stand for a tuple."""
+    items = trees.children(tree)
+    return tree is None if items is None else [(key, _outline(x)) for key, x in items.items()]
+
+
+def _in_order_of(like: Any, tree: Any) -> Any:
+    """`tree` with the keys of its dicts in the order of `like`'s."""
+    expected, items = trees.children(like), trees.children(tree)
+    if expected is None or items is None or expected.keys() != items.keys():
+        return tree
+    return trees.rebuild(like, [_in_order_of(x, items[key]) for key, x in expected.items()])
+
+
+def _tensors(what: str, tree: Any, backend: Backend) -> list[Tensor]:
+    """The leaves. Numbers and arrays become tensors."""
+    leaves = _leaves(tree)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | Placeholder):
+            raise TypeError(
+                f"scan: {what} must hold tensors, got a {type(leaf).__name__}; f can use "
+                "modules and settings from outside"
+            )
+    anchor = Tensor.zeros((), backend)
+    tensors = [x if type(x) is Tensor else Tensor(x, backend) for x in leaves]
+    return list(dispatch.unify("scan", [anchor, *tensors])[1][1:])
+
+
+class _FlatStep:
+    """`f` on lists of tensors, with its results checked. `y` is its latest output."""
+
+    def __init__(self, f: Callable[..., Any], init: Any, xs: Any, backend: Backend) -> None:
+        self._f, self._init, self._xs, self._backend = f, init, xs, backend
+        self.y: Any = None
+
+    def __call__(
+        self, carries: list[Tensor], xs: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        result = self._f(_filled(self._init, carries), _filled(self._xs, xs))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError("scan: f must return a pair (carry, y); y may be None")
+        carry = _in_order_of(self._init, result[0])
+        new = _tensors("the carry", carry, xs[0].backend)
+        before, after = ([(x.shape, x.dtype.name) for x in side] for side in (carries, new))
+        if _outline(carry) != _outline(self._init) or before != after:
+            raise TypeError(
+                f"scan: f must return a carry like the one that it gets, but turns "
+                f"{_filled(self._init, before)} into {_filled(carry, after)}"
+            )
+        self.y = _filled(result[1], [0] * len(_leaves(result[1])))
+        return new, _tensors("y", result[1], xs[0].backend)
+
+
+def _run(
+    step: _Step, carries: list[Tensor], sequences: list[Tensor], backend: Backend, reverse: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    length, device = len(sequences[0]), backend.base
+    if length == 0:  # one step on zeros shows what the outputs would be like
+        with random.using(random.Stream(0)):
+            _, ys = step(carries, [x.sum(0).astype(x.dtype) for x in sequences])
+        return carries, [y.expand_dims(0)[:0] for y in ys]
+    is_watched = any(observer.needs_eager for observer in thread.observers)
+    has_plans = device._has_kernels or device._is_symbolic
+    if length > 1 and has_plans and backend.depth == backend.tapes <= 1 and not is_watched:
+        return _traced(step, carries, sequences, backend, reverse)
+    rows, order = [], -1 if reverse else 1
+    for at in range(length)[::order]:
+        carries, ys = step(carries, [x[at] for x in sequences])
+        rows.append(ys)
+    return carries, [stack(column) for column in zip(*rows[::order])]
+
+
+def _traced(
+    step: _Step, carries: list[Tensor], sequences: list[Tensor], backend: Backend, reverse: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    scope, length, gradient = Scope(backend), len(sequences[0]), None
+    trace = scope.trace
+    with scope.active():
+        # Any carry may come to depend on what is tracked.
+        inner_carries = [scope.leaf(trace.new(x), backend.is_autodiff) for x in carries]
+        slices = [
+            scope.leaf(trace.new(Like(x.shape[1:], x.dtype)), bool(x._node)) for x in sequences
+        ]
+        outputs = [scope.adopt(x) for side in step(inner_carries, slices) for x in side]
+        outputs = [x._move(scope.inside, x.dtype) for x in outputs]
+        pairs = [*zip(carries, inner_carries), *zip(sequences, slices), *scope.adopted.values()]
+        parents, counts = [x._node for x, _ in pairs], (len(carries), len(sequences))
+        if any(parents) and any(x._node for x in outputs):
+            gradient = Gradient(scope, [x for _, x in pairs], outputs, counts)
+    given = {on_base(inside)._value: on_base(x) for x, inside in zip(sequences, slices)}
+    if scope.keys:
+        keys = random.keys_on(backend.base, length, len(scope.keys) // 2)
+        keys = keys.flip(0) if reverse else keys
+        given |= {word._value: keys[:, at] for at, word in enumerate(scope.keys)}
+    values = [on_base(x)._value for x in outputs]
+    saved = gradient.saved(given) if gradient else []
+    body, constants = trace.loop(
+        [on_base(x)._value for x in inner_carries], [*given], values + saved
+    )
+    inputs = *map(on_base, carries), *given.values(), *constants
+    results = apply_scan(inputs, body, reverse)
+    own = [x._move(backend, x.dtype) for x in results[: len(values)]]
+    if gradient:
+        stacks = given | dict(zip(saved, results[len(values) :]))
+        nodes = joint_nodes(own, parents, lambda grads: gradient.run(grads, stacks, reverse))
+        own = [
+            make(backend, x._value, x.shape, x.dtype, y._node and node)
+            for x, y, node in zip(own, outputs, nodes)
+        ]
+    return own[: len(carries)], own[len(carries) :]
