@@ -11,18 +11,26 @@ from typing import Any, Protocol
 
 from ..kernel.plan import Plan, Signature
 from ..tensor import Backend, Op, Tensor, dispatch, dtypes, tracing
-from ..tensor.dtypes import DTypeLike
+from ..tensor.dtypes import DType, DTypeLike
 from ..tensor.observer import thread
+from ..tensor.shapes import Shape
 from ..tensor.tensor import make
 from .plan_cache import keep
 
 
-class Run(Protocol):
-    """A plan that is ready to run on a device's arrays."""
+class OpRun(Protocol):
+    """What runs on a device's arrays, and holds about `nbytes`."""
 
-    plan: Plan
+    output_forms: tuple[list[Shape], list[DType]]
+    nbytes: int
 
     def __call__(self, inputs: list[Any], floats: Sequence[float]) -> list[Any]: ...
+
+
+class Run(OpRun, Protocol):
+    """A plan that is ready to run."""
+
+    plan: Plan
 
     def observed(self, backend: Backend, inputs: list[Any], floats: Sequence[float]) -> list[Any]:
         """The same, with its kernels shown to the thread's observers."""
@@ -56,6 +64,9 @@ class Device(Backend):
     def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
         """Plan `function` for arguments like those of `signature`."""
 
+    def _compile_op(self, key: tuple[Any, ...]) -> OpRun:
+        return self._compile(*op_as_function(key))
+
     @functools.cached_property
     def _op_plans(self) -> _OpPlans:
         return _shared_op_plans(self)
@@ -69,7 +80,7 @@ class Device(Backend):
     def _apply_planned(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         signature, arrays, floats = _split(inputs)
         run = self._op_plans[op, signature, *attrs.items()]
-        results, (shapes, dtypes) = run(arrays, floats), run.plan.output_forms
+        results, (shapes, dtypes) = run(arrays, floats), run.output_forms
         if len(results) == 1:
             return make(self, results[0], shapes[0], dtypes[0])
         return tuple(map(make, repeat(self), results, shapes, dtypes))
@@ -96,7 +107,7 @@ class Fused:
             return latest[1]
         run = self._earlier.get(signature) or self.device._compile(self._function, signature)
         if latest is not None and latest[0] not in self._earlier:
-            keep(self._earlier, *latest, latest[1].plan.nbytes)
+            keep(self._earlier, *latest, latest[1].nbytes)
         self._latest = signature, run
         return run
 
@@ -106,7 +117,7 @@ class Fused:
         results = (
             run.observed(self.device, arrays, floats) if thread.observers else run(arrays, floats)
         )
-        device, forms = self.device, zip(results, *run.plan.output_forms)
+        device, forms = self.device, zip(results, *run.output_forms)
         return [make(device, array, shape, dtype) for array, shape, dtype in forms]
 
     def __str__(self) -> str:
@@ -129,20 +140,20 @@ def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], list[f
     return tuple(signature), arrays, floats
 
 
-class _OpPlans(dict[tuple[Any, ...], Run]):
+def op_as_function(key: tuple[Any, ...]) -> tuple[Callable[..., Sequence[Tensor]], Signature]:
+    op, signature, *attrs = key
+    return lambda *xs: dispatch.all_results(dispatch.apply_all(op, *xs, **dict(attrs))), signature
+
+
+class _OpPlans(dict[tuple[Any, ...], OpRun]):
     """The plans of single ops, by (op, signature, *attributes). A missing one is made."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def __missing__(self, key: tuple[Any, ...]) -> Run:
-        op, signature, *attrs = key
-
-        def function(*inputs: Any) -> Sequence[Tensor]:
-            return dispatch.all_results(dispatch.apply_all(op, *inputs, **dict(attrs)))
-
-        run: Run = tracing.untraced(self._device._compile, (function, signature), {})
-        keep(self, key, run, run.plan.nbytes)
+    def __missing__(self, key: tuple[Any, ...]) -> OpRun:
+        run: OpRun = tracing.untraced(self._device._compile_op, (key,), {})
+        keep(self, key, run, run.nbytes)
         return run
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from sys import getrefcount
 from typing import Any
 
@@ -12,7 +12,8 @@ from ..kernel import strides
 from ..kernel.cpu import buffers
 from ..kernel.cpu.kernels import CpuGraph
 from ..kernel.cpu.multi_tensor import MultiTensorRunner
-from ..kernel.cpu.runner import RunnableGraph, Runner
+from ..kernel.cpu.runner import NativeRunner, Runner
+from ..kernel.cpu.schedule import RunnableGraph, Schedule, schedule
 from ..kernel.graph import is_fusable
 from ..kernel.multi_tensor import Traced
 from ..kernel.plan import Plan, Signature
@@ -23,8 +24,10 @@ from ..tensor.dtypes import DType
 from ..tensor.protocol import Array, MultiTensorKernel
 from ..tensor.references import ONE_HOLDER
 from ..tensor.tensor import make
-from .device import Device, Run
+from .device import Device, OpRun, Run, op_as_function
+from .plan_cache import keep
 from .primitives import IN_NUMPY
+from .templates import Key, Templates, kind_and_sizes
 
 
 def _thresholds() -> dict[Op, float]:
@@ -42,6 +45,7 @@ def _thresholds() -> dict[Op, float]:
 
 
 _PLANNED_FROM = _thresholds()
+_templates: dict[Hashable, Templates] = {}
 _reshaped_strides = functools.lru_cache(maxsize=1024)(strides.reshaped)
 
 
@@ -90,6 +94,17 @@ class NumpyBackend(Device):
     @with_room
     def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
         return Runner(Plan(RunnableGraph(self.float_dtype), function, signature), _in_numpy)
+
+    @with_room
+    def _compile_op(self, key: Key) -> OpRun:
+        kind, sizes = kind_and_sizes(key)
+        if (templates := _templates.get((self.key, kind))) is None:
+            keep(_templates, (self.key, kind), templates := Templates(), 1024)
+        found = templates.bind(sizes) or templates.add(key, sizes, self._schedule)
+        return super()._compile_op(key) if found is None else NativeRunner(found)
+
+    def _schedule(self, key: Key) -> Schedule:
+        return schedule(Plan(RunnableGraph(self.float_dtype), *op_as_function(key)))
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         if array.size * dtype.itemsize < buffers.SMALLEST:

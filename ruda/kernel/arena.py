@@ -2,6 +2,10 @@
 
 import bisect
 
+from ..tensor.sizes import for_any_size
+
+ALIGNMENT = 64
+
 
 class Arena:
     """Hands out the smallest gap that fits, or else grows. `peak` is the size that it reached."""
@@ -45,3 +49,19 @@ class Arena:
     def _close_gap(self, start: int, end: int) -> None:
         del self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
         del self._gap_from[start], self._gap_until[end]
+
+
+@for_any_size
+def place(lives: tuple[tuple[int, int], ...], *sizes: int) -> tuple[int, ...]:
+    """The start of each block, given its first and last step, and then the size of them all."""
+    arena, starts = Arena(), [0] * len(sizes)
+    events = [
+        (step, is_end, at) for at, life in enumerate(lives) for is_end, step in enumerate(life)
+    ]
+    for _, is_end, at in sorted(events):
+        size = max(-(-sizes[at] // ALIGNMENT), 1) * ALIGNMENT
+        if is_end:
+            arena.give_back(starts[at], size)
+        else:
+            starts[at] = arena.take(size)
+    return *starts, arena.peak

@@ -8,11 +8,10 @@ from typing import Any
 from ..tensor.dtypes import DType
 from ..tensor.shapes import Shape
 from . import strides as layout
-from .arena import Arena
+from .arena import place
 from .fusion import Launch, fuse
 from .graph import Graph, Node
 
-ALIGNMENT = 64
 PLAN_BYTES, NODE_BYTES, STEP_BYTES = 4096, 512, 2048  # of Python objects, as measured
 # (shape, dtype, strides in bytes) for a tensor, `float` for a float, and otherwise the value.
 Signature = Sequence[tuple[Shape, DType, Shape] | type[float] | Any]
@@ -52,18 +51,17 @@ class Plan:
 
     def _share_arena(self, touched: list[list[Node]], slot: int) -> int:
         """Give each temporary a gap that is free for as long as it lives."""
-        last_use = {base: step for step, bases in enumerate(touched) for base in bases}
-        arena = Arena()
-        for step, bases in enumerate(touched):
-            for base in bases:
-                if base not in self._places and base.kind != "index":
-                    self._places[base] = slot, arena.take(_aligned_bytes(base))
-            for base in dict.fromkeys(bases):
-                if last_use[base] == step and base.kind != "index":
-                    own_slot, start = self._places[base]
-                    if own_slot == slot:
-                        arena.give_back(start, _aligned_bytes(base))
-        return arena.peak
+        own = [
+            [x for x in bases if x not in self._places and x.kind != "index"] for bases in touched
+        ]
+        first_use = {base: step for step, bases in reversed([*enumerate(own)]) for base in bases}
+        last_use = {base: step for step, bases in enumerate(own) for base in bases}
+        if not last_use:
+            return 0
+        lives = tuple((first_use[base], step) for base, step in last_use.items())
+        *starts, size = place(lives, *(base.size * base.dtype.itemsize for base in last_use))
+        self._places |= {base: (slot, start) for base, start in zip(last_use, starts)}
+        return size
 
     def __str__(self) -> str:
         lines = [f"{len(self.steps)} steps, {self.arena_bytes:,} bytes of shared buffers"]
@@ -99,10 +97,6 @@ def _whole(graph: Graph, node: Node) -> Node:
     ):
         return node
     return graph.copy(node, order) if node.size else graph.buffer(node.shape, node.dtype)
-
-
-def _aligned_bytes(node: Node) -> int:
-    return max(-(-node.size * node.dtype.itemsize // ALIGNMENT), 1) * ALIGNMENT
 
 
 def _touched(step: Launch | Node) -> list[Node]:

@@ -3,9 +3,11 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from ..tensor.sizes import FloatOfSize, for_any_size
 from .expression import REDUCTIONS, Instruction, Kernel
 
 
@@ -52,4 +54,15 @@ class KernelWriter(ABC):
 
 
 def constant_words(constants: Sequence[float]) -> list[int]:
-    return [np.float64(x).view(np.int64).item() if type(x) is float else int(x) for x in constants]
+    return list(map(_word, constants))
+
+
+def _word(x: Any) -> int:
+    if type(x) is FloatOfSize:
+        return _float_bits(x.size)
+    return _float_bits(x) if type(x) is float else int(x)
+
+
+@for_any_size
+def _float_bits(x: Any) -> int:
+    return int(np.float64(x).view(np.int64))

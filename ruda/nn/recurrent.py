@@ -155,7 +155,8 @@ class Lstm(_OneWay):
     _gates, _has_cell = ("input_gate", "forget_gate", "output_gate", "cell_gate"), True
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
-        input_gate, forget_gate, output_gate, candidate = (from_input + from_hidden).split(4, 1)
+        pairs = zip(from_input.split(4, 1), from_hidden.split(4, 1))
+        input_gate, forget_gate, output_gate, candidate = (x + h for x, h in pairs)
         cell = sigmoid(forget_gate) * state[1] + sigmoid(input_gate) * candidate.tanh()
         return [sigmoid(output_gate) * cell.tanh(), cell]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ..memory import with_room
-from . import dispatch, dtypes, interop, ops, shapes
+from . import dispatch, dtypes, interop, ops, shapes, sizes
 from .dtypes import INT64, DType, DTypeLike
 from .observer import thread
 from .ops import Op
@@ -424,7 +424,7 @@ class Tensor:
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The arithmetic mean."""
         if self.dtype.kind == "f" and self.dtype.itemsize > 2:
-            count = float(self._count("mean", axis))
+            count = sizes.as_float(self._count("mean", axis))
             return self.sum(axis, keepdims) / count
         op, dtype = composites.reductions.SUM_AS, self._float_dtype()
         return self._reduce_widened("mean", op, axis, keepdims, dtype=dtype, is_mean=True)

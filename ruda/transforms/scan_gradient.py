@@ -112,11 +112,14 @@ class _Loop:
             self._stacked[value] = None
         return lambda: self._stacks[value]
 
+    def _is_stacked(self, value: Value) -> bool:
+        return value in self._given or value in self._stacked
+
     def total(self, value: Value) -> Callable[[], Tensor]:
         """The sum over all steps. A weight's gradient becomes one large product after the loop."""
         step, shape = self._trace.maker(value), self._trace.tensor(value).shape
         tensors = [x for x in step.inputs if type(x) is Value] if step else []
-        if step is not None and value not in self._given and self._varying.issuperset(tensors):
+        if step is not None and not self._is_stacked(value) and self._varying.issuperset(tensors):
             op, attrs = step.op, dict(step.attrs)
             is_sum = op is ops.ADD and [self._trace.tensor(x).shape for x in tensors] == [shape] * 2
             if is_sum or op in (ops.RESHAPE, ops.TRANSPOSE, ops.SUM, ops.ASSEMBLE):
@@ -136,7 +139,7 @@ class _Loop:
     def add_totals(self) -> None:
         """What is not stacked for another reason is added up in a carry."""
         for value in self._summed:
-            if value not in self._given and value not in self._stacked:
+            if not self._is_stacked(value):
                 term = self._trace.tensor(value)
                 term = term.astype(dtypes.working(term.dtype))
                 before = self._trace.new(term)

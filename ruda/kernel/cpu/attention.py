@@ -7,6 +7,7 @@ from ...tensor import Op, dtypes, ops
 from ...tensor.composites.attention import ATTENTION, ATTENTION_BACKWARD, Settings, is_padding
 from ...tensor.dtypes import BOOL, FLOAT32, FLOAT64
 from ...tensor.shapes import Shape
+from ...tensor.sizes import for_any_size
 from .. import strides as layout
 from ..graph import Graph, Node
 from ..writer import constant_words
@@ -43,7 +44,7 @@ def backward(
     given = [grad, y, graph.contiguous(peak), graph.contiguous(share)]
     call = _Call(graph, ATTENTION_BACKWARD, q.shape, [q, k, v, mask, *scalars], settings, given)
     planes = k.shape[0] * k.shape[1]
-    parts = min(-(-BACKWARD_TASKS // planes), max(call.blocks // 2, 1))
+    parts = _parts(planes, call.blocks)
     partials, totals = [], []
     for x in (k, v):
         batch, heads, keys, dim = x.shape
@@ -53,6 +54,11 @@ def backward(
         totals.append(graph.view(total, x.shape, [total.strides[1 + at] for at in _BY_POSITION]))
     call.launch("backward", [call.node, *partials, grad], given[1:], parts)
     return call.node, *totals
+
+
+@for_any_size
+def _parts(planes: int, blocks: int) -> int:
+    return min(-(-BACKWARD_TASKS // planes), max(blocks // 2, 1))
 
 
 def _fits(q: Node, k: Node, v: Node, mask: Node | None) -> bool:
@@ -115,13 +121,13 @@ class _Call:
         layouts += [by_key(_bytes(None))] * 3
         layouts += [by_query(layout.dense((batch, heads, queries, keys))), by_query((0, 0, 1, 0))]
         form = self.q.dtype.name, self.k.dtype.name, mask and mask.dtype.name, key is not None
-        work = batch * heads * max(queries, 8) * keys * (dim + dim_v)
+        work = batch * heads * (queries + 8) * keys * (dim + dim_v)
         source, words = (
             import_kernel("attention", f"{name}{form}"),
             [*words, *itertools.chain(*layouts)],
         )
         self.node.attrs["native"] = Native(
-            source, words, batch * shared * parts, work > SHARED_WORK
+            source, words, batch * shared * parts, (work - 1) // SHARED_WORK
         )
 
     def _by_query(self, strides: Shape) -> list[int]:

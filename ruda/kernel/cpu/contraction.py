@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...tensor import ops
 from ...tensor.composites.convolution import NARROW
 from ...tensor.shapes import Shape
+from ...tensor.sizes import for_any_size
 from .. import strides as layout
 from ..graph import Graph, Node
 from .machine import (
@@ -142,6 +143,12 @@ def _launch(graph: Graph, product: _Product, c: _Operand, bias: _Operand | None)
     else:
         kernel, packs_a = f"tiled({dtype.name!r})", _packs_a(product, m, n, k)
         blocks = _blocks(batches, m, n, k, dtype.itemsize, packs_a, num_threads())
+        if panels and m >= 6 * num_threads():  # a loop's rows then stay with their cores
+            blocks = (
+                _even(m, min(-(-m // num_threads()), BLOCK_ROWS // 2), 1),
+                _even(n, BLOCK_COLUMNS, tile_columns(dtype.itemsize)),
+                blocks[2],
+            )
         steps = _even(blocks[2], DEPTH, 16)
     # For each axis, from the innermost of the tasks: its length, a block's, and how many blocks.
     spans = (n, blocks[1]), (m, blocks[0]), (k, blocks[2])
@@ -157,7 +164,7 @@ def _launch(graph: Graph, product: _Product, c: _Operand, bias: _Operand | None)
     words += itertools.accumulate((len(table) * 8 for table in tables[:-1]), initial=32 * 8)
     words += itertools.chain(*tables)
     tasks = batches * math.prod(count for _, _, count in cuts)
-    native = Native(import_kernel("contraction", kernel), words, tasks, work > SHARED_WORK)
+    native = Native(import_kernel("contraction", kernel), words, tasks, (work - 1) // SHARED_WORK)
     c.node.inputs, c.node.attrs = (a.node, b.node, (bias or a).node), {"native": native}
     graph.add(c.node)
     return cuts[2][2] if cuts[2][2] > 1 else None
@@ -202,6 +209,7 @@ def axes_words(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
 # of sums, so that depends on the shape alone.
 
 
+@for_any_size
 def _even(length: int, most: int, multiple: int) -> int:
     """The size of equal blocks of at most about `most`, rounded up to a `multiple`."""
     return -(-length // (-(-length // most) * multiple)) * multiple
@@ -212,12 +220,14 @@ def _depth_block(k: int, other_tasks: int, least: int) -> int:
     return _even(k, -(-k // parts), 16) if parts > 2 else k
 
 
+@for_any_size
 def _lanewise_blocks(batches: int, m: int, n: int, k: int) -> Shape:
     m_block, n_block = _even(m, BLOCK_ROWS, 3), _even(n, BLOCK_COLUMNS // 4, 32)
     others = batches * -(-m // m_block) * -(-n // n_block)
     return m_block, n_block, _depth_block(k, others, DEPTH)
 
 
+@for_any_size
 def _few_rows_blocks(batches: int, m: int, n: int, k: int, is_dot: bool) -> Shape:
     """Tasks take long runs of B, since memory is fastest when it is read in order."""
     if is_dot:
@@ -227,6 +237,7 @@ def _few_rows_blocks(batches: int, m: int, n: int, k: int, is_dot: bool) -> Shap
     return m, n_block, _depth_block(k, 2 * batches * -(-n // n_block), max(2**15 // n_block, 32))
 
 
+@for_any_size
 @functools.lru_cache(maxsize=4096)
 def _blocks(batches: int, m: int, n: int, k: int, unit: int, packs_a: bool, threads: int) -> Shape:
     k_block = _depth_block(k, batches * -(-m // 144) * -(-n // 192), 2 * DEPTH)

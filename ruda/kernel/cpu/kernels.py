@@ -9,6 +9,7 @@ from ...tensor.composites.attention import APPEND, ATTENTION, ATTENTION_BACKWARD
 from ...tensor.composites.scan import SCAN
 from ...tensor.dtypes import FLOAT32, FLOAT64, INT64
 from ...tensor.shapes import Shape
+from ...tensor.sizes import for_any_size
 from .. import stages
 from .. import strides as layout
 from ..expression import piles_up
@@ -70,11 +71,16 @@ def _add_rows(graph: Graph, values: Node, rows: Node, shape: Shape) -> Node | No
     return _by_rows(graph, ops.ADD_ROWS, name, [values, rows], shape, values.size // rows.size)
 
 
+@for_any_size
+def _row_tasks(size: int, most: int) -> int:
+    return min(max(size // _ROW_TASK_BYTES, 1), most, 16)
+
+
 def _by_rows(
     graph: Graph, op: Op, name: str, inputs: Sequence[Node], shape: Shape, width: int
 ) -> Node:
     dtype = inputs[0].dtype
-    tasks = min(max(math.prod(shape) * dtype.itemsize // _ROW_TASK_BYTES, 1), 16)
+    tasks = _row_tasks(math.prod(shape) * dtype.itemsize, 16)
     words = [inputs[1].size, width * dtype.itemsize, tasks, *shape[:1]]
     attrs = {"native": Native(import_kernel("rows", name), words, tasks)}
     return graph.call(op, [graph.contiguous(x) for x in inputs], attrs, shape, dtype)
@@ -93,7 +99,7 @@ def _top_places(graph: Graph, x: Node, k: int, axis: int, largest: bool) -> Node
     axes = [*(other for other in range(len(x.shape)) if other != axis), axis]
     rows = graph.view(x, tuple(x.shape[at] for at in axes), [x.strides[at] for at in axes])
     shape, count = (*x.shape[:axis], k, *x.shape[axis + 1 :]), x.size // x.shape[axis]
-    tasks = min(max(x.size * x.dtype.itemsize // _ROW_TASK_BYTES, 1), count, 16)
+    tasks = _row_tasks(x.size * x.dtype.itemsize, count)
     source = import_kernel("selection", f"top({x.dtype.name!r}, {largest})")
     attrs = {"native": Native(source, [count, x.shape[axis], k, tasks], tasks)}
     places = graph.call(reductions.TOP_PLACES, [graph.contiguous(rows)], attrs, shape, INT64)

@@ -5,6 +5,7 @@ each spins on the cores that the other needs.
 """
 
 import _thread
+import array
 import ctypes
 import functools
 import operator
@@ -13,8 +14,6 @@ import struct
 from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ...tensor.protocol import Array
 from ...transaction import Transaction
@@ -32,14 +31,17 @@ class Native(NamedTuple):
     """One launch: `kernel(words, arrays, task)` for each of `tasks`, unless that is `LOOP`."""
 
     source: str
-    words: Array | Sequence[int]
+    words: Sequence[int]
     tasks: int
-    is_shared: bool = True  # worth more than one thread
+    is_shared: int = True  # whether it is worth more than one thread
 
 
 def import_kernel(module: str, expression: str) -> str:
     """The source that takes a kernel from a file in `native`."""
     return f"from {__package__}.native import {module}\nkernel = {module}.{expression}\n"
+
+
+_kernel_address = functools.cache(cache.address)  # for a source that `can_launch`
 
 
 @functools.cache
@@ -155,18 +157,22 @@ def share_cores(processes: int) -> None:
 
 class Program:
     def __init__(self, launches: Sequence[Native]) -> None:
-        self._words = [np.asarray(launch.words, np.int64) for launch in launches]
-        table = [len(launches)]
-        for (source, _, tasks, is_shared), words in zip(launches, self._words):
-            table += [cache.address(source), words.ctypes.data, tasks, is_shared]
-        self._table = np.array(table, np.int64)
-        self._address, self._run = self._table.ctypes.data, _entry("run")
+        """Its memory is the table that `native.threads.run` reads, and then all the words."""
+        self._memory = array.array("q", bytes(8 + 32 * len(launches)))
+        for launch in launches:
+            self._memory.extend(launch.words)
+        self._address, self._run = self._memory.buffer_info()[0], _entry("run")
+        table, words_at = [len(launches)], self._address + 8 + 32 * len(launches)
+        for source, words, tasks, is_shared in launches:
+            table += [_kernel_address(source), words_at, tasks, is_shared]
+            words_at += 8 * len(words)
+        self._memory[: len(table)] = array.array("q", table)
         self._is_shared = any(x.is_shared and (x.tasks > 1 or x.tasks == LOOP) for x in launches)
 
-    def in_loop(self, words: Sequence[int]) -> Native:
+    def in_loop(self, source: str, words: Sequence[int]) -> Native:
         """A launch of `native.loop` with this as its body, which the caller must keep alive."""
         words = [_address("run"), self._address, *words]
-        return Native(import_kernel("loop", "loop"), words, LOOP, self._is_shared)
+        return Native(source, words, LOOP, self._is_shared)
 
     def __call__(self, arrays: tuple[Array, ...]) -> None:
         if self._is_shared and not _pool.is_awake:

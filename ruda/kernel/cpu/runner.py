@@ -8,73 +8,97 @@ from typing import Any
 
 import numpy as np
 
-from ...tensor import Backend, Op, ops
+from ...tensor import Backend, ops
 from ...tensor.dtypes import FLOAT64, INT64
 from ...tensor.observer import observe_kernel
 from ...tensor.protocol import Array
-from .. import strides as layout
 from ..fusion import Launch
 from ..graph import Node
-from ..plan import Plan, describe
-from . import emitter, interpreter
+from ..plan import PLAN_BYTES, Plan, describe
+from . import interpreter
 from .buffers import allocator, marked_allocator
-from .isolation import KernelError
-from .kernels import CpuGraph
 from .program import Native, Program, can_launch, import_kernel
 from .scan import Loop
+from .schedule import Schedule, schedule
 
 Stage = Callable[[tuple[Array, ...]], None]
 _BYTE, _NO_ARRAY = np.dtype("uint8"), np.zeros(0)
 
 
-class RunnableGraph(CpuGraph):
-    """Takes it as declined if an entry of the table asks for a kernel that cannot be had."""
+class NativeRunner:
+    """Runs a schedule whose steps are all native. It needs no plan."""
 
-    def _from_table(self, op: Op, inputs: Sequence[Any], values: list[Any], attrs: Any) -> Any:
-        known = len(self.nodes)
-        try:
-            result = super()._from_table(op, inputs, values, attrs)
-        except KernelError:
-            return None
-        launches = [node.attrs["native"] for node in self.nodes[known:] if "native" in node.attrs]
-        return result if all(can_launch(launch.source) for launch in launches) else None
+    def __init__(self, given: Schedule) -> None:
+        results, outputs = given.results, given.outputs
+        self.output_forms = [x.shape for x in outputs], [results[x.result].dtype for x in outputs]
+        self.nbytes = PLAN_BYTES // 2 * (1 + len(given.steps))
+        self._constants, self._checks, self._outputs = given.constants, given.checks, outputs
+        self._are_outputs_plain = [x[1:] for x in outputs] == [
+            (at, None) for at in range(len(results))
+        ]
+        self._allocators = [marked_allocator(*x) if x.marks else allocator(*x[:2]) for x in results]
+        self._arena = allocator((given.arena_bytes,), _BYTE) if given.arena_bytes else None
+        self._stages = self._staged(given.steps)
+
+    def _staged(self, steps: list[Any]) -> list[Stage]:
+        return [Program(steps)]
+
+    def __call__(
+        self, inputs: list[Array], floats: Sequence[float], stages: Sequence[Stage] = ()
+    ) -> list[Array]:
+        results = [*map(operator.call, self._allocators)]
+        arena = self._arena() if self._arena else _NO_ARRAY
+        status = np.zeros(2, INT64) if self._checks else _NO_ARRAY
+        numbers = np.array(floats, FLOAT64) if floats else _NO_ARRAY
+        arrays = (*inputs, numbers, *self._constants, *results, arena, status)
+        for stage in stages or self._stages:
+            stage(arrays)
+        if self._checks:
+            self._raise_if_failed(status)
+        if self._are_outputs_plain:
+            return results
+        return [
+            results[at] if view is None else results[at].reshape(view[0]).transpose(view[1])
+            for _, at, view in self._outputs
+        ]
+
+    def _raise_if_failed(self, status: Array) -> None:
+        if status[0]:
+            raise ops.index_error(status[1], *self._checks[status[0] - 1])
 
 
-class Runner:
+class Runner(NativeRunner):
     """A plan as native programs, between which NumPy runs the ops that have no kernel."""
 
-    def __init__(self, plan: Plan, fallback: Callable[..., Array], is_body: bool = False) -> None:
-        self.plan, self._fallback, self._is_body = plan, fallback, is_body
+    def __init__(
+        self, plan: Plan, fallback: Callable[..., Array], is_loop_body: bool = False
+    ) -> None:
+        self.plan, self._fallback = plan, fallback
         self._bodies: dict[Node, Runner] = {}
-        self._constants = [node.attrs["array"] for node in plan.constants]
-        shapes = {node.base: node.shape for node in reversed(plan.outputs)}  # of the first output
-        self._results = [(shapes[node], node.dtype) for node in plan.results]
-        self._outputs = [self._output(node) for node in plan.outputs]
-        self._are_outputs_plain = self._outputs == [(at, None) for at in range(len(self._results))]
-        wanted = [*self._results, ((plan.arena_bytes,), _BYTE)]
-        self._allocators = [allocator(shape, dtype) for shape, dtype in wanted]
-        for node, at in plan.results.items():
-            if "marks" in node.attrs:
-                self._allocators[at] = marked_allocator(*self._results[at], node.attrs["marks"])
-        self._checks: list[dict[str, Any]] = []
-        self._launches = [self._native(step) or step for step in plan.steps]
-        self._stages: list[Stage] = []
-        for is_native, group in itertools.groupby(self._launches, lambda x: isinstance(x, Native)):
-            run: list[Any] = list(group)
-            self._stages += [Program(run)] if is_native else map(self._stage, run)
+        super().__init__(schedule(plan, is_loop_body))
+        self.nbytes = plan.nbytes
 
-    def _stage(self, launch: Any) -> Stage:
-        if isinstance(launch, Native):
-            return Program([launch])
-        if isinstance(launch, Launch):
-            return functools.partial(interpreter.run_launch, launch, self.plan.locate)
-        if launch in self._bodies:
-            return functools.partial(self._run_loop, launch)
-        return functools.partial(_run_in_numpy, self.plan, self._fallback, launch)
+    def _staged(self, steps: list[Any]) -> list[Stage]:
+        self._steps = [self._loop(x) if type(x) is Node and "loop" in x.attrs else x for x in steps]
+        stages: list[Stage] = []
+        for is_native, group in itertools.groupby(self._steps, lambda x: isinstance(x, Native)):
+            run: list[Any] = list(group)
+            stages += [Program(run)] if is_native else map(self._stage, run)
+        return stages
+
+    def _stage(self, step: Any) -> Stage:
+        if isinstance(step, Native):
+            return Program([step])
+        if isinstance(step, Launch):
+            return functools.partial(interpreter.run_launch, step, self.plan.locate)
+        if step in self._bodies:
+            return functools.partial(_run_loop, self.plan, step.attrs["loop"], self._bodies[step])
+        return functools.partial(_run_in_numpy, self.plan, self._fallback, step)
 
     @functools.cached_property
     def _single_steps(self) -> dict[Stage, str]:
-        return dict(zip(map(self._stage, self._launches), map(describe, self.plan.steps)))
+        names = (describe(step).partition("\n")[0] for step in self.plan.steps)
+        return dict(zip(map(self._stage, self._steps), names))
 
     def observed(
         self, backend: Backend, inputs: list[Array], floats: Sequence[float]
@@ -85,99 +109,42 @@ class Runner:
 
         return self(inputs, floats, [step_by_step])
 
-    def __call__(
-        self, inputs: list[Array], floats: Sequence[float], stages: Sequence[Stage] = ()
-    ) -> list[Array]:
-        buffers = list(map(operator.call, self._allocators))  # the results, then the arena
-        status = np.zeros(2, INT64) if self._checks else _NO_ARRAY
-        numbers = np.array(floats, FLOAT64) if floats else _NO_ARRAY
-        arrays = (*inputs, numbers, *self._constants, *buffers, status)
-        for stage in stages or self._stages:
-            stage(arrays)
-        if self._checks:
-            self._raise_if_failed(status)
-        if self._are_outputs_plain:
-            return buffers[:-1]
-        return [
-            buffers[at] if view is None else buffers[at].reshape(view[0]).transpose(view[1])
-            for at, view in self._outputs
-        ]
-
-    def _raise_if_failed(self, status: Array) -> None:
-        if status[0]:
-            raise ops.index_error(status[1], **self._checks[status[0] - 1])
-
-    def _loop(self, call: Node, loop: Loop) -> Native | None:
-        """A native loop, if all of the body is native."""
-        self._bodies[call] = body = Runner(loop.plan, self._fallback, is_body=True)
-        program, locate = body._stages[0] if len(body._stages) == 1 else None, self.plan.locate
-        if (
-            type(program) is not Program
-            or body._checks
-            or not can_launch(import_kernel("loop", "loop"))
-        ):
-            return None
+    def _loop(self, call: Node) -> Native | Node:
+        """A native loop, if its body is one program that cannot fail."""
+        loop, locate, source = call.attrs["loop"], self.plan.locate, import_kernel("loop", "loop")
+        self._bodies[call] = body = Runner(loop.plan, self._fallback, is_loop_body=True)
+        program = body._stages[0] if len(body._stages) == 1 else None
+        if type(program) is not Program or body._checks or not can_launch(source):
+            return call
         words = [loop.length, loop.reverse, len(loop.arrays)]
         for node, stride, is_pair, first in loop.arrays:
             words += [*locate(node), *locate(first or node), stride * node.dtype.itemsize]
             words += [is_pair, first is not None]
-        return program.in_loop(words)
+        return program.in_loop(source, words)
 
-    def _run_loop(self, call: Node, arrays: tuple[Array, ...]) -> None:
-        """What `native.loop` does, for a body that needs Python."""
-        body, loop, status = self._bodies[call], call.attrs["loop"], np.zeros(2, INT64)
 
-        def address(node: Node) -> int:
-            slot, offset = self.plan.locate(node)
-            return int(arrays[slot].ctypes.data + offset)
+def _run_loop(plan: Plan, loop: Loop, body: Runner, arrays: tuple[Array, ...]) -> None:
+    """What `native.loop` does, for a body that needs Python."""
 
-        forms = [(x.shape, x.dtype, x.strides) for x in loop.plan.inputs]
-        forms += [
-            ((x.node.size if x.stride == 0 else x.stride,), x.node.dtype, (1,))
-            for x in loop.arrays[len(forms) :]
-        ]
-        starts = [address(x.node) for x in loop.arrays]
-        for step in range(loop.length):
-            views = []
-            for (node, stride, is_pair, first), start, (shape, dtype, strides) in zip(
-                loop.arrays, starts, forms
-            ):
-                made = step - (first is not None)
-                row = made % 2 if is_pair else loop.length - 1 - made if loop.reverse else made
-                at = address(first) if made < 0 else start + row * stride * node.dtype.itemsize
-                views.append(interpreter.view_at(at, dtype, shape, strides))
-            for stage in body._stages:
-                stage((*views, status))
-            body._raise_if_failed(status)
+    def address(node: Node) -> int:
+        slot, offset = plan.locate(node)
+        return int(arrays[slot].ctypes.data + offset)
 
-    def _output(self, node: Node) -> tuple[int, Any]:
-        at, order = self.plan.results[node.base], layout.order_of(node.strides)
-        if node.shape == self._results[at][0] and order == sorted(order):
-            return at, None
-        return at, ([node.shape[axis] for axis in order], np.argsort(order).tolist())
-
-    def _native(self, step: Launch | Node) -> Native | None:
-        locate = self.plan.locate
-        if isinstance(step, Launch):
-            source = emitter.launch_source(step.kernel)
-            return (
-                Native(source, *emitter.launch_words(step, locate)) if can_launch(source) else None
+    forms = [(x.dtype, x.shape, x.strides) for x in loop.plan.inputs]
+    forms += [(x.node.dtype, (x.stride or x.node.size,), (1,)) for x in loop.arrays[len(forms) :]]
+    starts, status = [address(x.node) for x in loop.arrays], np.zeros(2, INT64)
+    for step in range(loop.length):
+        views = []
+        for (node, stride, is_pair, first), start, form in zip(loop.arrays, starts, forms):
+            made = step - (first is not None)
+            row = made % 2 if is_pair else loop.length - 1 - made if loop.reverse else made
+            place = (
+                address(first) if first and made < 0 else start + row * stride * node.dtype.itemsize
             )
-        if loop := step.attrs.get("loop"):
-            return self._loop(step, loop)
-        places = [
-            word for node in (step, *step.more_results, *step.inputs) for word in locate(node)
-        ]
-        if limits := step.attrs.get("limits"):
-            if not can_launch(source := import_kernel("rows", "check_index")):
-                return None
-            self._checks.append(limits)
-            status = len(self.plan.inputs) + len(self._constants) + len(self._results) + 2
-            places += [status, 0, step.size, limits["lowest"], limits["size"], len(self._checks)]
-            return Native(source, places, 1)
-        native: Native | None = step.attrs.pop("native", None)
-        has_marks = [step in self.plan.results and not self._is_body] * ("marks" in step.attrs)
-        return native and native._replace(words=[*places, *native.words, *has_marks])
+            views.append(interpreter.view_at(place, *form))
+        for stage in body._stages:
+            stage((*views, status))
+        body._raise_if_failed(status)
 
 
 def _run_in_numpy(

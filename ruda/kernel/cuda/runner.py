@@ -35,6 +35,7 @@ class Runner:
 
     def __init__(self, graph: CudaGraph, function: Callable[..., Any], signature: Signature):
         self.plan = plan = Plan(graph, function, signature)
+        self.output_forms, self.nbytes = plan.output_forms, plan.nbytes
         self._gpu, self._floats, self._checks = graph.gpu, graph.floats, graph.checks_indices
         slots = {node: slot for slot, node in enumerate(plan.inputs)}
         self._checked_inputs = [

@@ -20,6 +20,7 @@ THREADS, OWNER, EPOCH, OPEN, KERNEL, ARGS, ARRAYS, TASKS, SHARES = 0, 8, 9, 16, 
 WORKING, CLAIMED, LINE = 24, 32, 16
 SPIN_TIME = 1_500_000  # nanoseconds: longer than the Python between two ops
 LONG_WAIT = 20_000_000  # nanoseconds, after which the caller sleeps between looks at the workers
+FIRST_SPINS = 1024  # some microseconds. The launches of a plan often follow each other sooner
 SPINS_PER_TURN = 64  # between two offers of the core to other threads
 
 
@@ -87,7 +88,7 @@ def run(program: int, arrays: int, state: int) -> None:
         while read(state, WORKING):
             pause()
             spins += 1
-            if spins % SPINS_PER_TURN == 0:
+            if spins >= FIRST_SPINS and spins % SPINS_PER_TURN == 0:
                 deadline = deadline or now() + LONG_WAIT
                 if now() < deadline:
                     yield_core()
@@ -110,7 +111,7 @@ def work(thread: int, unused: int, state: int) -> None:
         if job == 0 or job == finished:
             pause()
             spins += 1
-            if spins % SPINS_PER_TURN == 0:
+            if spins >= FIRST_SPINS and spins % SPINS_PER_TURN == 0:
                 deadline = deadline or now() + SPIN_TIME
                 if now() >= deadline:
                     return
