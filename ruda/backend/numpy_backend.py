@@ -35,16 +35,18 @@ def _thresholds() -> dict[Op, float]:
     # One plain pass is about as fast in NumPy until it is worth a second core.
     single = [op for op in ops.PRIMITIVES.values() if op.kind == "elementwise"]
     single += [ops.RESHAPE, ops.ASSEMBLE, ops.TAKE]
-    slow = [ops.SUM, ops.MAX, ops.MIN, ops.CONTRACT, ops.FOLD, ops.ADD_ROWS, ops.TANH]
-    several = [op for op in ops.COMPOSITES.values() if op not in IN_NUMPY]
+    slow = [ops.SUM, ops.MAX, ops.MIN, ops.FOLD, ops.ADD_ROWS, ops.TANH]
+    # These take several calls of NumPy. Only what is tiny does without a compiler.
+    several = [ops.CONTRACT, *(op for op in ops.COMPOSITES.values() if op not in IN_NUMPY)]
     # NumPy has no such op, or would take a hundred passes over memory.
     always = [ops.ERF, random.SAMPLE, random.DROPOUT]
     never = [ops.CHECK_INDEX, reductions.CUMPROD]  # their plans would only call NumPy
-    sizes = ((single, 2**15), (slow, 2**10), (several, 2**8), (always, 0), (never, math.inf))
+    sizes = ((single, 2**15), (slow, 2**10), (several, 2**5), (always, 0), (never, math.inf))
     return {op: size for group, size in sizes for op in group}
 
 
 _PLANNED_FROM = _thresholds()
+_MAY_NOT_GAIN = ("view", "elementwise")
 _templates: dict[Hashable, Templates] = {}
 _reshaped_strides = functools.lru_cache(maxsize=1024)(strides.reshaped)
 
@@ -52,7 +54,7 @@ _reshaped_strides = functools.lru_cache(maxsize=1024)(strides.reshaped)
 def _gains_from_plan(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> bool:
     if op is ops.RESHAPE:  # only where it has to copy
         return _reshaped_strides(inputs[0].shape, inputs[0]._value.strides, attrs["shape"]) is None
-    return op.kind != "elementwise" or is_fusable(op, inputs)
+    return is_fusable(op, inputs)
 
 
 @np.errstate(all="ignore")  # inf and NaN are values, as on a GPU
@@ -75,17 +77,18 @@ class NumpyBackend(Device):
     """The CPU. Devices are logical, so that code for several of them runs without a GPU."""
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
-        arrays, largest, may_be_half = [], 0, False
+        arrays, may_be_half, least = [], False, _PLANNED_FROM.get(op)
+        if least is None:
+            least = 0 if op in CpuGraph.kernels else math.inf
         for value in inputs:
             if type(value) is Tensor:
                 value = value._value
-                largest = value.size if value.size > largest else largest
+                if value.size >= least and (
+                    op.kind not in _MAY_NOT_GAIN or _gains_from_plan(op, inputs, attrs)
+                ):
+                    return self._apply_planned(op, inputs, attrs)
                 may_be_half = may_be_half or value.itemsize == 2
             arrays.append(value)
-        if largest >= _PLANNED_FROM.get(op, math.inf) and _gains_from_plan(op, inputs, attrs):
-            return self._apply_planned(op, inputs, attrs)
-        if op in CpuGraph.kernels and op not in _PLANNED_FROM:
-            return self._apply_planned(op, inputs, attrs)
         if op not in IN_NUMPY or (may_be_half and dispatch.needs_widening(op, inputs)):
             return tracing.untraced(dispatch.decomposed, (self, op, inputs, attrs), {})
         array = _in_numpy(op, *arrays, **attrs)

@@ -48,7 +48,11 @@ class Templates:
         formulas = Formulas(sizes)
         try:
             general = plan(_with_sizes(key, iter(formulas.arguments)))
-        except (TypeError, AttributeError):  # a decomposition that takes only real integers
+        except (
+            AttributeError,
+            TypeError,
+            ValueError,
+        ):  # a decomposition that takes only real integers
             return None
         if any(type(step) is not Native for step in general.steps):
             return None

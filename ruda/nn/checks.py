@@ -41,8 +41,8 @@ def divides(name: str, setting: str, part: int, other: str, whole: int) -> None:
 
 def floats(name: str, x: Any) -> Tensor:
     """`x` as a tensor of floats."""
-    if dispatch.expect_tensor(name, x).dtype.kind != "f":
-        (x,) = dispatch.promoted(name, (x,), floating=True)
+    if type(x) is not Tensor or x.dtype.kind != "f":
+        (x,) = dispatch.promoted(name, (tensor(name, x),), floating=True)
     result: Tensor = x
     return result
 
@@ -53,9 +53,10 @@ def operands(name: str, x: Any, *others: Param | Tensor | None) -> list[Any]:
     values, alike = [x], True
     for other in others:
         value: Any = other.value if type(other) is Param else other
-        if value is not None:
-            dispatch.expect_tensor(name, value)
+        if type(value) is Tensor:
             alike = alike and value.dtype is x.dtype and value.backend is x.backend
+        elif value is not None:
+            tensor(name, value)
         values.append(value)
     if alike:
         return values

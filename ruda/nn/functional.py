@@ -4,6 +4,8 @@ Only this file and those of the activations and losses name ops. A layer uses th
 `checks` and the public methods of `Tensor`, so a copy of it works outside ruda.
 """
 
+import functools
+
 from ..module import Param
 from ..tensor import Tensor, dispatch, dtypes, functions, indexing, linalg, ops, random
 from ..tensor.composites import convolution, norms, reductions
@@ -23,8 +25,13 @@ def linear(
     if x.shape[-1:] != matrix.shape[:1]:
         error = checks.shape_error(name, x, ..., matrix.shape[0])
         raise ValueError(f"{error}; the weight has shape {matrix.shape}")
-    batch = linalg.leading(len(x.shape) - 1)
-    return linalg.contract(f"{batch}k,kn->{batch}n", x, matrix, shift)
+    return dispatch.apply(ops.CONTRACT, x, matrix, shift, labels=_linear_labels(len(x.shape)))
+
+
+@functools.cache
+def _linear_labels(rank: int) -> tuple[str, str, str]:
+    batch = linalg.leading(rank - 1)
+    return f"{batch}k", "kn", f"{batch}n"
 
 
 def embedding(name: str, indices: Tensor, weight: Tensor) -> Tensor:

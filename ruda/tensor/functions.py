@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,15 +84,20 @@ def pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:
         raise ValueError(f"pad: widths must be integers of at least 0, got {widths}")
     if not pairs.any():
         return x
-    shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs.tolist()))
-    region = tuple(shapes.span(at, at + size) for size, (at, _) in zip(x.shape, pairs.tolist()))
-    padded = assemble([x], [region], shape)
+    padded = zero_padded(x, pairs.tolist())
     if isinstance(value, int | float) and value == 0:
         return padded
     if interop.is_tracked(value):
         interop.warn_gradient_stops("pad", "use concat or where")
-    inside = assemble([Tensor.ones(x.shape, x.backend, BOOL)], [region], shape)
+    inside = zero_padded(Tensor.ones(x.shape, x.backend, BOOL), pairs.tolist())
     return where(inside, padded, dispatch.number("pad", value, x.dtype))
+
+
+def zero_padded(x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
+    """With a checked (before, after) for each axis."""
+    shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs))
+    region = tuple(shapes.span(at, at + size) for size, (at, _) in zip(x.shape, pairs))
+    return x if shape == x.shape else assemble([x], [region], shape)
 
 
 def windows(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:

@@ -30,7 +30,7 @@ def pool(monkeypatch):
     """An empty pool, and a function that counts the bytes it holds."""
     buffers._free.clear()
     monkeypatch.setattr(buffers, "_peak", 0)
-    return lambda: sum(size * len(blocks) for size, blocks in buffers._free.items())
+    return lambda: sum(size * len(blocks) for (size, _), blocks in buffers._free.items())
 
 
 @pytest.mark.parametrize("name", VIEWS)

@@ -7,6 +7,7 @@ import _thread
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import os
 import sys
@@ -23,11 +24,15 @@ from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
 
 SMALLEST, LARGEST = 2**16, 2**30  # bytes; outside these the system allocator does well enough
-HEADROOM = 1.25  # the pool holds at most this many times the most that was ever in use
+# The pool holds at most so many times the most that was ever in use. The second figure holds for a
+# size that it has dropped and needed again, as in a loop whose passes need blocks of other sizes.
+HEADROOM, HEADROOM_IN_A_LOOP = 1.25, 2
+LARGER_SIZES = 4  # a spare block of one of the next sizes does too
 # Seconds after which spare memory goes back: all of it if nothing was leased in that time, and a
 # block that a busy pool did not lease. A long step leaves its blocks unused for a while.
 IDLE_POOL, IDLE_BLOCK = 2, 30
 
+_Kind = tuple[int, Hashable]  # a block's size, and what its contents are known to be
 _empty: Callable[..., Array] = with_room(np.empty)
 _zeros: Callable[..., Array] = with_room(np.zeros)
 
@@ -42,9 +47,9 @@ class _Lease(weakref.ref[Array]):
 
 # Loops take a `copy()` of these. `list(items())` can start a garbage collection, in whose
 # finalizers another thread may change them.
-# Those that have ended, by their size and what their contents are known to be.
-_free: defaultdict[tuple[int, Hashable], list[_Lease]] = defaultdict(list)
+_free: defaultdict[_Kind, list[_Lease]] = defaultdict(list)  # those that have ended
 _leases: dict[int, _Lease] = {}  # by id. A reference must be alive for its callback to run
+_dropped: set[_Kind] = set()
 _peak = 0
 _is_watched = False
 
@@ -58,8 +63,18 @@ def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
         return functools.partial(np.empty, shape, dtype)
     if size > LARGEST:
         return functools.partial(_empty, shape, dtype)
+    return functools.partial(_lease, _kinds(_rounded(size)), count, shape, dtype)
+
+
+def _rounded(size: int) -> int:
     grain = 1 << (size.bit_length() - 4)  # eight sizes for each power of two
-    return functools.partial(_lease, (-(-size // grain) * grain, None), count, shape, dtype)
+    return -(-size // grain) * grain
+
+
+@functools.cache
+def _kinds(size: int) -> list[_Kind]:
+    sizes = itertools.accumulate(range(LARGER_SIZES), lambda x, _: _rounded(x + 1), initial=size)
+    return [(x, None) for x in sizes]
 
 
 def marked_allocator(shape: Shape, dtype: DType, marks: int) -> Callable[[], Array]:
@@ -69,8 +84,10 @@ def marked_allocator(shape: Shape, dtype: DType, marks: int) -> Callable[[], Arr
     """
     start = -(-marks // 8) * 64
     size = start + math.prod(shape) * dtype.itemsize
-    kind = size, (shape, marks)
-    return lambda: _lease(kind, size, (size,), np.dtype("uint8"))[start:].view(dtype).reshape(shape)
+    kinds: list[_Kind] = [(size, (shape, marks))]
+    return lambda: (
+        _lease(kinds, size, (size,), np.dtype("uint8"))[start:].view(dtype).reshape(shape)
+    )
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
@@ -89,18 +106,22 @@ def give_back(older_than: int = 0) -> None:
         freed += size * count
     if freed:
         _forget_ended()
+        _dropped.clear()
         _peak = max(_peak - freed, 0)
         if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
             libc.malloc_trim(0)  # glibc keeps what lies below a block that is still in use
 
 
-def _lease(kind: tuple[int, Hashable], count: int, shape: Shape, dtype: DType) -> Array:
-    try:
-        ended = _free[kind].pop()
-    except IndexError:
-        memory = _allocate(kind[0], _empty if kind[1] is None else _zeros)
-    else:
+def _lease(kinds: list[_Kind], count: int, shape: Shape, dtype: DType) -> Array:
+    for kind in kinds:
+        try:
+            ended = _free[kind].pop()
+        except IndexError:
+            continue
         memory = _leases.pop(id(ended), ended).memory
+        break
+    else:
+        memory = _allocate(kind := kinds[0])
     # Every view refers to this array, so its end marks the moment that the memory is free. The
     # callback is native, because Python would swallow an interrupt that landed in one of its own.
     array = np.frombuffer(memory, dtype, count)
@@ -109,20 +130,21 @@ def _lease(kind: tuple[int, Hashable], count: int, shape: Shape, dtype: DType) -
     return array.reshape(shape)
 
 
-def _allocate(size: int, new: Callable[..., Array]) -> memoryview:
+def _allocate(kind: _Kind) -> memoryview:
     global _peak
-    idle = [(length, blocks) for (length, _), blocks in _free.copy().items()]
-    if surplus := sum(length * len(blocks) for length, blocks in idle):
+    size, idle = kind[0], _free.copy().items()
+    if surplus := sum(length * len(blocks) for (length, _), blocks in idle):
         in_use = size + sum(len(x.memory) for x in list(_leases.values()) if x() is not None)
         _peak = max(_peak, in_use)
-        surplus -= int(_peak * HEADROOM) - in_use
-        for length, blocks in idle:
+        surplus -= int(_peak * (HEADROOM_IN_A_LOOP if kind in _dropped else HEADROOM)) - in_use
+        for spare, blocks in idle:
             while surplus > 0 and blocks:
                 del blocks[:1]
-                surplus -= length
+                _dropped.add(spare)
+                surplus -= spare[0]
         _forget_ended()
     _start_watching()
-    raw = new(size + 64, np.uint8)
+    raw = (_empty if kind[1] is None else _zeros)(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw.data[start : start + size]
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import ops
-from ..functions import assemble, in_c_order, windows
+from ..functions import assemble, in_c_order, windows, zero_padded
 from ..linalg import contract
 from ..ops import composite
-from ..shapes import Shape
+from ..shapes import Shape, lengths, span, whole
 from ..tensor import Tensor
 
 NARROW, MANY_GROUPS = 4, 8  # so many groups of so few channels lie side by side in memory
@@ -34,7 +34,7 @@ def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:
 
 def _padded(x: Tensor, padding: tuple[tuple[int, int], ...], groups: int, results: int) -> Tensor:
     """[batch, groups, channels, *space], for a contraction with so many `results` in each group."""
-    x = _grouped(x.pad(((0, 0), (0, 0), *padding)), 1, groups)
+    x = _grouped(zero_padded(x, ((0, 0), (0, 0), *padding)), 1, groups)
     if results > NARROW or groups < MANY_GROUPS:
         return x
     # One group would leave most of a vector idle, so vectors run across the groups.
@@ -94,7 +94,8 @@ class _Phase(NamedTuple):
 
     @property
     def outputs(self) -> range:
-        return range(self.first, self.first + len(self.positions) + self.gap * (len(self.taps) - 1))
+        (count,) = lengths((self.positions,))
+        return span(self.first, self.first + count + self.gap * (len(self.taps) - 1))
 
 
 def _phases(length: int, size: int, stride: int, before: int, dilation: int) -> Iterator[_Phase]:
@@ -103,7 +104,7 @@ def _phases(length: int, size: int, stride: int, before: int, dilation: int) -> 
         taps, start = range(tap, size, stride // shared), (tap * dilation - before) % stride
         if start < length:
             first = (start + before - taps[-1] * dilation) // stride
-            yield _Phase(range(start, length, stride), taps, first, dilation // shared)
+            yield _Phase(span(start, length, stride), taps, first, dilation // shared)
 
 
 def _convolution_input_backward(
@@ -131,15 +132,15 @@ def _convolution_input_backward(
     padded, parts, regions = _padded(grad, margins, groups, weight.shape[1]), [], []
     for phase in itertools.product(*axes):
         outputs = (
-            range(x.outputs.start + at, x.outputs.stop + at) for x, (at, _) in zip(phase, margins)
+            span(x.outputs.start + at, x.outputs.stop + at) for x, (at, _) in zip(phase, margins)
         )
-        taps = filters._slice((*map(range, filters.shape[:3]), *(x.taps[::-1] for x in phase)))
-        reached = padded._slice((*map(range, padded.shape[:3]), *outputs))
+        taps = filters._slice((*whole(filters.shape[:3]), *(x.taps[::-1] for x in phase)))
+        reached = padded._slice((*whole(padded.shape[:3]), *outputs))
         patches = windows(reached, taps.shape[3:], (1,) * len(size), tuple(x.gap for x in phase))
         parts.append(
             _channels_first(contract(f"ngo{space}{kernel},goc{kernel}->n{space}gc", patches, taps))
         )
-        regions.append((*map(range, shape[:2]), *(x.positions for x in phase)))
+        regions.append((*whole(shape[:2]), *(x.positions for x in phase)))
     return parts[0] if parts[0].shape == shape else assemble(parts, regions, shape)
 
 
@@ -151,8 +152,8 @@ def _by_folding(grad: Tensor, filters: Tensor, shape: Shape, geometry: Geometry)
     patches = _channels_first(contract(equation, _grouped(grad, 1, groups), filters))
     padded = (*shape[:2], *(length + sum(ends) for length, ends in zip(shape[2:], padding)))
     result = patches._apply(ops.FOLD, shape=padded, size=size, stride=stride, dilation=dilation)
-    inside = (range(ends[0], ends[0] + length) for length, ends in zip(shape[2:], padding))
-    return result._slice((*map(range, shape[:2]), *inside))
+    inside = (span(ends[0], ends[0] + length) for length, ends in zip(shape[2:], padding))
+    return result._slice((*whole(shape[:2]), *inside))
 
 
 CONVOLUTION = composite(_convolution)
