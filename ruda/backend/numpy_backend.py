@@ -21,6 +21,7 @@ from ..memory import with_room
 from ..tensor import Op, Tensor, dispatch, ops, random, tracing
 from ..tensor.composites import reductions
 from ..tensor.dtypes import DType
+from ..tensor.observer import thread
 from ..tensor.protocol import Array, MultiTensorKernel
 from ..tensor.references import ONE_HOLDER
 from ..tensor.tensor import make
@@ -80,6 +81,8 @@ class NumpyBackend(Device):
         arrays, may_be_half, least = [], False, _PLANNED_FROM.get(op)
         if least is None:
             least = 0 if op in CpuGraph.kernels else math.inf
+        elif thread.plans_small_ops and least < math.inf:
+            least = 0
         for value in inputs:
             if type(value) is Tensor:
                 value = value._value

@@ -9,22 +9,26 @@ import sys
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from ..module import Module
 from ..tensor import tracing
 from ..tensor.observer import thread
 from ..tensor.tracing import CaptureError
+from . import untraced
+from .arguments import backend_in_sight
 from .replay import Replay
 from .signature import describe, difference
 from .tracer import trace
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-MOST_PLANS, QUIET_PLANS, QUIET_STREAK = 16, 5, 50
+MOST_PLANS, MOST_PLANS_ALIKE = 320, 16  # in all, and for arguments of the same shapes
+QUIET_PLANS, QUIET_STREAK = 5, 50
 # A replay is compared with a new trace on its second call, and then ever more rarely. Once two
 # traces have differed for no visible reason, the next replay must pass more comparisons in a row.
 CHECK_GROWTH, PROBATION = 4, 16
+LATE_CHECK = 511  # the next after the second call, where there are replays for many shapes
 
 
 class RetraceWarning(UserWarning):
@@ -45,7 +49,7 @@ class Compiled(Generic[Arguments, Result]):
         self._enabled = enabled and os.environ.get("RUDA_COMPILE") != "0"
         self._replays: list[Replay] = []  # the latest first
         self._streak = 0  # the calls in a row that were traced
-        self._next_warning = QUIET_PLANS
+        self._next_warning, self._budget = QUIET_PLANS, untraced.Budget()
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         is_watched = thread.observers and any(x.needs_eager for x in thread.observers)
@@ -55,13 +59,26 @@ class Compiled(Generic[Arguments, Result]):
         key = [describe(value, inputs) for value in (*args, *kwargs.values())]
         key.append(tuple(kwargs))
         replays, found = self._replays, None
+        shapes = untraced.shapes_of(inputs) if self._budget.is_in_force else None
         for replay in replays:
-            if replay.key == key and replay.mismatch(inputs) is None:
+            if (
+                (shapes is None or replay.shapes == shapes)
+                and replay.key == key
+                and replay.mismatch(inputs) is None
+            ):
                 found = replay
                 break
         if found is None or found.calls >= found.next_check or self._check:
+            if not self._check and not self._budget.allows_trace(
+                untraced.shapes_of(inputs), found is None
+            ):
+                backend = functools.cache(
+                    lambda: backend_in_sight(self._function, (*args, *kwargs.values()))
+                )
+                return cast(Result, untraced.run(self._function, args, kwargs, backend))
             found = self._trace(found, key, inputs, args, kwargs)
         else:
+            self._budget.credit += 1
             self._streak, found.is_unchecked = 0, True
             if found is not replays[0]:
                 self._replays = [found, *(x for x in replays if x is not found)]
@@ -104,8 +121,12 @@ class Compiled(Generic[Arguments, Result]):
         else:
             self._replays = others
             self._compare(expected, new)
-        self._replays = [new, *others][:MOST_PLANS]
+        same_shapes = [x for x in others if x.shapes == new.shapes]
+        dropped = same_shapes[MOST_PLANS_ALIKE - 1 :]
+        self._replays = [new, *(x for x in others if x not in dropped)][:MOST_PLANS]
         self.traces += 0 if twins else 1
+        if self._budget.is_in_force and not same_shapes and not twins:  # it has been paid for
+            self._next_warning += 1
         if self.traces > self._next_warning or self._streak == QUIET_STREAK:
             self._next_warning = max(self._next_warning, 2 * self.traces - 2)
             warnings.warn(
@@ -121,7 +142,8 @@ class Compiled(Generic[Arguments, Result]):
         if old.fingerprint.whole == new.fingerprint.whole:
             new.calls, new.probation, self._streak = old.calls, old.probation, 0
             is_trusted = new.calls >= new.probation
-            new.next_check = new.calls * CHECK_GROWTH + 3 if is_trusted else new.calls
+            later = max(new.calls * CHECK_GROWTH + 3, LATE_CHECK if self._budget.is_in_force else 0)
+            new.next_check = later if is_trusted else new.calls
         elif old.fingerprint.plan != new.fingerprint.plan and (old.is_unchecked or self._check):
             raise CaptureError(
                 "for the same kind of arguments the function now does something else, so earlier "
@@ -143,7 +165,7 @@ class Compiled(Generic[Arguments, Result]):
         cause = "the arguments changed"
         if changes and len(key) == len(self._replays[0].key):
             cause = f"in the argument {changes[0][0]}, {difference(*changes[0][1:])}"
-        return f"{cause}. {_ADVICE}, and pad batches to a few shapes"
+        return f"{cause}. {_ADVICE}"
 
 
 _ADVICE = "Pass what changes as a float or a tensor argument"

@@ -17,6 +17,7 @@ from .comparing import Fingerprint
 from .reads import fields_of
 from .signature import relations, repeats
 from .tracer import Traced
+from .untraced import shapes_of
 
 
 class Replay:
@@ -30,6 +31,7 @@ class Replay:
                 "elsewhere, but it is traced on a stand-in. Test that outside, and pass a bool"
             )
         self.key, self._traced, self.fingerprint = key, traced, Fingerprint(traced.script)
+        self.shapes = shapes_of(inputs)
         self.is_spent = traced.guards.flaw is not None
         self.calls, self.next_check, self.probation = 0, 1, 0
         self.is_unchecked = False  # whether it has served a call that was not traced

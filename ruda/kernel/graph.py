@@ -19,7 +19,6 @@ from ..tensor.dispatch import map_results
 from ..tensor.dtypes import BOOL, FLOAT64, INT64, DType
 from ..tensor.protocol import Array
 from ..tensor.shapes import Region, Shape
-from ..tensor.sizes import FloatOfSize
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError, Placeholder
 from . import stages
@@ -213,8 +212,6 @@ class Graph(Backend):
     def _operand(self, value: Any, dtype: DType) -> Node:
         if type(value) is Node:
             return value
-        if type(value) is FloatOfSize:
-            return self.add(Node("number", (), dtype, (), attrs={"value": value}))
         if type(value) is RuntimeFloat:
             return self.map(ops.CAST, [value.node], (), dtype)
         key = ("number", repr(value), dtype)

@@ -190,5 +190,5 @@ def needs_widening(op: Op, inputs: Sequence[Any]) -> bool:
     """Whether the op does arithmetic on a half-precision tensor."""
     for value in inputs:
         if type(value) is core.Tensor and value.dtype.itemsize == 2 and value.dtype.kind in "fV":
-            return op.kind not in ("view", "movement", "loop") and op is not ops.CAST
+            return op.widens
     return False

@@ -28,6 +28,7 @@ class Observer:
 
 class _Thread(threading.local):
     observers: tuple[Observer, ...] = ()
+    plans_small_ops = False  # so that they round as they would in a compiled function
 
 
 thread = _Thread()

@@ -29,6 +29,7 @@ class Op:
         decompose: Callable[..., Any] | None = None,
     ) -> None:
         self.name, self.kind, self.infer, self.decompose = name, kind, infer, decompose
+        self.widens = kind not in ("view", "movement")  # half precision, for its arithmetic
 
     def __repr__(self) -> str:
         return self.name
@@ -83,6 +84,7 @@ EQUAL, NOT_EQUAL = _elementwise("equal", BOOL), _elementwise("not_equal", BOOL)
 LESS, LESS_EQUAL = _elementwise("less", BOOL), _elementwise("less_equal", BOOL)
 WHERE = _elementwise("where")  # at least one of the two branches is a tensor
 CAST = _primitive("cast", "elementwise", lambda x, dtype: (x.shape, dtype))
+CAST.widens = False
 
 # Reductions keep their axes, with size 1.
 SUM, MAX, MIN = map(_reduction, ["sum", "max", "min"])

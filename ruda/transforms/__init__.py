@@ -1,5 +1,5 @@
 """Functions that take a function of tensors."""
 
-from .scan import scan
+from .scan import scan as scan
 
-__all__ = ["scan"]
+__all__: list[str] = []  # `ruda` itself exports them

@@ -127,14 +127,13 @@ class _FlatStep:
 def _run(
     step: _Step, carries: list[Tensor], sequences: list[Tensor], backend: Backend, reverse: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
-    length, device = len(sequences[0]), backend.base
+    length = len(sequences[0])
     if length == 0:  # one step on zeros shows what the outputs would be like
         with random.using(random.Stream(0)):
             _, ys = step(carries, [x.sum(0).astype(x.dtype) for x in sequences])
         return carries, [y.expand_dims(0)[:0] for y in ys]
     is_watched = any(observer.needs_eager for observer in thread.observers)
-    has_plans = device._has_kernels or device._is_symbolic
-    if length > 1 and has_plans and backend.depth == backend.tapes <= 1 and not is_watched:
+    if length > 1 and backend.depth == backend.tapes <= 1 and not is_watched:
         return _traced(step, carries, sequences, backend, reverse)
     rows, order = [], -1 if reverse else 1
     for at in range(length)[::order]:

@@ -219,13 +219,13 @@ def test_backward_through_a_result_raises(backend):
 
 
 def test_retracing_warns_with_the_cause_and_the_cache_is_bounded(device):
-    total = ruda.compile(lambda values: values.sum())
-    with pytest.warns(RetraceWarning, match=r"argument values, \(\d+,\) became \(\d+,\)"):
-        sums = [total(Tensor.ones(size, device)).item() for size in range(2, 22)]
+    total, x = ruda.compile(lambda values, count: values[:count].sum()), Tensor.ones(30, device)
+    with pytest.warns(RetraceWarning, match=r"argument count, .*\d+.* became .*\d+"):
+        sums = [total(x, size).item() for size in range(2, 22)]
     assert sums == list(range(2, 22))
     with warnings.catch_warnings(action="ignore"):
-        assert (total(Tensor.ones(21, device)).item(), total.traces) == (21, 20)
-        assert (total(Tensor.ones(2, device)).item(), total.traces) == (2, 21)
+        assert (total(x, 21).item(), total.traces) == (21, 20)
+        assert (total(x, 2).item(), total.traces) == (2, 21)
 
 
 def test_the_off_switch(device, monkeypatch):

@@ -50,8 +50,8 @@ def test_the_pool_stays_bounded_when_sizes_keep_changing(pool):
     rng, live, most = random.Random(0), [], 0
     outside = sum(len(x.memory) for x in buffers._leases.values() if x() is not None)
     for _ in range(2000):
-        live = [*live[-3:], buffers.empty((rng.randint(10_000, 3_000_000),), FLOAT32)]
-        most = max(most, sum(array.nbytes for array in live))
+        live.append(buffers.empty((rng.randint(10_000, 3_000_000),), FLOAT32))
+        most, live = max(most, sum(array.nbytes for array in live)), live[-4:]
         assert pool() <= 2 * (most + outside)
 
 

@@ -65,12 +65,14 @@ def interrupted_at(position, function):
 
     tracer = sys.gettrace()
     try:
+        gc.disable()  # a collection runs callbacks, which would swallow the interrupt
         sys.settrace(trace)
         function()
     except KeyboardInterrupt:
         return True
     finally:
         sys.settrace(tracer)
+        gc.enable()
     return False
 
 

@@ -121,6 +121,19 @@ def _convolution(stride, dilation, groups):
     return Formula(of(convolution.CONVOLUTION, geometry=geometry), exact, arrays)
 
 
+def _transposed_convolution():
+    geometry = convolution.Geometry((2,), ((1, 0),), (1,))
+
+    def exact(x, weight):
+        result = np.zeros((2, 3, 12))
+        for at in range(5):
+            result[..., 2 * at : 2 * at + 3] += np.einsum("no,oci->nci", x[..., at], weight)
+        return result[..., 1:]
+
+    ours = of(convolution.CONVOLUTION_INPUT_BACKWARD, shape=(2, 3, 11), geometry=geometry)
+    return Formula(ours, exact, [values(2, 4, 5), values(4, 3, 3)])
+
+
 def _max_pool(**window):
     def exact(x):
         return _windows(x, **window).max((-2, -1))
@@ -302,6 +315,7 @@ GROUPS = {
     "max_pool": {"max_pool": _max_pool(**OVERLAPPING)},
     "convolution": {
         "plain": _convolution((1, 1), (1, 1), 1),
+        "transposed": _transposed_convolution(),
         "strided, dilated and grouped": _convolution((2, 1), (1, 2), 2),
     },
     "random": {

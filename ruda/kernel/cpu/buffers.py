@@ -26,7 +26,7 @@ from ...tensor.shapes import Shape
 SMALLEST, LARGEST = 2**16, 2**30  # bytes; outside these the system allocator does well enough
 # The pool holds at most so many times the most that was ever in use. The second figure holds for a
 # size that it has dropped and needed again, as in a loop whose passes need blocks of other sizes.
-HEADROOM, HEADROOM_IN_A_LOOP = 1.25, 2
+HEADROOM, HEADROOM_IN_A_LOOP = 1.25, 1.7
 LARGER_SIZES = 4  # a spare block of one of the next sizes does too
 # Seconds after which spare memory goes back: all of it if nothing was leased in that time, and a
 # block that a busy pool did not lease. A long step leaves its blocks unused for a while.
@@ -134,8 +134,9 @@ def _allocate(kind: _Kind) -> memoryview:
     global _peak
     size, idle = kind[0], _free.copy().items()
     if surplus := sum(length * len(blocks) for (length, _), blocks in idle):
-        in_use = size + sum(len(x.memory) for x in list(_leases.values()) if x() is not None)
-        _peak = max(_peak, in_use)
+        live = [(len(x.memory), a.nbytes) for x in list(_leases.values()) if (a := x()) is not None]
+        in_use = size + sum(length for length, _ in live)
+        _peak = max(_peak, size + sum(needed for _, needed in live))
         surplus -= int(_peak * (HEADROOM_IN_A_LOOP if kind in _dropped else HEADROOM)) - in_use
         for spare, blocks in idle:
             while surplus > 0 and blocks:

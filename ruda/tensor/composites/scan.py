@@ -10,7 +10,7 @@ from .. import dispatch, shapes
 from ..dtypes import DType
 from ..functions import stack
 from ..observer import observe_op
-from ..ops import COMPOSITES, Op
+from ..ops import Op, composite
 from ..shapes import Shape
 from ..tensor import Tensor
 
@@ -68,7 +68,8 @@ def result_forms(*inputs: Any, body: Body, reverse: bool) -> list[Form]:
     return [*body.forms[: body.carries], *(((length, *shape), dtype) for shape, dtype in stacked)]
 
 
-SCAN = COMPOSITES.setdefault("scan", Op("scan", "loop", decompose=_scan))
+SCAN = composite(_scan)
+SCAN.widens = False  # the ops of its body do
 
 
 def apply_scan(inputs: Sequence[Any], body: Body, reverse: bool) -> tuple[Tensor, ...]:
