@@ -8,6 +8,7 @@ finds that a comparison comes out otherwise. Any other use of a size fixes it at
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,6 +83,8 @@ def _comparison(symbol: str, function: Callable[..., bool]) -> Any:
     def method(self: Size, other: Any) -> Any:
         if type(other) is Size and other.formulas is not self.formulas:
             return NotImplemented
+        if type(other) is float and math.isinf(other):
+            return function(0, other)
         if type(other) not in (Size, int, bool):
             return function(int(self), other) if hasattr(other, "__float__") else NotImplemented
         outcome = function(self.value, _value(other))

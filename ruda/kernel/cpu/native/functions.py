@@ -15,6 +15,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 _EXP = (0.00138145597, 0.00836873558, 0.0416683899, 0.166665205, 0.499999934, 1, 1)
+_EXP2 = (0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1)
 _TANH = (-0.00570498742, 0.0206390876, -0.0537397152, 0.133314422, -0.333332819)
 _LOG = (-0.0763449302, 0.127615756, -0.131601831, 0.142017582, -0.166233573, 0.200012269)
 _LOG_LOW_ORDER = (-0.25000821, 0.333333317, -0.5)
@@ -48,15 +49,14 @@ def _exp(x: Vector) -> Vector:
 
 
 def exp_of_negative(x: Vector) -> Vector:
-    """For x ≤ 0, in fewer steps. In float32 a result below the normal numbers is 0."""
+    """For x ≤ 0, in fewer steps: 2ⁿ·2ʳ. In float32 the error is up to 2e-7 + 2e-8·|x| of the
+    result, which is 0 below the normal numbers."""
     if x.dtype != "float32":
         return x.by_lane("exp")
+    x = (x.lift(-88) > x).choose(-88, x)  # where n is -127, whose bits below are those of 0
     shifted = x.fma(1 / math.log(2), _ROUNDER + 127)
-    n = shifted - (_ROUNDER + 127)
-    result = _polynomial(n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x)), _EXP)
-    vanishes = x < -87
-    scale = vanishes.choose(0, (shifted.bits_as("int32") << 23).bits_as("float32"))
-    return vanishes.choose(0, result) * scale
+    rest = x.fma(1 / math.log(2), x.lift(_ROUNDER + 127) - shifted)
+    return _polynomial(rest, _EXP2) * (shifted.bits_as("int32") << 23).bits_as("float32")
 
 
 def _log(x: Vector) -> Vector:
