@@ -85,7 +85,10 @@ def measure(workload: str, contenders: list[str], args: argparse.Namespace) -> d
         for name, seconds in alternate(workers, args.rounds, average).items():
             results[name] |= workers[name].ready | {"time": seconds, "peak": workers[name].close()}
     for name in contenders:
-        pair = (results[x]["losses"][: COMPARED.get(SPECS[workload].kind)] for x in (name, contenders[0]))
+        pair = (
+            results[x]["losses"][: COMPARED.get(SPECS[workload].kind)]
+            for x in (name, contenders[0])
+        )
         np.testing.assert_allclose(*pair, rtol=1e-3, err_msg=f"{workload}: {name} disagrees")
     return results
 

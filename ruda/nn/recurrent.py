@@ -99,7 +99,9 @@ class _OneWay(Module):
             parts = [zeros, zeros] if self._has_cell else [zeros]
         else:
             parts = _state_parts(name, state, self._has_cell, batch, self.d_hidden)
-        x, _, *parts = checks.operands(name, x, self.named_params()[0][1], *parts)
+        first = gates[0].input_transform
+        like = first.weight if type(first) is Linear else self.named_params()[0][1]
+        x, _, *parts = checks.operands(name, x, like, *parts)
         if mask is not None:  # a gradient of 0 would not cancel a NaN in the padding
             x = where(mask.expand_dims(2), x, 0.0)
         input_transforms = [gate.input_transform for gate in gates]

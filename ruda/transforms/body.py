@@ -34,6 +34,7 @@ class BodyTrace(Backend):
         self.steps: list[Step] = []
         self.likes: list[Any] = []  # with the shape and dtype of each value
         self.constants: dict[Value, Any] = {}  # tensors of `device`, and floats
+        self.varying: set[Value] = set()  # the values that may differ from step to step
         self._makers: dict[Value, Step] = {}
 
     @property
@@ -43,7 +44,13 @@ class BodyTrace(Backend):
     def __repr__(self) -> str:
         return f"a step of scan on {self.device}"
 
-    def new(self, like: Any) -> Tensor:
+    def input(self, like: Any) -> Tensor:
+        """A value that each step is given."""
+        result = self._new(like)
+        self.varying.add(result._value)
+        return result
+
+    def _new(self, like: Any) -> Tensor:
         self.likes.append(like)
         return make(self, Value(len(self.likes) - 1), like.shape, like.dtype)
 
@@ -51,17 +58,19 @@ class BodyTrace(Backend):
         return make(self, value, self.likes[value.number].shape, self.likes[value.number].dtype)
 
     def constant(self, tensor: Tensor) -> Tensor:
-        result = self.new(tensor)
+        result = self._new(tensor)
         self.constants[result._value] = tensor
         return result
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         self._check_open()
         operands = tuple([self._operand(x) for x in inputs])
-        results = map_results(self.new, results_like(op, self.float_dtype, inputs, attrs))
+        results = map_results(self._new, results_like(op, self.float_dtype, inputs, attrs))
         values = tuple([x._value for x in all_results(results)])
         self.steps.append(Step(values, op, operands, tuple(attrs.items())))
         self._makers |= dict.fromkeys(values, self.steps[-1])
+        if not self.varying.isdisjoint(operands):
+            self.varying.update(values)
         return results
 
     def _operand(self, x: Any) -> Any:
@@ -93,16 +102,6 @@ class BodyTrace(Backend):
 
     def maker(self, value: Value) -> Step | None:
         return self._makers.get(value)
-
-    def varying(self) -> set[Value]:
-        """The values that may differ from step to step."""
-        found = (
-            set(map(Value, range(len(self.likes)))) - self.constants.keys() - self._makers.keys()
-        )
-        for step in self.steps:
-            if any(type(x) is Value and x in found for x in step.inputs):
-                found.update(step.results)
-        return found
 
     def needed(self, outputs: Iterable[Value], given: set[Value]) -> tuple[list[Step], set[Value]]:
         """The steps that compute `outputs` from the `given` values, and all that they read."""
@@ -165,7 +164,7 @@ class Scope(LoopScope):
         return self.adopted[id(tensor)][1]
 
     def step_key(self) -> list[Tensor]:
-        self.keys += [self.trace.new(Like((), UINT32)) for _ in range(2)]
+        self.keys += [self.trace.input(Like((), UINT32)) for _ in range(2)]
         return self.keys[-2:]
 
     def translate(self, backend: Backend) -> Backend:

@@ -149,9 +149,9 @@ def _traced(
     trace = scope.trace
     with scope.active():
         # Any carry may come to depend on what is tracked.
-        inner_carries = [scope.leaf(trace.new(x), backend.is_autodiff) for x in carries]
+        inner_carries = [scope.leaf(trace.input(x), backend.is_autodiff) for x in carries]
         slices = [
-            scope.leaf(trace.new(Like(x.shape[1:], x.dtype)), bool(x._node)) for x in sequences
+            scope.leaf(trace.input(Like(x.shape[1:], x.dtype)), bool(x._node)) for x in sequences
         ]
         outputs = [scope.adopt(x) for side in step(inner_carries, slices) for x in side]
         outputs = [x._move(scope.inside, x.dtype) for x in outputs]

@@ -29,20 +29,22 @@ class Gradient:
         self._carries, self._sequences = counts
         self._forward_steps = len(scope.trace.steps)
         self._forward_values = len(scope.trace.likes)
+        reached = {node: ancestors(node) for node in {y._node for y in outputs if y._node}}
+        self._carries_before = [
+            [at for at in range(self._carries) if sources[at]._node in reached.get(y._node, ())]
+            for y in outputs
+        ]
         self._whole = self._trace(self._live([bool(y._node) for y in outputs]))
 
     def _live(self, has_gradient: Sequence[bool]) -> list[int]:
         """The outputs that get a gradient in some step. A zero in place of none could give NaN."""
         live = [at for at, has in enumerate(has_gradient) if has]
         for at in live:
-            if node := self._outputs[at]._node:
-                reached = ancestors(node)
-                carries = (x for x in range(self._carries) if self._sources[x]._node in reached)
-                live += [x for x in carries if x not in live]
+            live += [x for x in self._carries_before[at] if x not in live]
         return sorted(live)
 
     def _trace(self, live: list[int]) -> _Pass:
-        seeds = [self._scope.trace.new(self._outputs[at].inner()) for at in live]
+        seeds = [self._scope.trace.input(self._outputs[at].inner()) for at in live]
         parents = [self._outputs[at]._node for at in live]
         grads = backward(TapeNode((), dtypes.FLOAT32, parents, lambda _: seeds), seeds[0], True)
         found = [grads[x._node]._value if x._node in grads else None for x in self._sources]
@@ -51,7 +53,7 @@ class Gradient:
     def saved(self, sequences: Stacks) -> list[Value]:
         """What the forward loop must keep of each step. Views and constants are made again."""
         trace, saved = self._scope.trace, dict[Value, None]()
-        varying = trace.varying()
+        varying = trace.varying
         read = [x for step in trace.steps[self._forward_steps :] for x in step.inputs]
         for value in read:
             if type(value) is Value and value.number < self._forward_values and value in varying:
@@ -89,7 +91,7 @@ class _Loop:
     """The backward loop. Each method returns a function that gives its result after `run`."""
 
     def __init__(self, trace: BodyTrace, given: Stacks) -> None:
-        self._trace, self._given, self._varying = trace, given, trace.varying()
+        self._trace, self._given, self._varying = trace, given, trace.varying
         self._carries: list[tuple[Value, Value, Tensor | None]] = []  # in, out, and the start
         self._stacked: dict[Value, None] = {}
         self._summed: dict[Value, Callable[[], Tensor] | None] = {}
@@ -142,7 +144,7 @@ class _Loop:
             if not self._is_stacked(value):
                 term = self._trace.tensor(value)
                 term = term.astype(dtypes.working(term.dtype))
-                before = self._trace.new(term)
+                before = self._trace.input(term)
                 self._summed[value] = self.carry(before._value, (before + term)._value, None)
 
     def _sum_of(self, value: Value) -> Tensor:

@@ -10,6 +10,7 @@ from .intrinsics import load, load_one, number, prefetch, store, word
 from .vectors import LANES, Vector, size_of
 
 FROM_C, FROM_ZERO = 0, 1  # what a product is added to, if not a row of bias
+UNROLLED_STEPS = 4  # of a full tile, which gains a twentieth
 Left = tuple[int, int, int, int]  # a, rows, steps, depth
 Right = tuple[int, int]  # b, b_step
 Result = tuple[int, int, int, int]  # c, c_rows, columns, and what the product is added to
@@ -59,13 +60,17 @@ def _tile(
             prefetch(result[0] + word(result[1], i) + line * 64, 1)
     sources = [a + word(rows, i) for i in range(height)]
     sums = [number(dtype, 0) for _ in range(height * vectors)]
-    for k in range(depth):
-        offset, row = word(steps, k), [load(dtype, b + j * step) for j in range(vectors)]
-        for i in unrolled(height):
-            factor = load_one(dtype, sources[i] + offset)
-            for j in unrolled(vectors):
-                sums[i * vectors + j] = factor.fma(row[j], sums[i * vectors + j])
-        b += b_step
+    k = 0
+    for together in (UNROLLED_STEPS, 1) if height == TILE_ROWS else (1,):
+        while k + together <= depth:
+            for at in unrolled(together):
+                offset = word(steps, k + at)
+                row = [load(dtype, b + at * b_step + j * step) for j in range(vectors)]
+                for i in unrolled(height):
+                    factor = load_one(dtype, sources[i] + offset)
+                    for j in unrolled(vectors):
+                        sums[i * vectors + j] = factor.fma(row[j], sums[i * vectors + j])
+            k, b = k + together, b + together * b_step
     return sums
 
 
