@@ -27,7 +27,8 @@ SMALLEST, LARGEST = 2**16, 2**30  # bytes; outside these the system allocator do
 # The pool holds at most so many times the most that was ever in use. The second figure holds for a
 # size that it has dropped and needed again, as in a loop whose passes need blocks of other sizes.
 HEADROOM, HEADROOM_IN_A_LOOP = 1.25, 1.7
-LARGER_SIZES = 4  # a spare block of one of the next sizes does too
+# A spare block of one of the next sizes does too. A full pool looks further, to 16 times the size.
+SIZES_TRIED, SIZES_TRIED_WHEN_FULL = 5, 33
 # Seconds after which spare memory goes back: all of it if nothing was leased in that time, and a
 # block that a busy pool did not lease. A long step leaves its blocks unused for a while.
 IDLE_POOL, IDLE_BLOCK = 2, 30
@@ -50,7 +51,7 @@ class _Lease(weakref.ref[Array]):
 _free: defaultdict[_Kind, list[_Lease]] = defaultdict(list)  # those that have ended
 _leases: dict[int, _Lease] = {}  # by id. A reference must be alive for its callback to run
 _dropped: set[_Kind] = set()
-_peak = 0
+_peak, _sizes_tried = 0, SIZES_TRIED
 _is_watched = False
 
 
@@ -73,7 +74,7 @@ def _rounded(size: int) -> int:
 
 @functools.cache
 def _kinds(size: int) -> list[_Kind]:
-    sizes = itertools.accumulate(range(LARGER_SIZES), lambda x, _: _rounded(x + 1), initial=size)
+    sizes = itertools.accumulate(range(1, SIZES_TRIED_WHEN_FULL), lambda x, _: _rounded(x + 1), initial=size)
     return [(x, None) for x in sizes]
 
 
@@ -96,7 +97,7 @@ def empty(shape: Shape, dtype: DType) -> Array:
 
 def give_back(older_than: int = 0) -> None:
     """Return the spare blocks to the system: all, or those of at least this age."""
-    global _peak
+    global _peak, _sizes_tried
     freed = 0
     for (size, _), blocks in _free.copy().items():
         # Leasing takes from the end, so the blocks that have been spare longest come first.
@@ -107,16 +108,16 @@ def give_back(older_than: int = 0) -> None:
     if freed:
         _forget_ended()
         _dropped.clear()
-        _peak = max(_peak - freed, 0)
+        _peak, _sizes_tried = max(_peak - freed, 0), SIZES_TRIED
         if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
             libc.malloc_trim(0)  # glibc keeps what lies below a block that is still in use
 
 
 def _lease(kinds: list[_Kind], count: int, shape: Shape, dtype: DType) -> Array:
-    for kind in kinds:
+    for kind in filter(_free.get, kinds[:_sizes_tried]):
         try:
             ended = _free[kind].pop()
-        except IndexError:
+        except IndexError:  # another thread was first
             continue
         memory = _leases.pop(id(ended), ended).memory
         break
@@ -131,13 +132,17 @@ def _lease(kinds: list[_Kind], count: int, shape: Shape, dtype: DType) -> Array:
 
 
 def _allocate(kind: _Kind) -> memoryview:
-    global _peak
+    global _peak, _sizes_tried
     size, idle = kind[0], _free.copy().items()
+    _sizes_tried = SIZES_TRIED
     if surplus := sum(length * len(blocks) for (length, _), blocks in idle):
         live = [(len(x.memory), a.nbytes) for x in list(_leases.values()) if (a := x()) is not None]
         in_use = size + sum(length for length, _ in live)
         _peak = max(_peak, size + sum(needed for _, needed in live))
         surplus -= int(_peak * (HEADROOM_IN_A_LOOP if kind in _dropped else HEADROOM)) - in_use
+        # Arrays that live long must not come to hold much more than they need.
+        if _dropped and in_use <= _peak * HEADROOM_IN_A_LOOP:
+            _sizes_tried = SIZES_TRIED_WHEN_FULL
         for spare, blocks in idle:
             while surplus > 0 and blocks:
                 del blocks[:1]
