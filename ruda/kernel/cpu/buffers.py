@@ -74,7 +74,9 @@ def _rounded(size: int) -> int:
 
 @functools.cache
 def _kinds(size: int) -> list[_Kind]:
-    sizes = itertools.accumulate(range(1, SIZES_TRIED_WHEN_FULL), lambda x, _: _rounded(x + 1), initial=size)
+    sizes = itertools.accumulate(
+        range(1, SIZES_TRIED_WHEN_FULL), lambda x, _: _rounded(x + 1), initial=size
+    )
     return [(x, None) for x in sizes]
 
 

@@ -13,6 +13,7 @@ BLOCK_COLUMNS = 1024
 FEW_ROWS = 8  # a product of no more is limited by reading B, which is then not packed
 # How a product's kernel reads each operand.
 IN_PLACE, ALONG, ACROSS, GATHERED = range(4)
+AWAKE = 1  # the word of the thread pool's state that a worker clears when it goes to sleep
 
 
 @isolated

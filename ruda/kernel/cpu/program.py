@@ -20,7 +20,7 @@ from ...transaction import Transaction
 from . import cache
 from .cores import usable_cores
 from .isolation import KernelError
-from .machine import immortal
+from .machine import AWAKE, immortal
 
 MOST_THREADS = 256
 LOOP = -1  # one call, which gets the pool in place of a task's number
@@ -83,7 +83,10 @@ class _Pool:
         self.state = immortal((ctypes.c_int64 * (64 + 16 * MOST_THREADS))())  # word 0: threads
         self.state[0], self.address = threads, ctypes.addressof(self.state)
         self.gates: list[SimpleQueue[None]] = []  # each worker sleeps on its own
-        self.is_awake = False
+
+    @property
+    def is_awake(self) -> bool:
+        return bool(self.state[AWAKE])
 
     def threads(self) -> int:
         if not self.state[0]:
@@ -95,7 +98,7 @@ class _Pool:
         """This takes no lock, so an interrupt can leave none taken."""
         work, transaction, workers = _entry("work"), Transaction(), self.threads() - 1
         # Set before any worker runs, since one that goes to sleep clears it.
-        transaction.add(setattr, self, "is_awake", True)
+        transaction.add(operator.setitem, self.state, AWAKE, 1)
         new: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(len(self.gates), workers)]
         for number, gate in enumerate([*self.gates, *new][:workers], 1):
             if gate in new:
@@ -107,7 +110,7 @@ class _Pool:
         except RuntimeError:
             pass  # no more threads can start, so fewer do the work
         except BaseException:  # an interrupt in an audit hook, which the start of a thread runs
-            self.is_awake = False
+            self.state[AWAKE] = 0
             raise
 
     def _serve(self, number: int, work: Any, gate: SimpleQueue[None]) -> None:
@@ -116,7 +119,6 @@ class _Pool:
             while not gate.empty():  # it may have been woken while it was still awake
                 gate.get()
             work(number, 0, self.address)
-            self.is_awake = False
 
 
 _pool = _Pool()
@@ -145,7 +147,7 @@ def set_num_threads(count: int) -> None:
     global _is_count_settled
     if operator.index(count) < 1:
         raise ValueError(f"set_num_threads: needs at least 1, got {count}")
-    _pool.state[0], _pool.is_awake = min(count, MOST_THREADS), False
+    _pool.state[0], _pool.state[AWAKE] = min(count, MOST_THREADS), 0
     _is_count_settled = True
 
 
@@ -175,13 +177,13 @@ class Program:
         return Native(source, words, LOOP, self._is_shared)
 
     def __call__(self, arrays: tuple[Array, ...]) -> None:
-        if self._is_shared and not _pool.is_awake:
+        if self._is_shared and not _pool.state[AWAKE]:
             _pool.wake()
         self._run(self._address, id(arrays), _pool.address)
 
     def prepare(self, transaction: Transaction, arrays: tuple[Array, ...]) -> None:
         """Add the call to `transaction`."""
-        if self._is_shared and not _pool.is_awake:
+        if self._is_shared and not _pool.state[AWAKE]:
             _pool.wake()
         job = _JOB.pack(_address("run"), self._address, id(arrays))
         transaction.add_job(_entry("run_each"), job, _pool.address)

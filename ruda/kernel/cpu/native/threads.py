@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from ..machine import AWAKE
 from .calls import Inlined, Intrinsic
 from .intrinsics import set_word, word
 from .memory import pointer
@@ -17,6 +18,7 @@ from .waiting import nap, now, pause, yield_core
 
 # Words of the pool's state. Those that different threads write lie on cache lines of their own.
 THREADS, OWNER, EPOCH, OPEN, KERNEL, ARGS, ARRAYS, TASKS, SHARES = 0, 8, 9, 16, 17, 18, 19, 20, 21
+RUNNING = 10  # how many programs
 WORKING, CLAIMED, LINE = 24, 32, 16
 SPIN_TIME = 1_500_000  # nanoseconds: longer than the Python between two ops
 LONG_WAIT = 20_000_000  # nanoseconds, after which the caller sleeps between looks at the workers
@@ -65,6 +67,7 @@ def _drain(state: int, thread: int) -> None:
 
 def run(program: int, arrays: int, state: int) -> None:
     """Run a program: its length, then (kernel, args, tasks, is shared) for each launch."""
+    fetch_add(state, RUNNING, 1)
     for at in range(1, 1 + 4 * word(program, 0), 4):
         kernel, args, tasks = word(program, at), word(program, at + 1), word(program, at + 2)
         if tasks < 0:  # a loop, which runs programs itself
@@ -95,6 +98,7 @@ def run(program: int, arrays: int, state: int) -> None:
                 else:
                     nap()
         swap(state, OWNER, 0)
+    fetch_add(state, RUNNING, -1)
 
 
 def run_each(jobs: int, count: int, state: int) -> None:
@@ -104,7 +108,10 @@ def run_each(jobs: int, count: int, state: int) -> None:
 
 
 def work(thread: int, unused: int, state: int) -> None:
-    """Help with jobs, and return when there has been none for a while."""
+    """Help with jobs, and return when there has been none for a while.
+
+    Only Python can wake a worker, so none leaves in the middle of a program.
+    """
     finished, spins, deadline = 0, 0, 0
     while True:
         job = read(state, OPEN)
@@ -113,9 +120,13 @@ def work(thread: int, unused: int, state: int) -> None:
             spins += 1
             if spins >= FIRST_SPINS and spins % SPINS_PER_TURN == 0:
                 deadline = deadline or now() + SPIN_TIME
-                if now() >= deadline:
+                if now() >= deadline and not read(state, RUNNING):
+                    swap(state, AWAKE, 0)
                     return
-                yield_core()
+                if now() < deadline + LONG_WAIT:
+                    yield_core()
+                else:
+                    nap()
             continue
         fetch_add(state, WORKING, 1)
         if read(state, OPEN) == job:  # still open, so the caller will wait for this thread
