@@ -10,7 +10,7 @@ from .intrinsics import load, load_one, number, prefetch, store, word
 from .vectors import LANES, Vector, size_of
 
 FROM_C, FROM_ZERO = 0, 1  # what a product is added to, if not a row of bias
-UNROLLED_STEPS = 4  # of a full tile, which gains a twentieth
+UNROLLED_STEPS = 4  # of a tile of two vectors, whose loop is then a twentieth faster
 Left = tuple[int, int, int, int]  # a, rows, steps, depth
 Right = tuple[int, int]  # b, b_step
 Result = tuple[int, int, int, int]  # c, c_rows, columns, and what the product is added to
@@ -61,7 +61,7 @@ def _tile(
     sources = [a + word(rows, i) for i in range(height)]
     sums = [number(dtype, 0) for _ in range(height * vectors)]
     k = 0
-    for together in (UNROLLED_STEPS, 1) if height == TILE_ROWS else (1,):
+    for together in (UNROLLED_STEPS, 1) if (height, vectors) == (TILE_ROWS, 2) else (1,):
         while k + together <= depth:
             for at in unrolled(together):
                 offset = word(steps, k + at)
