@@ -1,7 +1,7 @@
 """A whole training step in ruda, PyTorch and JAX: `python -m benchmarks.training --help`.
 
 A step takes a NumPy batch, runs forward, cross-entropy, backward and AdamW, and returns the loss
-as a float. All start from the same weights, and a time counts only if the losses agree.
+as a float; `decode` and `policy` only run forward. All start from the same weights, and a time counts only if the losses agree.
 """
 
 import argparse
@@ -27,6 +27,7 @@ CONTENDERS = {
     "torch.compile": ("torch", True),
     "jax.jit": ("jax", True),
 }
+RATIOS = "eager / PyTorch eager", "compiled / fastest peer"
 # How many losses are compared, if not all four. Under so many batch norms Adam magnifies rounding:
 # by the fourth step PyTorch's two memory layouts differ from each other by 0.6%.
 COMPARED = {"deep": 2, "mobile": 2}
@@ -103,6 +104,16 @@ def peak_flops() -> float:
     return 2 * 2048**3 / min(times)
 
 
+def ratios(by_name: dict[str, Any]) -> dict[str, float]:
+    times, found = {name: result["time"] for name, result in by_name.items()}, {}
+    if {"ruda eager", "PyTorch eager"} <= times.keys():
+        found[RATIOS[0]] = times["ruda eager"] / times["PyTorch eager"]
+    peers = [seconds for name, seconds in times.items() if "ruda" not in name]
+    if peers and "ruda.compile" in times:
+        found[RATIOS[1]] = times["ruda.compile"] / min(peers)
+    return found
+
+
 def report(results: dict[str, Any], rate: float | None) -> None:
     from .workloads.torch_models import flops
 
@@ -112,12 +123,7 @@ def report(results: dict[str, Any], rate: float | None) -> None:
         row = {"step, ms": workload} | {name: milliseconds(x) for name, x in times.items()}
         if rate:
             row["floor"] = milliseconds(flops(SPECS[workload]) / rate)
-        if {"ruda eager", "PyTorch eager"} <= times.keys():
-            row["eager / PyTorch eager"] = f"{times['ruda eager'] / times['PyTorch eager']:.2f}"
-        peers = [seconds for name, seconds in times.items() if "ruda" not in name]
-        if peers and "ruda.compile" in times:
-            row["compiled / fastest peer"] = f"{times['ruda.compile'] / min(peers):.2f}"
-        rows.append(row)
+        rows.append(row | {title: f"{x:.2f}" for title, x in ratios(by_name).items()})
     print_table(rows)
     cells = {
         "first call, s (cold cache)": lambda x: (
@@ -134,19 +140,27 @@ def report(results: dict[str, Any], rate: float | None) -> None:
 def draw(results: dict[str, Any], path: str, caption: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(2.4 * len(results) + 1, 2.4), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for panel, (workload, by_name) in zip(panels, results.items()):
-        times = [result["time"] for result in by_name.values()]
-        colours = ["#d9480f" if "ruda" in name else "#adb5bd" for name in by_name]
-        bars = panel.barh(list(by_name), times, color=colours)
-        panel.bar_label(bars, [milliseconds(seconds) for seconds in times], padding=3)
-        panel.set(title=workload, xticks=[], xlim=(0, 1.3 * max(times)))
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.supxlabel(
-        f"Milliseconds for one training step on {caption}. Shorter is better.", size=10
-    )
+    names = [name for name in results if not name.endswith("-odd")]
+    figure = Figure(figsize=(9, 0.33 * len(names) + 1.3), layout="constrained")
+    for panel, title in zip(figure.subplots(1, 2, sharey=True), RATIOS):
+        for suffix, shift, colour in (("", -0.2, "#d9480f"), ("-odd", 0.2, "#ffc9a3")):
+            found = {
+                at: ratios(results[x + suffix])[title]
+                for at, x in enumerate(names)
+                if x + suffix in results
+            }
+            label = "at odd sizes" if suffix else "at round sizes"
+            bars = panel.barh(
+                np.add([*found], shift), found.values(), 0.4, color=colour, label=label
+            )
+            panel.bar_label(bars, fmt="%.2f", padding=2, size=7)
+        panel.axvline(1, color="#495057", linewidth=0.8)
+        panel.set(
+            title=title, yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.4, -0.6)
+        )
+        panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(loc="lower right", fontsize=8)
+    figure.supxlabel(f"Time of one step on {caption}. Below 1, ruda is faster.", size=10)
     figure.savefig(path, dpi=110)
 
 

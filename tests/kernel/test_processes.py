@@ -3,12 +3,14 @@
 import math
 import os
 import shutil
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ruda
-from ruda.kernel import disk
+from ruda.kernel import disk, notice
 from tests.kernel.processes import KERNEL, REPORT, ROOT, TANH, run
 
 
@@ -218,3 +220,47 @@ from ruda.kernel.cpu.native.vectors import LANES
 print(LANES)
 """
     assert run(script, tmp_path) == lanes
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compilation_is_announced_once_and_only_on_a_terminal(
+    monkeypatch, capsys, is_terminal
+):
+    clock = [1000.0]
+    for name, value in {"_spent": 0.0, "_last_end": 0.0, "_has_told": False}.items():
+        monkeypatch.setattr(notice, name, value)
+    monkeypatch.setattr(notice, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+
+    def compile_kernels(count, pause):
+        for _ in range(count):
+            with notice.compiling():
+                clock[0] += 0.5
+            clock[0] += pause
+        return capsys.readouterr().err.count("compiling kernels")
+
+    assert compile_kernels(20, pause=60) == compile_kernels(5, pause=0.1) == 0
+    assert compile_kernels(20, pause=0.1) == is_terminal
+
+
+def test_no_worker_sleeps_in_the_middle_of_a_program(cache):
+    script = """
+import threading, time, numpy as np
+from ruda.kernel.cpu import program
+WAIT = '''
+from ruda.kernel.cpu.native.threads import read, swap
+def kernel(args, arrays, task):
+    swap(data(arrays, 0), 0, 1)
+    while not read(data(arrays, 0), 1):
+        swap(data(arrays, 0), 0, 1)
+'''
+flags, waiting = np.zeros(2, "int64"), program.Program([program.Native(WAIT, [], 1)])
+threading.Thread(target=waiting, args=[(flags,)]).start()
+while not flags[0]:
+    time.sleep(0.01)
+value()
+time.sleep(0.2)  # far longer than a worker waits for work
+was_awake, flags[1] = program._pool.is_awake, 1
+print(json.dumps(was_awake))
+"""
+    assert run(KERNEL + script, cache)
