@@ -1,7 +1,8 @@
 """A whole training step in ruda, PyTorch and JAX: `python -m benchmarks.training --help`.
 
 A step takes a NumPy batch, runs forward, cross-entropy, backward and AdamW, and returns the loss
-as a float; `decode` and `policy` only run forward. All start from the same weights, and a time counts only if the losses agree.
+as a float; `decode` and `policy` only run forward. All start from the same weights, and a time
+counts only if the losses agree.
 """
 
 import argparse

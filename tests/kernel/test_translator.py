@@ -14,7 +14,8 @@ def arithmetic(a, b):
 
 @Inlined
 def logic(a, b):
-    return (a or b) * 100 + (a and b and 7) * 10 + (not a) + (-2 < a <= b) * 2 + min(a, b, 1) * max(a, 3)
+    chosen = (a or b) * 100 + (a and b and 7) * 10 + min(a, b, 1) * max(a, 3)
+    return chosen + (not a) + (-2 < a <= b) * 2
 
 @Inlined
 def loops(a, b):
