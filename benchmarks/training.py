@@ -40,11 +40,9 @@ def work(contender: str, workload: str, weights_file: str, device: str) -> None:
     models = importlib.import_module(f"{__package__}.workloads.{library}_models")
     # Several batches, so that the model does not memorize one and reach denormal gradients.
     batches = itertools.cycle([spec.data(seed) for seed in range(8)])
-    batches, imported = (
-        map(spec.data, itertools.count()) if spec.is_ragged else batches,
-        peak_megabytes(),
-    )
-    start = time.perf_counter()
+    if spec.is_ragged:
+        batches = map(spec.data, itertools.count())
+    imported, start = peak_megabytes(), time.perf_counter()
     train = models.trainer(spec, np.load(weights_file), device, compiled)
     losses = [train(*next(batches))]
     first_call = time.perf_counter() - start
@@ -86,11 +84,9 @@ def measure(workload: str, contenders: list[str], args: argparse.Namespace) -> d
         average = statistics.mean if SPECS[workload].is_ragged else statistics.median
         for name, seconds in alternate(workers, args.rounds, average).items():
             results[name] |= workers[name].ready | {"time": seconds, "peak": workers[name].close()}
+    count = COMPARED.get(SPECS[workload].kind)
     for name in contenders:
-        pair = (
-            results[x]["losses"][: COMPARED.get(SPECS[workload].kind)]
-            for x in (name, contenders[0])
-        )
+        pair = (results[x]["losses"][:count] for x in (name, contenders[0]))
         np.testing.assert_allclose(*pair, rtol=1e-3, err_msg=f"{workload}: {name} disagrees")
     return results
 
@@ -182,11 +178,8 @@ def main() -> None:
     print(machine(args.device) + (f", floor at {rate / 1e9:.0f} GFLOP/s\n" if rate else "\n"))
     results = {}
     for workload in workloads:
-        skipped = (
-            []
-            if has_jax and workload.removesuffix("-odd").removesuffix("-x10") in MAIN
-            else ["jax.jit"]
-        )
+        is_in_jax = workload.removesuffix("-odd").removesuffix("-x10") in MAIN
+        skipped = [] if has_jax and is_in_jax else ["jax.jit"]
         results[workload] = measure(workload, [x for x in args.only if x not in skipped], args)
     report(results, rate)
     if args.chart:

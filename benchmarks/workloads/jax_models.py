@@ -1,4 +1,4 @@
-"""The workloads in JAX: the whole step under `jit`, with donated buffers and NHWC images."""
+"""The set `main` in JAX: the whole step under `jit`, with donated buffers and NHWC images."""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -48,12 +48,8 @@ class Templates:
         formulas = Formulas(sizes)
         try:
             general = plan(_with_sizes(key, iter(formulas.arguments)))
-        except (
-            AttributeError,
-            TypeError,
-            ValueError,
-        ):  # a decomposition that takes only real integers
-            return None
+        except (AttributeError, TypeError, ValueError):
+            return None  # a decomposition that takes only real integers
         if any(type(step) is not Native for step in general.steps):
             return None
         binder = formulas.function(general)

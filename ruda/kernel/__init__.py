@@ -1,4 +1,4 @@
-"""From ops to machine code: a graph, its fusion into kernels, and emitters for numba and CUDA C.
+"""From ops to machine code: a graph, its fusion into kernels, and emitters for the CPU and CUDA C.
 
 Nothing here is public.
 """

@@ -1,4 +1,4 @@
-"""The expression that a kernel computes. The numba and CUDA emitters both start from this.
+"""The expression that a kernel computes. The CPU and CUDA emitters both start from this.
 
 It holds no sizes, addresses or float constants, so one compiled kernel serves every shape.
 """

@@ -179,11 +179,8 @@ def _loop_axes(group: _Group, nodes: list[Node]) -> Iterator[_Axis]:
         steps = tuple(layout.spread(node.strides, len(leader.shape))[axis] for node in nodes)
         if 1 < runs < size:  # a first stage: the result has one value for each run
             length = size // runs
-            yield (
-                runs,
-                False,
-                tuple(s if x in reductions else s * length for x, s in zip(nodes, steps)),
-            )
+            between = tuple(s if x in reductions else s * length for x, s in zip(nodes, steps))
+            yield runs, False, between
             yield length, True, tuple(0 if x in reductions else s for x, s in zip(nodes, steps))
         elif size > 1:
             yield size, runs == 1, steps

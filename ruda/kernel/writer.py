@@ -1,4 +1,4 @@
-"""What the numba and CUDA emitters share: which instruction is written where."""
+"""What the CPU and CUDA emitters share: which instruction is written where."""
 
 import contextlib
 from abc import ABC, abstractmethod

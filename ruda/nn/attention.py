@@ -69,14 +69,10 @@ def _attend(
         mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
         (batch, shared, keys, _), queries = k.shape, q.shape[2]
         if mask.dtype == bool and not functional.is_padding(mask.shape, q.shape[1] // shared):
-            last = Tensor.arange(queries, q.backend) + (
-                (keys if length is None else length) - queries
-            )
-            seen = (
-                mask & (Tensor.arange(keys, q.backend) <= last[:, None])
-                if settings.causal
-                else mask
-            )
+            seen, count = mask, keys if length is None else length
+            if settings.causal:
+                last = Tensor.arange(queries, q.backend) + (count - queries)
+                seen = mask & (Tensor.arange(keys, q.backend) <= last[:, None])
             is_seen = seen.any(2).broadcast_to(batch, q.shape[1], keys)
             is_seen = is_seen.reshape(batch, shared, q.shape[1] // shared, keys, 1).any(2)
             k, v = where(is_seen, k, 0.0), where(is_seen, v, 0.0)
@@ -227,13 +223,11 @@ class MultiHeadAttention(Module):
             _check_layer_mask(mask, (batch, self.n_heads, seq, capacity))
         q, length = self._queries(x, start), start + seq
         q, k, v = checks.operands(_NAME, q, keys.swapaxes(1, 2), values.swapaxes(1, 2))
-        settings = functional.Settings(
-            1 / math.sqrt(self.d_k), True, self.dropout if self.training else 0.0
-        )
+        dropout = self.dropout if self.training else 0.0
+        settings = functional.Settings(1 / math.sqrt(self.d_k), causal=True, p=dropout)
         mixed = _attend(q, k, v, mask, length, settings)
-        return self.output(mixed.swapaxes(1, 2).reshape(x.shape)), KeyValueCache(
-            keys, values, length
-        )
+        y = self.output(mixed.swapaxes(1, 2).reshape(x.shape))
+        return y, KeyValueCache(keys, values, length)
 
     def keys_and_values(
         self, key: Tensor, value: Tensor, start: int | Tensor = 0

@@ -102,10 +102,8 @@ class _Loop:
         self, value: Value, following: Value | None, start: Tensor | None
     ) -> Callable[[], Tensor]:
         """Both `following` and `start` default to zeros."""
-        at, following = (
-            len(self._carries),
-            following or self._trace.tensor(value).zeros_like()._value,
-        )
+        at = len(self._carries)
+        following = following or self._trace.tensor(value).zeros_like()._value
         self._carries.append((value, following, start))
         return lambda: self._last[at]
 

@@ -171,10 +171,10 @@ import time
 from ruda.kernel.cpu import program
 value()
 for _ in range(2000):
-    if not program._pool.is_awake:
+    if not program._pool.state[program.AWAKE]:
         break
     time.sleep(0.01)
-print(json.dumps([len(program._pool.gates), program._pool.is_awake, value()]))
+print(json.dumps([len(program._pool.gates), bool(program._pool.state[program.AWAKE]), value()]))
 """
     assert run(KERNEL + script, cache) == [1, False, TANH]
 
@@ -260,7 +260,7 @@ while not flags[0]:
     time.sleep(0.01)
 value()
 time.sleep(0.2)  # far longer than a worker waits for work
-was_awake, flags[1] = program._pool.is_awake, 1
+was_awake, flags[1] = bool(program._pool.state[program.AWAKE]), 1
 print(json.dumps(was_awake))
 """
     assert run(KERNEL + script, cache)

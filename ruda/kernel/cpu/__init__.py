@@ -1,1 +1,1 @@
-"""Runs plans on the CPU: numba kernels on one pool of threads."""
+"""Runs plans on the CPU: compiled kernels on one pool of threads."""

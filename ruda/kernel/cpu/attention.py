@@ -11,7 +11,7 @@ from ...tensor.sizes import for_any_size
 from .. import strides as layout
 from ..graph import Graph, Node
 from ..writer import constant_words
-from .contraction import SHARED_WORK
+from .contraction import worth_sharing
 from .machine import tile_columns
 from .program import Native, import_kernel
 
@@ -94,10 +94,8 @@ class _Call:
         self.q, self.k, self.v, self.group = q, k, v, q.shape[1] // k.shape[1]
         self.node = graph.call(op, [*before, *(x or q for x in self.inputs)], {}, shape, q.dtype)
         self.node.strides = layout.dense(shape, _BY_POSITION)
-        width, row_bytes = (
-            tile_columns(q.dtype.itemsize),
-            max(q.shape[3], v.shape[3]) * q.dtype.itemsize,
-        )
+        width = tile_columns(q.dtype.itemsize)
+        row_bytes = max(q.shape[3], v.shape[3]) * q.dtype.itemsize
         # Blocks are as large as the first-level cache allows.
         self.query_block = max(min(2**14 // row_bytes, 128) // width, 1) * width
         self.key_block = 96 if row_bytes <= 512 else 24
@@ -122,13 +120,9 @@ class _Call:
         layouts += [by_query(layout.dense((batch, heads, queries, keys))), by_query((0, 0, 1, 0))]
         form = self.q.dtype.name, self.k.dtype.name, mask and mask.dtype.name, key is not None
         work = batch * heads * (queries + 8) * keys * (dim + dim_v)
-        source, words = (
-            import_kernel("attention", f"{name}{form}"),
-            [*words, *itertools.chain(*layouts)],
-        )
-        self.node.attrs["native"] = Native(
-            source, words, batch * shared * parts, (work - 1) // SHARED_WORK
-        )
+        words += itertools.chain(*layouts)
+        source, tasks = import_kernel("attention", f"{name}{form}"), batch * shared * parts
+        self.node.attrs["native"] = Native(source, words, tasks, worth_sharing(work))
 
     def _by_query(self, strides: Shape) -> list[int]:
         batch, head, query, last = strides

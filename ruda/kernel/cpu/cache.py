@@ -1,6 +1,6 @@
 """Compiled kernels, kept in memory and on disk.
 
-The disk holds object code, so a process that finds its kernels there does not even import numba.
+The disk holds object code, so a process that finds its kernels there imports no compiler.
 """
 
 import ctypes

@@ -86,11 +86,8 @@ class _Product:
     def in_panels(self, graph: Graph, b: Node) -> Node:
         """B packed whole, as [panels, depth, columns], for a loop that uses it again and again."""
         order = [self.b.labels.index(label) for label in self.depth + self.columns]
-        k, n, width = (
-            self.count(self.depth),
-            self.count(self.columns),
-            tile_columns(b.dtype.itemsize),
-        )
+        k, n = self.count(self.depth), self.count(self.columns)
+        width = tile_columns(b.dtype.itemsize)
         padded = graph.tensor(b).transpose(order).reshape(k, n).pad(((0, 0), (0, -n % width)))
         return graph.contiguous(padded.reshape(k, -1, width).swapaxes(0, 1)._value)
 
@@ -121,11 +118,9 @@ def _launch(graph: Graph, product: _Product, c: _Operand, bias: _Operand | None)
     """Add the call that fills `c`. If it cuts the depth, return the number of partial results."""
     dtype, groups = c.node.dtype, (product.batch, product.rows, product.columns, product.depth)
     batches, m, n, k = map(product.count, groups)
-    panels = (
-        graph.hoisted(product.b.node, product.in_panels)
-        if m > 3 and not product.batch and not product.is_lanewise
-        else None
-    )
+    panels = None
+    if m > 3 and not product.batch and not product.is_lanewise:
+        panels = graph.hoisted(product.b.node, product.in_panels)
     b_layout, packs_a = IN_PLACE if panels else _b_layout(graph, product, m), False
     a, b, work = product.a, product.b, batches * n * k * max(m, READING)
     b_depth, b_columns = product.axes(b, product.depth), product.axes(b, product.columns)
@@ -144,11 +139,8 @@ def _launch(graph: Graph, product: _Product, c: _Operand, bias: _Operand | None)
         kernel, packs_a = f"tiled({dtype.name!r})", _packs_a(product, m, n, k)
         blocks = _blocks(batches, m, n, k, dtype.itemsize, packs_a, num_threads())
         if panels and m >= 6 * num_threads():  # a loop's rows then stay with their cores
-            blocks = (
-                _even(m, min(-(-m // num_threads()), BLOCK_ROWS // 2), 1),
-                _even(n, BLOCK_COLUMNS, tile_columns(dtype.itemsize)),
-                blocks[2],
-            )
+            m_block = _even(m, min(-(-m // num_threads()), BLOCK_ROWS // 2), 1)
+            blocks = m_block, _even(n, BLOCK_COLUMNS, tile_columns(dtype.itemsize)), blocks[2]
         steps = _even(blocks[2], DEPTH, 16)
     # For each axis, from the innermost of the tasks: its length, a block's, and how many blocks.
     spans = (n, blocks[1]), (m, blocks[0]), (k, blocks[2])
@@ -164,10 +156,15 @@ def _launch(graph: Graph, product: _Product, c: _Operand, bias: _Operand | None)
     words += itertools.accumulate((len(table) * 8 for table in tables[:-1]), initial=32 * 8)
     words += itertools.chain(*tables)
     tasks = batches * math.prod(count for _, _, count in cuts)
-    native = Native(import_kernel("contraction", kernel), words, tasks, (work - 1) // SHARED_WORK)
+    native = Native(import_kernel("contraction", kernel), words, tasks, worth_sharing(work))
     c.node.inputs, c.node.attrs = (a.node, b.node, (bias or a).node), {"native": native}
     graph.add(c.node)
     return cuts[2][2] if cuts[2][2] > 1 else None
+
+
+def worth_sharing(work: int) -> int:
+    """Not 0 if the work is worth a second thread. A comparison would split a template in two."""
+    return (work - 1) // SHARED_WORK
 
 
 def _b_layout(graph: Graph, product: _Product, m: int) -> int:

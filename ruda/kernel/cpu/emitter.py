@@ -133,11 +133,8 @@ class _Writer(KernelWriter):
 
     def park(self, stage: int, computed: set[int]) -> None:
         """Keep a value that a later pass needs in an output that only the last pass writes."""
-        instructions, operands, last = (
-            self.kernel.instructions,
-            self.kernel.operands,
-            max(self.stages),
-        )
+        instructions, operands = self.kernel.instructions, self.kernel.operands
+        last = max(self.stages)
         later = [x for x, needs in zip(instructions, self.stages) if needs > stage]
         wanted = {arg for x in later if x.op not in REDUCTIONS for arg in x.args} & computed
         for at in sorted((at for at in wanted if instructions[at].args), reverse=True):

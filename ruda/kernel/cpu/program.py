@@ -84,10 +84,6 @@ class _Pool:
         self.state[0], self.address = threads, ctypes.addressof(self.state)
         self.gates: list[SimpleQueue[None]] = []  # each worker sleeps on its own
 
-    @property
-    def is_awake(self) -> bool:
-        return bool(self.state[AWAKE])
-
     def threads(self) -> int:
         if not self.state[0]:
             self.state[0] = min(threads_from_environment() or usable_cores(), MOST_THREADS)

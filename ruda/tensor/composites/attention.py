@@ -170,9 +170,8 @@ def _attention_backward(
         weights = (attention.scores(block, rows) - block.rows(peak)).exp() * block.rows(share)
         for_weights = attention.product("bhgqd,bhkd->bhgqk", g, block.keys(v))
         for_scores = weights * (attention.dropped_out(block, for_weights) - block.rows(mean))
-        add(
-            "v", attention.product("bhgqk,bhgqd->bhkd", attention.dropped_out(block, weights), g), v
-        )
+        used = attention.dropped_out(block, weights)
+        add("v", attention.product("bhgqk,bhgqd->bhkd", used, g), v)
         add("k", attention.product("bhgqk,bhgqd->bhkd", for_scores, rows), k)
         for_q.append(attention.product("bhgqk,bhkd->bhgqd", for_scores, block.keys(k)))
         if for_mask and mask is not None and (part := attention.mask_of(block)) is not None:

@@ -1,1 +1,1 @@
-"""Code that numba compiles. It is imported only when a kernel is not in the cache."""
+"""Kernels and their compilers. This is imported only when a kernel is not in the cache."""

@@ -315,10 +315,8 @@ def backward(*settings: str | bool | None) -> Kernel:
             stride = word(blocks.layout_of(words, which), blocks.KEY_STRIDE)
             for key in range(word(words, blocks.KEYS)):
                 clear_bytes(task.starts[which] + key * stride, count * size)
-        tables, saved = (
-            [blocks.query_table(task) for _ in range(3)],
-            stack_memory(3 * query_block * size),
-        )
+        tables = [blocks.query_table(task) for _ in range(3)]
+        saved = stack_memory(3 * query_block * size)
         q_rows, grad_rows = _new_rows(task, dim), _new_rows(task, dim_v)
         q, grad, for_q = _new_panels(task, dim), _new_panels(task, dim_v), _new_panels(task, dim)
         k, v = blocks.new_keys(task, blocks.K, dim), blocks.new_keys(task, blocks.V, dim_v)

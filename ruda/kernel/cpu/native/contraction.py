@@ -88,11 +88,8 @@ def tiled(dtype: str) -> Kernel:
         b_layout, height = word(args, B_LAYOUT), m_span[1] - m_span[0]
         a_rows = _table(args, A_ROWS, m_span, 1, BLOCK_ROWS)
         c_rows = _table(args, C_ROWS, m_span, 1, BLOCK_ROWS)
-        a_steps, b_steps, b_columns = (
-            new_table(DEPTH),
-            new_table(DEPTH),
-            new_table(BLOCK_COLUMNS + LANES),
-        )
+        a_steps, b_steps = new_table(DEPTH), new_table(DEPTH)
+        b_columns = new_table(BLOCK_COLUMNS + LANES)
         if b_layout != ALONG:
             fill(b_columns, _axes(args, B_COLUMNS), n_first, n_end, (n_first - n_end) % LANES)
         packed, lines = stack_memory(DEPTH * row_bytes), new_table(DEPTH * ((row_bytes + 63) // 64))

@@ -7,11 +7,7 @@ from .vectors import LANES
 
 
 def take(args: int, arrays: int, task: int) -> None:
-    result, table, rows = (
-        operand(args, 0, arrays),
-        operand(args, 2, arrays),
-        operand(args, 4, arrays),
-    )
+    result, table, rows = [operand(args, at, arrays) for at in (0, 2, 4)]
     count, row_bytes, tasks = word(args, 6), word(args, 7), word(args, 8)
     for at in range(count * task // tasks, count * (task + 1) // tasks):
         copy_bytes(result + at * row_bytes, table + word(rows, at) * row_bytes, row_bytes)
