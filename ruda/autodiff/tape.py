@@ -8,6 +8,8 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,15 @@ from ..tensor.shapes import Region, Shape
 from ..tensor.tracing import ON_TAPE, current
 
 _clock = itertools.count(0, -1)  # counts down, so that a heap yields the newest node first
+
+
+class _NodeLog(threading.local):
+    """While `made` is a list, it notes each new node."""
+
+    made: list[weakref.ref[TapeNode]] | None = None
+
+
+node_log = _NodeLog()
 
 
 class TapeNode:
@@ -40,6 +51,8 @@ class TapeNode:
         self.parents: Sequence[TapeNode | None] | None = parents
         self.pullbacks = pullbacks
         self.is_reported = not parents
+        if node_log.made is not None:
+            node_log.made.append(weakref.ref(self))
 
 
 class MixedTapeNode(TapeNode):

@@ -16,7 +16,6 @@ from ..tensor import tracing
 from ..tensor.observer import thread
 from ..tensor.tracing import CaptureError
 from . import untraced
-from .arguments import backend_in_sight
 from .replay import Replay
 from .signature import describe, difference
 from .tracer import trace
@@ -53,7 +52,8 @@ class Compiled(Generic[Arguments, Result]):
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         is_watched = thread.observers and any(x.needs_eager for x in thread.observers)
-        if not self._enabled or is_watched or tracing.current.capture is not None:
+        is_inner = tracing.current.capture is not None or tracing.current.is_inlining
+        if not self._enabled or is_watched or is_inner:
             return self._function(*args, **kwargs)
         inputs: list[Any] = []
         key = [describe(value, inputs) for value in (*args, *kwargs.values())]
@@ -69,14 +69,9 @@ class Compiled(Generic[Arguments, Result]):
                 found = replay
                 break
         if found is None or found.calls >= found.next_check or self._check:
-            if not self._check and not self._budget.allows_trace(
-                untraced.shapes_of(inputs), found is None
-            ):
-                backend = functools.cache(
-                    lambda: backend_in_sight(self._function, (*args, *kwargs.values()))
-                )
-                return cast(Result, untraced.run(self._function, args, kwargs, backend))
-            found = self._trace(found, key, inputs, args, kwargs)
+            found = self._trace_if_worthwhile(found, key, inputs, args, kwargs)
+            if found is None:
+                return cast(Result, untraced.run(self._function, args, kwargs))
         else:
             self._budget.credit += 1
             self._streak, found.is_unchecked = 0, True
@@ -104,6 +99,20 @@ class Compiled(Generic[Arguments, Result]):
         plans = [f"plan_{number}: {plan}" for number, plan in enumerate(self._replays[0].fused)]
         lines = self._replays[0].source.splitlines()
         return "\n".join([*(x if len(x) <= 100 else x[:97] + "..." for x in lines), "", *plans])
+
+    def _trace_if_worthwhile(
+        self, expected: Replay | None, key: list[Any], inputs: list[Any], args: Any, kwargs: Any
+    ) -> Replay | None:
+        shapes, budget = untraced.shapes_of(inputs), self._budget
+        if not self._check and not budget.allows_trace(shapes, is_new=expected is None):
+            return None
+        try:
+            return self._trace(expected, key, inputs, args, kwargs)
+        except CaptureError:
+            if expected is not None or self._check or not budget.is_in_force:
+                raise
+        budget.put_off(shapes)  # such calls have run op by op so far, and the run can go on so
+        return None
 
     def _trace(
         self, expected: Replay | None, key: list[Any], inputs: list[Any], args: Any, kwargs: Any
@@ -133,7 +142,7 @@ class Compiled(Generic[Arguments, Result]):
                 f"{getattr(self, '__name__', 'a compiled function')} keeps being traced again, "
                 f"which is slow: {cause}",
                 RetraceWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         return new
 

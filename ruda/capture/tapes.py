@@ -21,23 +21,49 @@ _NODE, _PARENTS = operator.attrgetter("_node"), operator.attrgetter("parents")
 Sources = list[weakref.ref[TapeNode]]
 
 
-class _ResultNode(TapeNode):
-    """A tracked result of a compiled function. It knows, but does not keep, what it came from."""
+class _Border(NamedTuple):
+    """The pullback of a compiled function's result. It knows, but does not keep, its `sources`."""
 
-    __slots__ = ("sources",)
     sources: Sources
+
+    def __call__(self, grad: Tensor) -> NoReturn:
+        raise CaptureError(
+            "backward cannot pass through the result of a compiled function; "
+            "call backward inside it, or detach() the result"
+        )
 
 
 def _ancestors(node: TapeNode) -> set[TapeNode]:
     found: set[TapeNode | None] = set()
     queue = [node]
     for child in queue:
-        if type(child) is _ResultNode:
-            found.update(source() for source in child.sources)
+        if type(child.pullbacks) is _Border:
+            found.update(source() for source in child.pullbacks.sources)
         elif unseen := set(child.parents or ()) - found:
             found |= unseen
             queue += filter(None, unseen)
     return set(filter(None, found))
+
+
+def cut(made: Sequence[weakref.ref[TapeNode]]) -> None:
+    """Make the nodes that a call left behind like those of a replay. The oldest come first."""
+    reached: dict[weakref.ref[TapeNode], frozenset[TapeNode]] = {}
+
+    def sources(node: TapeNode) -> frozenset[TapeNode]:
+        if (reference := weakref.ref(node)) not in reached:
+            reached[reference] = frozenset([node, *_ancestors(node)])
+        return reached[reference]
+
+    computed = []
+    for reference in made:
+        if (node := reference()) is not None and node.parents:
+            parts = set(map(sources, filter(None, node.parents)))
+            reached[reference] = parts.pop() if len(parts) == 1 else frozenset().union(*parts)
+            computed.append(reference)
+    for reference in reversed(computed):
+        if (node := reference()) is not None:  # cutting the later ones has freed most
+            border = _Border(list(map(weakref.ref, reached[reference])))
+            node.parents, node.pullbacks, node.is_reported = [None], border, False
 
 
 def levels(tensor: Tensor) -> Iterator[Tensor]:
@@ -160,13 +186,6 @@ def _lost_gradient() -> NoReturn:
     )
 
 
-def _no_tape(grad: Tensor) -> NoReturn:
-    raise CaptureError(
-        "backward cannot pass through the result of a compiled function; "
-        "call backward inside it, or detach() the result"
-    )
-
-
 def _sources(*tensors: Tensor) -> Sources:
     nodes: Sequence[TapeNode] = list(filter(None, map(_NODE, tensors)))
     if any(map(_PARENTS, nodes)):
@@ -177,6 +196,5 @@ def _sources(*tensors: Tensor) -> Sources:
 def _wrapped(backend: Backend, inner: Tensor, sources: Sources | None) -> Tensor:
     node = None if backend.is_autodiff else inner._node
     if sources is not None:
-        node = _ResultNode(inner.shape, inner.dtype, [None], _no_tape)
-        node.sources = sources
+        node = TapeNode(inner.shape, inner.dtype, [None], _Border(sources))
     return make(backend, inner, inner.shape, inner.dtype, node)

@@ -1,22 +1,28 @@
 """Calls with shapes that are not worth a trace yet, which run op by op."""
 
+import functools
+import weakref
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import trees
-from ..autodiff.tape import TapeNode
-from ..tensor import Backend, Tensor, dtypes
+from ..autodiff.tape import TapeNode, node_log
+from ..tensor import Tensor, dtypes, tracing
 from ..tensor.observer import thread
 from ..tensor.shapes import Shape
+from . import tapes
+from .arguments import backend_in_sight
 from .attributes import unwalked
 from .containers import is_same
 from .copies import make_like, with_children
+from .signature import is_float_input
 
 Shapes = tuple[Shape, ...]
 FREE_SHAPES = 4  # traced at first sight: a full and a last batch, in training and in validation
+FEW_SHAPES, FEW_CALLS = 32, 8  # among so few, as with buckets, one is traced after so many calls
 # A trace takes about as long as the Python of so many calls, which is what a replay saves at least.
 TRACE_COST, ALLOWANCE = 32, 0.1
 LEAST_CALLS, MOST_COUNTED = 16, 4096
@@ -35,7 +41,8 @@ class Budget:
             self._calls.clear()
         self._calls[shapes] += 1
         self.is_in_force = self.is_in_force or len(self._calls) > FREE_SHAPES
-        if not self.is_in_force:
+        is_bucket = len(self._calls) <= FEW_SHAPES and self._calls[shapes] >= FEW_CALLS
+        if is_bucket or not self.is_in_force:
             return True
         is_allowed = self.credit >= TRACE_COST and (
             not is_new or self._calls[shapes] >= LEAST_CALLS
@@ -43,57 +50,81 @@ class Budget:
         self.credit += -TRACE_COST if is_allowed else ALLOWANCE
         return is_allowed
 
+    def put_off(self, shapes: Shapes) -> None:
+        self._calls[shapes] = -MOST_COUNTED
+
 
 def shapes_of(inputs: list[Any]) -> Shapes:
     return tuple([x.shape for x in inputs if isinstance(x, Tensor | np.ndarray)])
 
 
-def run(
-    function: Callable[..., Any], args: Any, kwargs: Any, array_backend: Callable[[], Backend]
-) -> Any:
+def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """As a replay would: arrays arrive as tensors, small ops use the kernels that large ones do, so
-    that they round alike, and the results keep no tape."""
-    copies: list[tuple[Any, Any, dict[Any, Any]]] = []
-    start, was_planning = TapeNode((), dtypes.FLOAT32).order, thread.plans_small_ops
+    that they round alike, and no tape is left behind."""
+    given = (*args, *kwargs.values())
+    device = functools.cache(lambda: backend_in_sight(function, given).base)
 
-    def as_tensor(x: Any) -> Any:
-        is_array = isinstance(x, np.ndarray) and not np.ma.isMaskedArray(x)
-        return array_backend().base.from_numpy(x, dtypes.resolve(x.dtype)) if is_array else x
+    def stand_in(x: Any) -> Any:
+        if isinstance(x, np.ndarray) and not np.ma.isMaskedArray(x):
+            return device().from_numpy(x, dtypes.resolve(x.dtype))
+        return float(x) if is_float_input(x) else x
 
-    def detached(x: Any) -> Any:
-        is_computed = (
-            type(x) is Tensor and x._node and x._node.parents != () and x._node.order < start
-        )
-        return x.detach() if is_computed else x
-
-    args, kwargs = _replaced(as_tensor, (args, kwargs), copies)
+    arguments, made = _Replacement(stand_in), list[weakref.ref[TapeNode]]()
+    args, kwargs = arguments.of((args, kwargs))
+    before = thread.plans_small_ops, node_log.made
     try:
-        thread.plans_small_ops = True
-        result = function(*args, **kwargs)
+        thread.plans_small_ops, node_log.made = True, made
+        result = tracing.inlined(function, args, kwargs)
     finally:
-        thread.plans_small_ops = was_planning
-        originals = _write_back(copies)
-    return _replaced(lambda x: originals.get(id(x), detached(x)), result, [], originals)
+        thread.plans_small_ops, node_log.made = before
+        tapes.cut(made)
+        originals = arguments.write_back()
+    spent = {node for x in made if (node := x()) is not None and node.parents is None}
+
+    def untracked_if_spent(x: Any) -> Any:
+        """A loss that has run its backward pass."""
+        return x.detach() if type(x) is Tensor and x._node in spent else x
+
+    return _Replacement(untracked_if_spent, originals).of(result)
 
 
-def _replaced(function: Callable[[Any], Any], tree: Any, copies: list[Any], kept: Any = ()) -> Any:
-    """`tree` with `function` applied to its leaves. Only containers that change are copied."""
-    if id(tree) in kept or (items := trees.children(tree)) is None:
-        return function(tree)
-    children = {key: _replaced(function, item, copies, kept) for key, item in items.items()}
-    if is_same(children, dict(items)):
-        return tree
-    copies.append((tree, with_children(tree, children, unwalked(tree, items)), children))
-    return copies[-1][1]
+class _Copy(NamedTuple):
+    original: Any
+    copy: Any
+    children: dict[Any, Any]  # of the copy, when it was made
 
 
-def _write_back(copies: list[tuple[Any, Any, dict[Any, Any]]]) -> dict[int, Any]:
-    """Do to the containers what was done to their copies, and return them by the copies' `id`."""
-    originals = {id(copy): original for original, copy, _ in copies}
-    for original, copy, given in copies:
-        items, old = trees.children(copy) or {}, trees.children(original) or {}
-        if not is_same(dict(items), given):
-            back = {id(x): old[key] for key, x in given.items()} | originals
-            children = {key: back.get(id(x), x) for key, x in items.items()}
-            make_like(original, with_children(copy, children, unwalked(copy, items)))
-    return originals
+class _Replacement:
+    """Applies `function` to the leaves of trees. Only containers that change are copied, and what
+    is one object stays one. `known` has what some objects become, by their `id`."""
+
+    def __init__(self, function: Callable[[Any], Any], known: Mapping[int, Any] = {}) -> None:
+        self._function, self._known, self._copies = function, dict(known), list[_Copy]()
+
+    def of(self, tree: Any) -> Any:
+        if id(tree) not in self._known:
+            self._known[id(tree)] = self._replaced(tree)
+        return self._known[id(tree)]
+
+    def _replaced(self, tree: Any) -> Any:
+        if (items := trees.children(tree)) is None:
+            return self._function(tree)
+        children = {key: self.of(item) for key, item in items.items()}
+        if is_same(children, dict(items)):
+            return tree
+        copy = with_children(tree, children, unwalked(tree, items))
+        if not isinstance(tree, tuple):
+            self._copies.append(_Copy(tree, copy, children))
+        return copy
+
+    def write_back(self) -> dict[int, Any]:
+        """Do to the containers what was done to their copies, and give them by the copies' `id`."""
+        originals = {id(x.copy): x.original for x in self._copies}
+        for original, copy, given in self._copies:
+            items, old = trees.children(copy) or {}, trees.children(original) or {}
+            if not is_same(dict(items), given):
+                # An item that was there before is the caller's own again, and not its stand-in.
+                own = {id(x): old[key] for key, x in given.items()} | originals
+                children = {key: own.get(id(x), x) for key, x in items.items()}
+                make_like(original, with_children(copy, children, unwalked(copy, items)))
+        return originals

@@ -118,9 +118,10 @@ class _OneWay(Module):
             kept = [where(is_real, after, before) for after, before in zip(new, parts)]
             return kept, where(is_real, new[0], 0.0)
 
+        has_plain_step = self._step.__module__ == __name__  # a subclass's may need its Python
         if seq == 0:
             y = Tensor.zeros((batch, 0, self.d_hidden), x.backend, x.dtype)
-        elif _are_plain(input_transforms) and _are_plain(hidden_transforms):
+        elif _are_plain(input_transforms) and _are_plain(hidden_transforms) and has_plain_step:
             weights = [value for x in hidden_transforms for value in (x.weight, x.bias)]
             projected, *rest = checks.operands(name, from_input(steps), *parts, *weights)
             parts, y = scan(step, rest[: len(parts)], (projected, are_real))

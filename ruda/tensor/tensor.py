@@ -16,7 +16,7 @@ from .observer import thread
 from .ops import Op
 from .protocol import Array, Backend
 from .shapes import Axes, Shape
-from .tracing import CaptureError, Placeholder, current
+from .tracing import CaptureError, LoopScope, Placeholder, current
 
 if TYPE_CHECKING:
     from .dispatch import Operand
@@ -196,6 +196,8 @@ class Tensor:
         A tensor of its own backend's float dtype takes that of the new backend.
         """
         backend = dispatch.place("to_device", backend)
+        if isinstance(scope := current.capture, LoopScope):
+            backend = scope.destination(self, backend)
         follows = self.dtype == self.backend.float_dtype
         return self._move(backend, backend.float_dtype if follows else self.dtype)
 

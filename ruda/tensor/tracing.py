@@ -53,6 +53,10 @@ class LoopScope(ABC):
     def step_key(self) -> list[Tensor]:
         """The two words of a random key that is new in each step."""
 
+    @abstractmethod
+    def destination(self, tensor: Tensor, backend: Backend) -> Backend:
+        """Where `tensor` goes if it is moved to `backend`. A stand-in stays in its trace."""
+
 
 def refused_in_scan(what: str) -> CaptureError:
     return CaptureError(
@@ -63,6 +67,7 @@ def refused_in_scan(what: str) -> CaptureError:
 
 class _Current(threading.local):
     capture: Capture | None = None
+    is_inlining = False  # see `inlined`
 
 
 current = _Current()
@@ -126,3 +131,14 @@ def untraced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         current.capture = capture
+
+
+def inlined(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function in place of tracing it. As in a trace, a compiled function that it calls is
+    then a plain one, through which gradients pass."""
+    was_inlining = current.is_inlining
+    try:
+        current.is_inlining = True
+        return function(*args, **kwargs)
+    finally:
+        current.is_inlining = was_inlining

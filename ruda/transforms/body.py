@@ -44,6 +44,12 @@ class BodyTrace(Backend):
     def __repr__(self) -> str:
         return f"a step of scan on {self.device}"
 
+    def standing_for(self, backend: Backend) -> Backend:
+        """`backend` on this trace, if it is on the device that this stands for."""
+        if isinstance(self.device, BodyTrace):
+            backend = self.device.standing_for(backend)
+        return backend._on_device(lambda device: self if device == self.device else device)
+
     def input(self, like: Any) -> Tensor:
         """A value that each step is given."""
         result = self._new(like)
@@ -131,6 +137,7 @@ class Scope(LoopScope):
         self.outer: Capture | None = None
         self.inside = backend._on_device(lambda _: self.trace)
         self.adopted: dict[int, tuple[Tensor, Tensor]] = {}  # with their stand-ins, by `id`
+        self._originals: list[Tensor] = []  # kept, so that no other tensor gets such an `id`
         self.keys: list[Tensor] = []  # the stand-ins for the words of each random draw
 
     @contextlib.contextmanager
@@ -160,12 +167,18 @@ class Scope(LoopScope):
                 self.leaf(values, outside._node is not None) if outside.backend.depth else values
             )
             self.adopted[id(tensor)] = outside, stand_in
-            self.trace.likes[values._value.number] = tensor  # which keeps its `id` in use
+            self._originals.append(tensor)
         return self.adopted[id(tensor)][1]
 
     def step_key(self) -> list[Tensor]:
         self.keys += [self.trace.input(Like((), UINT32)) for _ in range(2)]
         return self.keys[-2:]
+
+    def destination(self, tensor: Tensor, backend: Backend) -> Backend:
+        if tensor.backend.base is not self.trace:
+            outer = self.outer
+            return outer.destination(tensor, backend) if isinstance(outer, Scope) else backend
+        return self.trace.standing_for(backend)
 
     def translate(self, backend: Backend) -> Backend:
         return self.outer.translate(backend) if self.outer else backend

@@ -13,7 +13,7 @@ from ..tensor.composites.scan import apply_scan
 from ..tensor.decorator import on_base
 from ..tensor.observer import thread
 from ..tensor.tensor import make
-from ..tensor.tracing import Placeholder
+from ..tensor.tracing import Placeholder, inlined
 from .body import OtherBackend, Scope
 from .scan_gradient import Gradient
 
@@ -34,8 +34,9 @@ def scan(
     stands for nothing. The carry keeps its shapes and dtypes. With `reverse` the loop starts at the
     end, and the outputs still line up with `xs`.
 
-    `f` may use modules and tensors from outside, which get their gradients, and may draw random
-    numbers. It is traced once, so it cannot read a tensor's value, and must have no side effects.
+    `f` may use modules and tensors from outside, which get their gradients, and may draw from
+    ruda's random stream. It is traced once, so it cannot read a tensor's value, and whatever else
+    it does in Python, such as a draw from NumPy's generator, happens once for all steps.
     """
     if not callable(f):
         raise TypeError(f"scan: expected a function f(carry, x), got {type(f).__name__}")
@@ -47,7 +48,8 @@ def scan(
     if len(lengths) != 1 or () in lengths:
         raise ValueError(
             f"scan: xs needs tensors with one length on axis 0, got shapes "
-            f"{[x.shape for x in sequences]}; for n steps without an input use Tensor.arange(n)"
+            f"{[x.shape for x in sequences]}; for n steps without an input use "
+            "Tensor.arange(n, backend)"
         )
     step = _FlatStep(f, init, xs, backend)
     while True:
@@ -137,7 +139,7 @@ def _run(
         return _traced(step, carries, sequences, backend, reverse)
     rows, order = [], -1 if reverse else 1
     for at in range(length)[::order]:
-        carries, ys = step(carries, [x[at] for x in sequences])
+        carries, ys = inlined(step, (carries, [x[at] for x in sequences]), {})
         rows.append(ys)
     return carries, [stack(column) for column in zip(*rows[::order])]
 

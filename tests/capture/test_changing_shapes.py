@@ -1,7 +1,9 @@
 """Shapes that keep changing run op by op until their traces pay, and give the same bits."""
 
 import collections
+import contextlib
 import dataclasses
+import types
 from unittest import mock
 
 import numpy as np
@@ -11,6 +13,7 @@ import ruda
 from benchmarks.workloads import ruda_models
 from benchmarks.workloads.specs import Spec
 from ruda import Tensor, nn
+from ruda.autodiff.tape import ancestors
 from ruda.capture import compiled, untraced
 from ruda.optim import AdamW
 from tests.kernel import programs
@@ -18,7 +21,7 @@ from tests.oracles import laid_out
 
 
 def never_traced():
-    return mock.patch.object(untraced.Budget, "allows_trace", lambda *_: False)
+    return mock.patch.object(untraced.Budget, "allows_trace", return_value=False)
 
 
 def test_shapes_that_do_not_recur_are_not_traced(device):
@@ -111,3 +114,78 @@ def test_arguments_and_results_are_as_in_a_replay(backend):
         with pytest.raises(RuntimeError):
             result["y"].backward()
     assert function.traces == untraced.FREE_SHAPES
+
+
+def test_a_few_shapes_that_recur_are_soon_replayed(device):
+    total = ruda.compile(lambda values: values.sum())
+    xs = [Tensor.ones(n, device) for n in range(1, untraced.FEW_SHAPES + 1)]
+    for x in xs * (untraced.FEW_CALLS + 2):
+        total(x)
+    with mock.patch.object(untraced, "run"), mock.patch.object(compiled, "trace"):
+        assert [total(x).item() for x in xs] == list(map(len, xs))
+
+
+def test_a_trace_that_is_refused_late_does_not_end_the_run(device):
+    def normalized_if_long(x):
+        return x / x.sum().item() if len(x) > 9 else x
+
+    function = ruda.compile(normalized_if_long)
+    for size in range(1, untraced.FREE_SHAPES + 2):
+        function(Tensor.ones(size, device))
+    with mock.patch.object(compiled, "trace", wraps=compiled.trace) as trace:
+        for _ in range(3 * untraced.FEW_CALLS):
+            assert function(Tensor.ones(16, device)).sum().item() == 1
+    assert trace.call_count == 1
+
+
+def test_gradients_pass_through_a_compiled_function_inside(backend):
+    layer, forward = nn.Linear(2, 2, backend=backend), ruda.compile(lambda layer, x: layer(x))
+
+    @ruda.compile
+    def gradient(layer, x):
+        return layer.weight.value.grad((forward(layer, x) + layer.bias.value).sum().backward())
+
+    for size in range(1, 14):
+        assert gradient(layer, Tensor.ones((size, 2), backend)).tolist() == [[size] * 2] * 2
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_no_tape_is_left_wherever_a_result_goes(backend, is_traced):
+    log, notes = [], types.SimpleNamespace()
+
+    @ruda.compile
+    def function(first, second, x):
+        log.append(first(x).tanh().sum())
+        notes.other = second(x).tanh().sum()
+        return first(x).tanh()
+
+    first, second = (nn.Linear(2, 2, backend=backend) for _ in range(2))
+    x = Tensor.ones((3, 2), backend)
+    with contextlib.nullcontext() if is_traced else never_traced():
+        y = function(first, second, x)
+    for result in (y, log[0], notes.other):
+        assert ancestors(result._node) == {result._node}
+        with pytest.raises(ruda.CaptureError, match="backward cannot pass"):
+            (result + first(x)).sum().backward(keep_tape=True)
+
+    # Each still knows what it came from.
+    gradient = ruda.compile(lambda layer, y: layer.bias.value.grad(layer(y).sum().backward()))
+    assert gradient(second, y).tolist() == [3, 3]
+    with pytest.raises(ruda.CaptureError, match="from which another argument was computed"):
+        gradient(first, y)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_one_object_stays_one_and_a_numpy_float_is_a_plain_one(backend, is_traced):
+    @ruda.compile
+    def function(layer, first, second, number):
+        first["k"], second["j"] = 1, 2
+        y = layer(first["x"]).sum()
+        y.backward()
+        return y, y, number / 3
+
+    layer, batch = nn.Linear(2, 2, backend=backend), {"x": np.ones((3, 2), "float32")}
+    with contextlib.nullcontext() if is_traced else never_traced():
+        y, same, third = function(layer, batch, batch, np.float32(2))
+    assert list(batch) == ["x", "k", "j"] and y is same and y._node is None
+    assert type(third) is float and third == 2 / 3

@@ -11,6 +11,7 @@ from ruda.backend.device import op_as_function
 from ruda.kernel.cpu.schedule import RunnableGraph, schedule
 from ruda.kernel.plan import Plan
 from ruda.tensor.sizes import Formulas, for_any_size
+from tests.kernel.processes import run
 from tests.oracles import normal
 
 
@@ -78,3 +79,14 @@ def test_any_other_use_fixes_a_size(use):
     assert use(*formulas.arguments) == use(4)
     bind = formulas.function(1)
     assert (bind(4), bind(3)) == (1, None)
+
+
+def test_a_template_without_a_launch_needs_no_machine_code(tmp_path):
+    script = """
+import os
+os.environ["RUDA_JIT"] = "0"
+import ruda
+ones = lambda *shape: ruda.Tensor.ones(shape, ruda.NumpyBackend())
+print([(ones(0, k) @ ones(k, k + 1)).shape[1] for k in range(6, 12)])
+"""
+    assert run(script, tmp_path) == list(range(7, 13))

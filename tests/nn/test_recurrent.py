@@ -109,3 +109,15 @@ def test_a_gates_layer_that_a_mapper_swapped_is_called(backend, kind, swap, whic
     got, wanted = (mapped(change)(x, mask=mask)[0] for change in (swap, doubled_weights))
     np.testing.assert_allclose(got, wanted, atol=1e-5)
     assert not np.allclose(got, layer(x, mask=mask)[0], atol=1e-2)
+
+
+def test_a_subclass_runs_its_own_step_for_each_element(backend):
+    states = []
+
+    class Recording(nn.Gru):
+        def _step(self, *inputs):
+            states.append(super()._step(*inputs))
+            return states[-1]
+
+    y, _ = Recording(2, 3, backend=backend)(Tensor.ones((1, 4, 2), backend))
+    assert [hidden.tolist()[0] for (hidden,) in states] == y.tolist()[0]

@@ -194,6 +194,28 @@ def test_short_sequences(backend, length):
     assert last.tolist() == [1 + length] * 3 and [y.shape for y in ys] == [(length, 3), (length,)]
 
 
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_compiled_function_as_the_step(backend, length):
+    start, step = Tensor(1.0, backend).require_grad(), ruda.compile(lambda c, x: (c * x, None))
+    last, _ = ruda.scan(step, start, Tensor.full(length, 2.0, backend))
+    assert start.grad(last.backward()).item() == 2**length
+
+
+@compiled_or_not
+def test_a_move_to_the_same_device_changes_nothing(backend, compiled):
+    def gradient(xs):
+        def inner(carry, x):
+            return carry + x.to_device(backend) * xs.to_device(backend).sum(), None
+
+        def outer(carry, row):
+            return ruda.scan(inner, carry.to_device(backend), row)
+
+        return xs.grad(ruda.scan(outer, 0.0, xs)[0].backward())
+
+    xs = Tensor.ones((2, 3), backend).require_grad()
+    assert (ruda.compile(gradient) if compiled else gradient)(xs).tolist() == [[12] * 3] * 2
+
+
 def test_a_bad_index_in_a_step(device):
     table, rows = Tensor.ones((3, 2), device), Tensor([0] * 300 + [3], device)
     with pytest.raises(IndexError, match="index 3 is out of range"):
@@ -245,7 +267,7 @@ def gradient_from_outside(xs):
         ),
         (in_a_step(lambda h, x: (h, ruda.seed(0))), CaptureError, "cannot call seed"),
         (lambda xs: ruda.scan(max, xs[0], (xs, xs[1:])), ValueError, "one length on axis 0"),
-        (lambda xs: ruda.scan(max, xs[0], None), ValueError, r"Tensor.arange\(n\)"),
+        (lambda xs: ruda.scan(max, xs[0], None), ValueError, r"arange\(n, backend\)"),
         (lambda xs: ruda.scan(max, nn.Relu(), xs), TypeError, "init must hold tensors, got a Relu"),
         (lambda xs: ruda.scan(max, 0.0, xs, 4), TypeError, "reverse must be True or False"),
         (lambda xs: ruda.scan(xs, 0.0, xs), TypeError, "expected a function"),

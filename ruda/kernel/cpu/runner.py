@@ -41,7 +41,7 @@ class NativeRunner:
         self._stages = self._staged(given.steps)
 
     def _staged(self, steps: list[Any]) -> list[Stage]:
-        return [Program(steps)]
+        return [Program(steps)] if steps else []
 
     def __call__(
         self, inputs: list[Array], floats: Sequence[float], stages: Sequence[Stage] = ()
