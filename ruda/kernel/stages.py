@@ -47,6 +47,8 @@ def streamed(shape: Shape, order: list[int], axes: Shape) -> Stage | None:
     count, size = math.prod(shape[axis] for axis in outer), math.prod(shape)
     if count <= ACROSS_LIMIT or math.prod(shape[axis] for axis in inner) >= SHORT_ROW:
         return None
+    if math.prod(shape[axis] for axis in order[order.index(outer[-1]) + 1 :]) < SHORT_ROW:
+        return None  # the totals of such a row are better kept in a register
     result, length = list(shapes.reduced(shape, outer)), shape[outer[0]]
     if size >= SHARED_FROM and size < count * COLUMNS_OF_A_TASK * TASKS:
         # Partial totals make more tasks: one for each place of the outermost axis, or for runs.

@@ -7,6 +7,7 @@ import pytest
 
 import ruda
 from ruda import Autodiff, NumpyBackend, Tensor, nn
+from ruda.kernel.cpu.attention import FEW_QUERIES
 from ruda.kernel.cpu.kernels import KERNELS
 from ruda.nn import functional
 from ruda.tensor.composites.attention import ATTENTION, ATTENTION_BACKWARD
@@ -35,13 +36,14 @@ def with_gradients(function, tensors):
     return [y.inner(), *(x.grad(grads) for x in leaves if is_float(x))]
 
 
-def attention_call(seed, dtype="float32"):
+def attention_call(seed, dtype="float32", has_few_queries=False):
     """Arrays for q, k, v and maybe a mask, and whether it is causal."""
     draw = Draws(seed)
     batch, shared, group = draw.integer(1, 2), draw.integer(1, 3), draw.pick(1, 1, 2, 3)
     queries, keys = (draw.integer(1, draw.pick(3, 40, 300, 600)) for _ in range(2))
     dim, dim_v = (draw.integer(1, draw.pick(8, 40, 140)) for _ in range(2))
     heads = shared * group
+    queries = draw.integer(1, FEW_QUERIES // group) if has_few_queries else queries
     shapes = (heads, queries, dim), (shared, keys, dim), (shared, keys, dim_v)
     arrays = [normal(batch, *shape, seed=at, dtype=dtype) for at, shape in enumerate(shapes)]
     shape = [draw.pick(1, size) for size in (batch, heads, queries)] + [draw.pick(1, keys, keys)]
@@ -50,8 +52,10 @@ def attention_call(seed, dtype="float32"):
 
 
 @seeds(12)
-def test_attention_against_torch(backend, torch, seed):
-    arrays, causal = attention_call(seed, "float64" if seed % 12 == 11 else "float32")
+@pytest.mark.parametrize("has_few_queries", [False, True])
+def test_attention_against_torch(backend, torch, seed, has_few_queries):
+    dtype = "float64" if seed % 12 == 11 else "float32"
+    arrays, causal = attention_call(seed, dtype, has_few_queries)
     queries, keys = arrays[0].shape[2], arrays[1].shape[2]
 
     def theirs(q, k, v, mask=torch.tensor(True)):  # noqa: B008
@@ -106,6 +110,15 @@ def test_attention_does_not_read_padding(backend, compiled, shape):
     )
     for actual, expected in zip(dirty, clean):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_one_query_does_not_read_padding(device, dtype):
+    is_real = np.arange(130) >= np.array([[0], [101], [130]])
+    q, k, v = (normal(3, 2, 130, 70, seed=at).astype(dtype) for at in range(3))
+    k, v = (np.where(is_real[:, None, :, None], x, math.nan).astype(dtype) for x in (k, v))
+    q, k, v, mask = (laid_out(x, device) for x in (q, k, v, is_real[:, None, None]))
+    assert_close(nn.attention(q[:, :, -1:], k, v, mask), nn.attention(q, k, v, mask)[:, :, -1:])
 
 
 @pytest.mark.parametrize("low", [-1e9, float(np.finfo("float32").min)])
@@ -188,6 +201,31 @@ def test_products_of_whole_numbers_are_exact(device, seed):
         assert_close(actual, a.astype(dtype) @ b.astype(dtype) + bias.astype(dtype), 0)
 
 
+@seeds(12)
+def test_products_in_a_scan_are_exact_on_any_number_of_threads(seed):
+    """Their weight is packed before the loop, and their rows may be several runs in memory."""
+    draw, before = Draws(seed), ruda.num_threads()
+    runs, run = draw.integer(1, 9), draw.pick(1, 5, 6, 36, 48)
+    k, n = draw.pick(7, 192, 300), draw.pick(5, 64, 131)
+    xs, weight = (draw.indices(7, shape) - 3.0 for shape in ((2, runs, k, run), (k, n)))
+    try:
+        for count in (1, 2, 5):
+            ruda.set_num_threads(count)
+            w = Tensor(weight, NumpyBackend(20 + count))
+            _, ys = ruda.scan(
+                lambda _, x, w=w: (None, x.swapaxes(1, 2) @ w), None, Tensor(xs, w.backend)
+            )
+            np.testing.assert_array_equal(ys, xs.swapaxes(2, 3) @ weight)
+    finally:
+        ruda.set_num_threads(before)
+
+
+def test_a_norm_of_nothing_gives_gamma_a_gradient_of_zeros(backend):
+    layer = nn.GroupNorm(2, 8, backend=backend)
+    grads = layer(Tensor.ones((2, 8, 0, 3), backend)).sum().backward()
+    assert layer.gamma.value.grad(grads).tolist() == [0] * 8
+
+
 @seeds(10)
 def test_topk_is_the_start_of_a_stable_sort(device, seed):
     draw = Draws(seed)
@@ -196,7 +234,7 @@ def test_topk_is_the_start_of_a_stable_sort(device, seed):
     x = (draw.indices(draw.pick(3, 100, 10**4), shape) - 2).astype(dtype)
     if is_float(x):
         x = np.where(draw.indices(50, shape), x, draw.pick(math.nan, -0.0, -math.inf)).astype(dtype)
-    axis, k, largest = draw.integer(0, 2), draw.pick(1, 7, 300), seed % 2 == 0
+    axis, k, largest = draw.integer(0, 2), draw.pick(1, 7, 60, 300), seed % 2 == 0
     tensor = laid_out(x.swapaxes(2, axis), device, draw.pick(*LAYOUTS))
     values, places = tensor.topk(k, axis, largest)
     with programs.unplanned():

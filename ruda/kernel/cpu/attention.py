@@ -16,6 +16,7 @@ from .machine import tile_columns
 from .program import Native, import_kernel
 
 LARGEST_HEAD = 2048  # bytes. A task keeps several blocks of rows on its stack
+FEW_QUERIES = 4  # that share their keys. No more would leave most of a vector of queries idle
 BACKWARD_TASKS = 8  # fewer heads than this are split, at the cost of more gradients to add up
 _BY_POSITION = (0, 2, 1, 3)  # the order in memory in which a projection takes and gives heads
 
@@ -28,7 +29,8 @@ def forward(graph: Graph, *inputs: Node | None, settings: Settings) -> tuple[Nod
     shape, (q, k, v) = (*q.shape[:3], v.shape[3]), (_by_rows(graph, x) for x in (q, k, v))
     call = _Call(graph, ATTENTION, shape, [q, k, v, mask, *scalars], settings)
     saved = [graph.add_result(call.node, (*shape[:3], 1), q.dtype) for _ in range(2)]
-    call.launch("forward", [None] * 4, [call.node, *saved], call.blocks)
+    module = "few_queries" if _has_few_queries(q, k) and not settings.p else "attention"
+    call.launch((module, "forward"), [None] * 4, [call.node, *saved], call.blocks)
     y = call.node if k.dtype == q.dtype else graph.map(ops.CAST, [call.node], shape, k.dtype)
     return y, *saved
 
@@ -38,7 +40,7 @@ def backward(
 ) -> tuple[Node, ...] | None:
     grad, y, peak, share, q, k, v, mask, *scalars = inputs
     assert grad and y and peak and share and q and k and v
-    if for_mask or not _fits(q, k, v, mask):
+    if for_mask or not _fits(q, k, v, mask) or _has_few_queries(q, k):
         return None
     grad, y, q, k, v = (_by_rows(graph, x) for x in (grad, y, q, k, v))
     given = [grad, y, graph.contiguous(peak), graph.contiguous(share)]
@@ -52,7 +54,7 @@ def backward(
         partials.append(graph.view(all_parts, x.shape, layout.dense(x.shape, _BY_POSITION)))
         total = graph.reduce(ops.SUM, all_parts, (0,))
         totals.append(graph.view(total, x.shape, [total.strides[1 + at] for at in _BY_POSITION]))
-    call.launch("backward", [call.node, *partials, grad], given[1:], parts)
+    call.launch(("attention", "backward"), [call.node, *partials, grad], given[1:], parts)
     return call.node, *totals
 
 
@@ -70,6 +72,10 @@ def _fits(q: Node, k: Node, v: Node, mask: Node | None) -> bool:
         and (mask is None or mask.dtype in (BOOL, q.dtype))
         and max(q.shape[3], v.shape[3]) * q.dtype.itemsize <= LARGEST_HEAD
     )
+
+
+def _has_few_queries(q: Node, k: Node) -> bool:
+    return q.shape[1] // k.shape[1] * q.shape[2] <= FEW_QUERIES
 
 
 def _by_rows(graph: Graph, x: Node) -> Node:
@@ -92,7 +98,8 @@ class _Call:
         q, k, v, *_ = self.inputs
         assert q is not None and k is not None and v is not None
         self.q, self.k, self.v, self.group = q, k, v, q.shape[1] // k.shape[1]
-        self.node = graph.call(op, [*before, *(x or q for x in self.inputs)], {}, shape, q.dtype)
+        operands = [x or q for x in self.inputs]  # one that is missing keeps its place, unread
+        self.node = graph.call(op, [*before, *operands], {}, shape, q.dtype)
         self.node.strides = layout.dense(shape, _BY_POSITION)
         width = tile_columns(q.dtype.itemsize)
         row_bytes = max(q.shape[3], v.shape[3]) * q.dtype.itemsize
@@ -102,9 +109,13 @@ class _Call:
         self.blocks = -(-q.shape[2] * self.group // self.query_block)
 
     def launch(
-        self, name: str, gradients: Sequence[Node | None], results: Sequence[Node], parts: int
+        self,
+        kernel: tuple[str, str],
+        gradients: Sequence[Node | None],
+        results: Sequence[Node],
+        parts: int,
     ) -> None:
-        """The words are in the order of `native.attention_blocks`."""
+        """`kernel` is a module and a name. The words are in the order of `attention_blocks`."""
         (scale, causal, p), (mask, length, key, _) = self.settings, self.inputs[3:]
         (batch, heads, queries, dim), (_, shared, keys, dim_v) = self.q.shape, self.v.shape
         unit = self.q.dtype.itemsize
@@ -121,7 +132,7 @@ class _Call:
         form = self.q.dtype.name, self.k.dtype.name, mask and mask.dtype.name, key is not None
         work = batch * heads * (queries + 8) * keys * (dim + dim_v)
         words += itertools.chain(*layouts)
-        source, tasks = import_kernel("attention", f"{name}{form}"), batch * shared * parts
+        source, tasks = import_kernel(kernel[0], f"{kernel[1]}{form}"), batch * shared * parts
         self.node.attrs["native"] = Native(source, words, tasks, worth_sharing(work))
 
     def _by_query(self, strides: Shape) -> list[int]:

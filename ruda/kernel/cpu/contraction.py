@@ -139,7 +139,8 @@ def _launch(graph: Graph, product: _Product, c: _Operand, bias: _Operand | None)
         kernel, packs_a = f"tiled({dtype.name!r})", _packs_a(product, m, n, k)
         blocks = _blocks(batches, m, n, k, dtype.itemsize, packs_a, num_threads())
         if panels and m >= 6 * num_threads():  # a loop's rows then stay with their cores
-            m_block = _even(m, min(-(-m // num_threads()), BLOCK_ROWS // 2), 1)
+            multiple = TILE_ROWS if packs_a else 1  # a packed tile must not span two runs of rows
+            m_block = _even(m, min(-(-m // num_threads()), BLOCK_ROWS // 2), multiple)
             blocks = m_block, _even(n, BLOCK_COLUMNS, tile_columns(dtype.itemsize)), blocks[2]
         steps = _even(blocks[2], DEPTH, 16)
     # For each axis, from the innermost of the tasks: its length, a block's, and how many blocks.

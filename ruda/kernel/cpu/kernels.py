@@ -94,7 +94,7 @@ def _cumprod(graph: Graph, x: Node, axis: int) -> Node:
 
 @KERNELS.of(reductions.TOP_PLACES, takes_half=True)
 def _top_places(graph: Graph, x: Node, k: int, axis: int, largest: bool) -> Node | None:
-    if k == 0:
+    if k == 0 or (k > 64 and 8 * k > x.shape[axis]):  # for so many, a sort is faster
         return None
     axes = [*(other for other in range(len(x.shape)) if other != axis), axis]
     rows = graph.view(x, tuple(x.shape[at] for at in axes), [x.strides[at] for at in axes])

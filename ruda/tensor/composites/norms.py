@@ -17,7 +17,8 @@ class _Axes:
 
     def __init__(self, x: Tensor, gamma: Tensor | None, axes: Shape) -> None:
         own = (1,) * x.ndim + (() if gamma is None else gamma.shape)
-        constant = [axis for axis in axes if own[axis - x.ndim] == 1]
+        # The statistics of nothing are NaN, which must not reach the gradient of gamma.
+        constant = [axis for axis in axes if own[axis - x.ndim] == 1 and x.size]
         self.all = axes
         self.space = tuple(constant[1:] if gamma is None and axes[0] else constant)
         self.count = as_float(math.prod(x.shape[axis] for axis in axes))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..machine import tile_columns
 from . import attention_blocks as blocks
 from . import packing, tiles
-from .attention_blocks import Form, KeyCopies, Queries, Task, padded
+from .attention_blocks import Form, KeyCopies, Queries, Task, finite, padded
 from .calls import Inlined, Subroutine
 from .contraction import Kernel
 from .functions import exp_of_negative
@@ -146,7 +146,7 @@ def _weigh(task: Task, queries: Queries, at: int, scores: int, strip: _Strip, st
     for key in range(strip.keys):
         x = load(dtype, scores + key * step)
         peak = (x > peak).choose(x, peak)
-    shift, total = _finite(peak), number(dtype, 0)
+    shift, total = finite(peak), number(dtype, 0)
     for key in range(strip.keys):
         weight = exp_of_negative(load(dtype, scores + key * step) - shift)
         total += weight
@@ -157,10 +157,6 @@ def _weigh(task: Task, queries: Queries, at: int, scores: int, strip: _Strip, st
     store(peak, state)
     store(load(dtype, totals).fma(factor, total), totals)
     return factor
-
-
-def _finite(peak: Vector) -> Vector:
-    return peak.equal(-math.inf).choose(0, peak)
 
 
 def forward(*settings: str | bool | None) -> Kernel:
@@ -206,9 +202,9 @@ def forward(*settings: str | bool | None) -> Kernel:
         blocks.fill_rows(task, blocks.Y, table, queries.first, length)
         for at in range(0, length, LANES):
             peak, total = [load(dtype, states + (2 * at + j) * size) for j in (0, LANES)]
-            share = total.equal(0).choose(0, total.lift(1) / total)
+            share = blocks.share_of(total)
             offsets = [word(saved, at + lane) for lane in range(LANES)]
-            scatter_at(_finite(peak), offsets, starts[blocks.PEAK])
+            scatter_at(finite(peak), offsets, starts[blocks.PEAK])
             scatter_at(share, offsets, starts[blocks.SHARE])
             gain = number(dtype, real(words, blocks.GAIN))
             _transpose_out(y, at, starts[blocks.Y], table, share * gain)

@@ -23,7 +23,7 @@ from .intrinsics import (
     word,
 )
 from .offsets import even_steps, fill, new_table
-from .vectors import LANES, size_of
+from .vectors import LANES, Vector, size_of
 
 # The operands, in the order of `args`. The forward kernel has none before Y.
 FOR_Q, FOR_K, FOR_V, GRAD, Y, PEAK, SHARE, Q, K, V, MASK, LENGTH, FIRST, SECOND = range(14)
@@ -123,6 +123,15 @@ def end_of_keys(task: Task, queries: Queries, end: int) -> int:
 @Inlined
 def padded(count: int) -> int:
     return (count + LANES - 1) // LANES * LANES
+
+
+def finite(peak: Vector) -> Vector:
+    """0 for a query that has seen no key."""
+    return peak.equal(-math.inf).choose(0, peak)
+
+
+def share_of(total: Vector) -> Vector:
+    return total.equal(0).choose(0, total.lift(1) / total)
 
 
 @Subroutine

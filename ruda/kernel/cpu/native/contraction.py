@@ -128,7 +128,7 @@ def tiled(dtype: str) -> Kernel:
 
 def few_rows_along(dtype: str, height: int) -> Kernel:
     """For few rows where B's columns are adjacent. Its rows are read once, in order, and the sums
-    stay in the first-level cache. `height` rows of A are taken at once."""
+    stay in the first-level cache. A task has all rows of A, and takes `height` at once."""
     size, together = size_of(dtype), 8 if height == 1 else 4
 
     @Inlined
@@ -153,8 +153,8 @@ def few_rows_along(dtype: str, height: int) -> Kernel:
         # Sums in C itself would share cache lines with those of other tasks.
         row_bytes = (BLOCK_COLUMNS * 2 + 16) * size
         sums = stack_memory(FEW_ROWS * row_bytes)
-        for m in range(m_span[1] + height - 1):
-            for n in range(0, columns * (m < FEW_ROWS), LANES):
+        for m in range(min(m_span[1] + height - 1, FEW_ROWS)):
+            for n in range(0, columns, LANES):
                 start = number(dtype, 0)
                 if bias != FROM_ZERO:
                     start = load(dtype, bias + (n_first + n) * size, columns - n)

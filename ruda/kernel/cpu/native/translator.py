@@ -248,6 +248,8 @@ class _Body:
     def _count(self, target: ast.expr, limits: list[Any], body: list[ast.stmt]) -> None:
         """A loop over a `range` that counts upwards."""
         start, stop, step = [0, *limits, 1] if len(limits) == 1 else [*limits, 1][:3]
+        if isinstance(step, int) and step <= 0:
+            raise SyntaxError("a kernel's range must count upwards")
         counter = f"the counter of line {target.lineno}"
         self.names[counter] = start
 
