@@ -118,8 +118,8 @@ class KeyValueCache(NamedTuple):
     """The keys and values so far, as [batch, capacity, heads, dim].
 
     Its shapes never change and `length` is a tensor, so every step runs the same kernels. What
-    lies after `length` is never read, so a lower one takes the latest elements back. On the CPU a
-    step costs time for the `length` in use, and none for the rest of the capacity.
+    lies after `length` is never read, so a lower one takes the latest elements back. On the CPU the
+    time for one token follows the `length` in use, and not the capacity.
     """
 
     keys: Tensor
