@@ -1,7 +1,7 @@
 """Plans that hold no sizes, for an op whose shapes keep changing.
 
 The op is planned on `Size`s. That gives a function from the sizes and strides of a call to its
-schedule, which takes a twentieth of the time of planning. It declines sizes for which the planner
+schedule, which is several times faster than planning. It declines sizes for which the planner
 would have decided otherwise, so a result never depends on which shapes came before.
 """
 

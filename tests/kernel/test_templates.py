@@ -38,7 +38,12 @@ def rows(backend):
     return lambda x: nn.log_softmax(layer(x))[::2].sum(0), lambda n: (n, 40)
 
 
-@pytest.mark.parametrize("model", [encoder, convolutions, rows])
+def recurrent(backend):
+    first, second = nn.BiLstm(6, 20, backend=backend), nn.Gru(40, 9, backend=backend)
+    return lambda x: second(first(x)[0], mask=x[..., 0] > -1)[0], lambda n: (5, n, 6)
+
+
+@pytest.mark.parametrize("model", [encoder, convolutions, rows, recurrent])
 def test_templates_give_the_schedules_of_plain_plans_and_save_most_of_them(
     kernels, monkeypatch, model
 ):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...tensor import ops
 from ...tensor.composites.convolution import NARROW
+from ...tensor.functions import zero_padded
 from ...tensor.shapes import Shape
 from ...tensor.sizes import for_any_size
 from .. import strides as layout
@@ -88,8 +89,9 @@ class _Product:
         order = [self.b.labels.index(label) for label in self.depth + self.columns]
         k, n = self.count(self.depth), self.count(self.columns)
         width = tile_columns(b.dtype.itemsize)
-        padded = graph.tensor(b).transpose(order).reshape(k, n).pad(((0, 0), (0, -n % width)))
-        return graph.contiguous(padded.reshape(k, -1, width).swapaxes(0, 1)._value)
+        matrix = graph.tensor(b).transpose(order)._reshape((k, n))
+        panels = zero_padded(matrix, ((0, 0), (0, -n % width)))._reshape((k, -(-n // width), width))
+        return graph.contiguous(panels.swapaxes(0, 1)._value)
 
     def axes(self, x: _Operand, group: Sequence[str]) -> list[int]:
         unit = x.node.dtype.itemsize

@@ -28,12 +28,16 @@ _JOB = struct.Struct("3q")
 
 
 class Native(NamedTuple):
-    """One launch: `kernel(words, arrays, task)` for each of `tasks`, unless that is `LOOP`."""
+    """One launch: `kernel(words, arrays, task)` for each of `tasks`, unless that is `LOOP`.
+
+    The words of a loop come after the addresses of `run` and of the program of its `body`.
+    """
 
     source: str
     words: Sequence[int]
     tasks: int
     is_shared: int = True  # whether it is worth more than one thread
+    body: Sequence["Native"] = ()
 
 
 def import_kernel(module: str, expression: str) -> str:
@@ -156,21 +160,23 @@ def share_cores(processes: int) -> None:
 class Program:
     def __init__(self, launches: Sequence[Native]) -> None:
         """Its memory is the table that `native.threads.run` reads, and then all the words."""
+        self._bodies: list[Program] = []
+        launches = [self._with_body(x) if x.tasks == LOOP else x for x in launches]
         self._memory = array.array("q", bytes(8 + 32 * len(launches)))
         for launch in launches:
             self._memory.extend(launch.words)
         self._address, self._run = self._memory.buffer_info()[0], _entry("run")
         table, words_at = [len(launches)], self._address + 8 + 32 * len(launches)
-        for source, words, tasks, is_shared in launches:
+        for source, words, tasks, is_shared, _ in launches:
             table += [_kernel_address(source), words_at, tasks, is_shared]
             words_at += 8 * len(words)
         self._memory[: len(table)] = array.array("q", table)
         self._is_shared = any(x.is_shared and (x.tasks > 1 or x.tasks == LOOP) for x in launches)
 
-    def in_loop(self, source: str, words: Sequence[int]) -> Native:
-        """A launch of `native.loop` with this as its body, which the caller must keep alive."""
-        words = [_address("run"), self._address, *words]
-        return Native(source, words, LOOP, self._is_shared)
+    def _with_body(self, loop: Native) -> Native:
+        self._bodies.append(body := Program(loop.body))
+        words = [_address("run"), body._address, *loop.words]
+        return loop._replace(words=words, is_shared=body._is_shared)
 
     def __call__(self, arrays: tuple[Array, ...]) -> None:
         if self._is_shared and not _pool.state[AWAKE]:

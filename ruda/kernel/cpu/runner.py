@@ -17,7 +17,7 @@ from ..graph import Node
 from ..plan import PLAN_BYTES, Plan, describe
 from . import interpreter
 from .buffers import allocator, marked_allocator
-from .program import Native, Program, can_launch, import_kernel
+from .program import Native, Program
 from .scan import Loop
 from .schedule import Schedule, schedule
 
@@ -31,7 +31,8 @@ class NativeRunner:
     def __init__(self, given: Schedule) -> None:
         results, outputs = given.results, given.outputs
         self.output_forms = [x.shape for x in outputs], [results[x.result].dtype for x in outputs]
-        self.nbytes = PLAN_BYTES // 2 * (1 + len(given.steps))
+        launches = sum(1 + len(x.body) for x in given.steps if type(x) is Native)
+        self.nbytes = PLAN_BYTES // 2 * (1 + launches)
         self._constants, self._checks, self._outputs = given.constants, given.checks, outputs
         self._are_outputs_plain = [x[1:] for x in outputs] == [
             (at, None) for at in range(len(results))
@@ -71,15 +72,14 @@ class Runner(NativeRunner):
     """A plan as native programs, between which NumPy runs the ops that have no kernel."""
 
     def __init__(
-        self, plan: Plan, fallback: Callable[..., Array], is_loop_body: bool = False
+        self, plan: Plan, fallback: Callable[..., Array], given: Schedule | None = None
     ) -> None:
         self.plan, self._fallback = plan, fallback
-        self._bodies: dict[Node, Runner] = {}
-        super().__init__(schedule(plan, is_loop_body))
+        super().__init__(given or schedule(plan))
         self.nbytes = plan.nbytes
 
     def _staged(self, steps: list[Any]) -> list[Stage]:
-        self._steps = [self._loop(x) if type(x) is Node and "loop" in x.attrs else x for x in steps]
+        self._steps = steps
         stages: list[Stage] = []
         for is_native, group in itertools.groupby(self._steps, lambda x: isinstance(x, Native)):
             run: list[Any] = list(group)
@@ -91,8 +91,9 @@ class Runner(NativeRunner):
             return Program([step])
         if isinstance(step, Launch):
             return functools.partial(interpreter.run_launch, step, self.plan.locate)
-        if step in self._bodies:
-            return functools.partial(_run_loop, self.plan, step.attrs["loop"], self._bodies[step])
+        if loop := step.attrs.get("loop"):
+            body = Runner(loop.plan, self._fallback, step.attrs["body"])
+            return functools.partial(_run_loop, self.plan, loop, body)
         return functools.partial(_run_in_numpy, self.plan, self._fallback, step)
 
     @functools.cached_property
@@ -108,19 +109,6 @@ class Runner(NativeRunner):
                 observe_kernel(backend, name, functools.partial(stage, arrays))
 
         return self(inputs, floats, [step_by_step])
-
-    def _loop(self, call: Node) -> Native | Node:
-        """A native loop, if its body is one program that cannot fail."""
-        loop, locate, source = call.attrs["loop"], self.plan.locate, import_kernel("loop", "loop")
-        self._bodies[call] = body = Runner(loop.plan, self._fallback, is_loop_body=True)
-        program = body._stages[0] if len(body._stages) == 1 else None
-        if type(program) is not Program or body._checks or not can_launch(source):
-            return call
-        words = [loop.length, loop.reverse, len(loop.arrays)]
-        for node, stride, is_pair, first in loop.arrays:
-            words += [*locate(node), *locate(first or node), stride * node.dtype.itemsize]
-            words += [is_pair, first is not None]
-        return program.in_loop(source, words)
 
 
 def _run_loop(plan: Plan, loop: Loop, body: Runner, arrays: tuple[Array, ...]) -> None:

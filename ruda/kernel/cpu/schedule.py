@@ -14,7 +14,7 @@ from ..plan import Plan
 from . import emitter
 from .isolation import KernelError
 from .kernels import CpuGraph
-from .program import Native, can_launch, import_kernel
+from .program import LOOP, Native, can_launch, import_kernel
 
 
 class RunnableGraph(CpuGraph):
@@ -81,6 +81,8 @@ def schedule(plan: Plan, is_loop_body: bool = False) -> Schedule:
                 if can_launch(source)
                 else None
             )
+        if "loop" in step.attrs:
+            return _loop(plan, step)
         words = [x for node in (step, *step.more_results, *step.inputs) for x in plan.locate(node)]
         if limits := step.attrs.get("limits"):
             if not can_launch(source := import_kernel("rows", "check_index")):
@@ -95,3 +97,18 @@ def schedule(plan: Plan, is_loop_body: bool = False) -> Schedule:
     steps = [native(step) or step for step in plan.steps]
     constants, outputs = [x.attrs["array"] for x in plan.constants], list(map(output, plan.outputs))
     return Schedule(steps, constants, results, outputs, plan.arena_bytes, checks)
+
+
+def _loop(plan: Plan, call: Node) -> Native | None:
+    """A native loop, if its body is native and cannot fail. Otherwise `call` keeps the body."""
+    loop, source = call.attrs["loop"], import_kernel("loop", "loop")
+    body = schedule(loop.plan, is_loop_body=True)
+    launches = [step for step in body.steps if type(step) is Native]
+    if len(launches) < len(body.steps) or body.checks or not can_launch(source):
+        call.attrs["body"] = body
+        return None
+    words = [loop.length, loop.reverse, len(loop.arrays)]
+    for node, stride, is_pair, first in loop.arrays:
+        words += [*plan.locate(node), *plan.locate(first or node), stride * node.dtype.itemsize]
+        words += [is_pair, first is not None]
+    return Native(source, words, LOOP, body=launches)
