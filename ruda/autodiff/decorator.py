@@ -8,7 +8,7 @@ from ..tensor.decorator import Decorator
 from ..tensor.dtypes import DType, is_float
 from ..tensor.tensor import make
 from .rules import RULES
-from .tape import Gradients, MixedTapeNode, TapeNode, backward, reaches_inner_tape
+from .tape import Gradients, MixedTapeNode, TapeNode, backward, reaches_inner_tape, taping
 
 
 class Autodiff(Decorator):
@@ -88,6 +88,8 @@ class Autodiff(Decorator):
                 "backward: the tensor depends on nothing that requires a gradient; "
                 "is the module frozen, or is a require_grad() missing?"
             )
+        if taping.log is not None:
+            taping.log.roots.append(tensor)
         is_partial = self.tapes > 1 and reaches_inner_tape(tensor._node)
         grad = tensor._value.ones_like() if seed is None else seed._value
         return Gradients(backward(tensor._node, grad, keep_tape), is_partial)

@@ -22,13 +22,18 @@ from ..tensor.tracing import ON_TAPE, current
 _clock = itertools.count(0, -1)  # counts down, so that a heap yields the newest node first
 
 
-class _NodeLog(threading.local):
-    """While `made` is a list, it notes each new node."""
+class Log(NamedTuple):
+    """What a thread has put on the tape, for a caller that wants to let go of it afterwards."""
 
-    made: list[weakref.ref[TapeNode]] | None = None
+    nodes: list[weakref.ref[TapeNode]]  # each new one
+    roots: list[Tensor]  # each tensor that has run a backward pass
 
 
-node_log = _NodeLog()
+class _Thread(threading.local):
+    log: Log | None = None
+
+
+taping = _Thread()
 
 
 class TapeNode:
@@ -51,8 +56,8 @@ class TapeNode:
         self.parents: Sequence[TapeNode | None] | None = parents
         self.pullbacks = pullbacks
         self.is_reported = not parents
-        if node_log.made is not None:
-            node_log.made.append(weakref.ref(self))
+        if taping.log is not None:
+            taping.log.nodes.append(weakref.ref(self))
 
 
 class MixedTapeNode(TapeNode):

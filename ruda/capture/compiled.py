@@ -69,9 +69,9 @@ class Compiled(Generic[Arguments, Result]):
                 found = replay
                 break
         if found is None or found.calls >= found.next_check or self._check:
-            found = self._trace_if_worthwhile(found, key, inputs, args, kwargs)
-            if found is None:
+            if self._runs_untraced(inputs, is_new=found is None):
                 return cast(Result, untraced.run(self._function, args, kwargs))
+            found = self._trace(found, key, inputs, args, kwargs)
         else:
             self._budget.credit += 1
             self._streak, found.is_unchecked = 0, True
@@ -100,19 +100,10 @@ class Compiled(Generic[Arguments, Result]):
         lines = self._replays[0].source.splitlines()
         return "\n".join([*(x if len(x) <= 100 else x[:97] + "..." for x in lines), "", *plans])
 
-    def _trace_if_worthwhile(
-        self, expected: Replay | None, key: list[Any], inputs: list[Any], args: Any, kwargs: Any
-    ) -> Replay | None:
-        shapes, budget = untraced.shapes_of(inputs), self._budget
-        if not self._check and not budget.allows_trace(shapes, is_new=expected is None):
-            return None
-        try:
-            return self._trace(expected, key, inputs, args, kwargs)
-        except CaptureError:
-            if expected is not None or self._check or not budget.is_in_force:
-                raise
-        budget.put_off(shapes)  # such calls have run op by op so far, and the run can go on so
-        return None
+    def _runs_untraced(self, inputs: list[Any], is_new: bool) -> bool:
+        if self._check or not untraced.can_run(inputs):
+            return False
+        return not self._budget.allows_trace(untraced.shapes_of(inputs), is_new)
 
     def _trace(
         self, expected: Replay | None, key: list[Any], inputs: list[Any], args: Any, kwargs: Any
@@ -142,7 +133,7 @@ class Compiled(Generic[Arguments, Result]):
                 f"{getattr(self, '__name__', 'a compiled function')} keeps being traced again, "
                 f"which is slow: {cause}",
                 RetraceWarning,
-                stacklevel=4,
+                stacklevel=3,
             )
         return new
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
-from ..autodiff.tape import TapeNode
+from ..autodiff.tape import Log, TapeNode
 from ..tensor import Backend, Tensor
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
@@ -45,8 +45,16 @@ def _ancestors(node: TapeNode) -> set[TapeNode]:
     return set(filter(None, found))
 
 
-def cut(made: Sequence[weakref.ref[TapeNode]]) -> None:
-    """Make the nodes that a call left behind like those of a replay. The oldest come first."""
+def is_computed(tensor: Tensor) -> bool:
+    """Whether a backward pass would not end at this tensor."""
+    return any(x._node is not None and x._node.parents != () for x in levels(tensor))
+
+
+def cut(log: Log) -> None:
+    """Leave as little of a call's tape as a replay would."""
+    for root in log.roots:
+        if root._node is not None and root._node.parents is None:
+            root._node = None
     reached: dict[weakref.ref[TapeNode], frozenset[TapeNode]] = {}
 
     def sources(node: TapeNode) -> frozenset[TapeNode]:
@@ -55,7 +63,7 @@ def cut(made: Sequence[weakref.ref[TapeNode]]) -> None:
         return reached[reference]
 
     computed = []
-    for reference in made:
+    for reference in log.nodes:
         if (node := reference()) is not None and node.parents:
             parts = set(map(sources, filter(None, node.parents)))
             reached[reference] = parts.pop() if len(parts) == 1 else frozenset().union(*parts)

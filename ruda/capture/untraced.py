@@ -1,7 +1,6 @@
 """Calls with shapes that are not worth a trace yet, which run op by op."""
 
 import functools
-import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import trees
-from ..autodiff.tape import TapeNode, node_log
+from ..autodiff.tape import Log, taping
+from ..module import Param
+from ..module.fields import Frozen
+from ..module.walker import flatten
 from ..tensor import Tensor, dtypes, tracing
 from ..tensor.observer import thread
 from ..tensor.shapes import Shape
@@ -18,7 +20,7 @@ from .arguments import backend_in_sight
 from .attributes import unwalked
 from .containers import is_same
 from .copies import make_like, with_children
-from .signature import is_float_input
+from .signature import is_float_input, tensor_of
 
 Shapes = tuple[Shape, ...]
 FREE_SHAPES = 4  # traced at first sight: a full and a last batch, in training and in validation
@@ -50,12 +52,15 @@ class Budget:
         self.credit += -TRACE_COST if is_allowed else ALLOWANCE
         return is_allowed
 
-    def put_off(self, shapes: Shapes) -> None:
-        self._calls[shapes] = -MOST_COUNTED
-
 
 def shapes_of(inputs: list[Any]) -> Shapes:
     return tuple([x.shape for x in inputs if isinstance(x, Tensor | np.ndarray)])
+
+
+def can_run(inputs: list[Any]) -> bool:
+    """Only a trace keeps a backward pass from going on into the tape of an argument."""
+    leaves = (y for x in inputs for y in (flatten(x)[1] if isinstance(x, Frozen) else [x]))
+    return not any(tapes.is_computed(tensor_of(x)) for x in leaves if type(x) in (Tensor, Param))
 
 
 def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -69,23 +74,17 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return device().from_numpy(x, dtypes.resolve(x.dtype))
         return float(x) if is_float_input(x) else x
 
-    arguments, made = _Replacement(stand_in), list[weakref.ref[TapeNode]]()
+    arguments, log = _Replacement(stand_in), Log([], [])
     args, kwargs = arguments.of((args, kwargs))
-    before = thread.plans_small_ops, node_log.made
+    before = thread.plans_small_ops, taping.log
     try:
-        thread.plans_small_ops, node_log.made = True, made
+        thread.plans_small_ops, taping.log = True, log
         result = tracing.inlined(function, args, kwargs)
     finally:
-        thread.plans_small_ops, node_log.made = before
-        tapes.cut(made)
+        thread.plans_small_ops, taping.log = before
+        tapes.cut(log)
         originals = arguments.write_back()
-    spent = {node for x in made if (node := x()) is not None and node.parents is None}
-
-    def untracked_if_spent(x: Any) -> Any:
-        """A loss that has run its backward pass."""
-        return x.detach() if type(x) is Tensor and x._node in spent else x
-
-    return _Replacement(untracked_if_spent, originals).of(result)
+    return _Replacement(lambda x: x, originals).of(result) if originals else result
 
 
 class _Copy(NamedTuple):

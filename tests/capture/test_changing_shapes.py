@@ -125,17 +125,14 @@ def test_a_few_shapes_that_recur_are_soon_replayed(device):
         assert [total(x).item() for x in xs] == list(map(len, xs))
 
 
-def test_a_trace_that_is_refused_late_does_not_end_the_run(device):
-    def normalized_if_long(x):
-        return x / x.sum().item() if len(x) > 9 else x
-
-    function = ruda.compile(normalized_if_long)
-    for size in range(1, untraced.FREE_SHAPES + 2):
-        function(Tensor.ones(size, device))
-    with mock.patch.object(compiled, "trace", wraps=compiled.trace) as trace:
-        for _ in range(3 * untraced.FEW_CALLS):
-            assert function(Tensor.ones(16, device)).sum().item() == 1
-    assert trace.call_count == 1
+@pytest.mark.filterwarnings("ignore::ruda.capture.RetraceWarning")
+def test_a_backward_pass_ends_at_an_argument_that_was_computed(backend):
+    generator, critic = (nn.Linear(2, 2, backend=backend) for _ in range(2))
+    generate = ruda.compile(lambda layer, x: layer(x))
+    gradient = ruda.compile(lambda layer, x: layer.bias.value.grad(layer(x).sum().backward()))
+    for size in range(1, 9):
+        fake = generate(generator, Tensor.ones((size, 2), backend))
+        assert gradient(critic, fake).tolist() == [size] * 2
 
 
 def test_gradients_pass_through_a_compiled_function_inside(backend):
@@ -178,14 +175,16 @@ def test_no_tape_is_left_wherever_a_result_goes(backend, is_traced):
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_one_object_stays_one_and_a_numpy_float_is_a_plain_one(backend, is_traced):
     @ruda.compile
-    def function(layer, first, second, number):
+    def function(layer, first, second, number, log):
         first["k"], second["j"] = 1, 2
         y = layer(first["x"]).sum()
         y.backward()
-        return y, y, number / 3
+        log.append(y)
+        return y, y, number / 3, log
 
     layer, batch = nn.Linear(2, 2, backend=backend), {"x": np.ones((3, 2), "float32")}
     with contextlib.nullcontext() if is_traced else never_traced():
-        y, same, third = function(layer, batch, batch, np.float32(2))
+        y, same, third, returned = function(layer, batch, batch, np.float32(2), log := [])
+    assert returned is log and log[0] is y
     assert list(batch) == ["x", "k", "j"] and y is same and y._node is None
     assert type(third) is float and third == 2 / 3
