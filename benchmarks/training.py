@@ -79,6 +79,7 @@ def measure(workload: str, contenders: list[str], args: argparse.Namespace) -> d
         for name in contenders if args.cold else ():
             worker = start(name)
             results[name]["cold"] = worker.ready["first"]
+            worker.turn()  # other lengths may need other kernels, and the timed run is a warm one
             worker.close()
         workers = {name: start(name) for name in contenders}
         average = statistics.mean if SPECS[workload].is_ragged else statistics.median
