@@ -41,7 +41,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/has-bench
-	$(RUN) benchmarks.training main users odd --cold --chart docs/speed.png
+	$(RUN) benchmarks.training users main odd --cold --rounds 7 --chart docs/speed.png
 
 bench-gpu: $(VENV)/has-bench $(VENV)/has-cuda
 	$(RUN) benchmarks.optimizer --device cuda

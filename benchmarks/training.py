@@ -157,7 +157,7 @@ def draw(results: dict[str, Any], path: str, caption: str) -> None:
             title=title, yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.4, -0.6)
         )
         panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(loc="lower right", fontsize=8)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper right", ncols=2)
     figure.supxlabel(f"Time of one step on {caption}. Below 1, ruda is faster.", size=10)
     figure.savefig(path, dpi=110)
 
