@@ -1,5 +1,6 @@
 """Seeded random programs, each run as one plan and op by op, and on the CPU in NumPy too."""
 
+import itertools
 import math
 import random
 from unittest import mock
@@ -27,7 +28,7 @@ def check_plan(device, function, arrays, layouts, tolerance=None):
     plain = [laid_out(x, device) for x in arrays]
     with unplanned():
         expected = function(*plain)
-    tensors = [laid_out(x, device, layout) for x, layout in zip(arrays, layouts)]
+    tensors = [laid_out(x, device, layout) for x, layout in zip(arrays, itertools.cycle(layouts))]
     for results in (device._fuse(function)(*tensors), function(*plain)):
         for result, wanted in zip(results, expected, strict=True):
             assert_close(result, wanted, tolerance)

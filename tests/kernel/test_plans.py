@@ -64,7 +64,7 @@ def test_every_op_and_its_gradient_in_one_plan(device, name):
             grads = (y * y).backward()
             return [y.inner(), *(grads.get(x) for x in leaves if grads.get(x) is not None)]
 
-        programs.check_plan(device, both, arrays, ["transposed", "reversed", "strided"] * 2)
+        programs.check_plan(device, both, arrays, ["transposed", "reversed", "strided"])
 
     check()
 

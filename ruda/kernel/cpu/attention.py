@@ -16,7 +16,7 @@ from .machine import tile_columns
 from .program import Native, import_kernel
 
 LARGEST_HEAD = 2048  # bytes. A task keeps several blocks of rows on its stack
-FEW_QUERIES = 4  # that share their keys. No more would leave most of a vector of queries idle
+FEW_QUERIES = 4  # that share their keys. So few would leave most of a vector of queries idle
 BACKWARD_TASKS = 8  # fewer heads than this are split, at the cost of more gradients to add up
 _BY_POSITION = (0, 2, 1, 3)  # the order in memory in which a projection takes and gives heads
 

@@ -144,8 +144,7 @@ def _weigh(task: Task, queries: Queries, at: int, scores: int, strip: _Strip, st
     step, totals = _row_bytes(dtype), state + LANES * size_of(dtype)
     old_peak = peak = load(dtype, state)
     for key in range(strip.keys):
-        x = load(dtype, scores + key * step)
-        peak = (x > peak).choose(x, peak)
+        peak = blocks.larger(load(dtype, scores + key * step), peak)
     shift, total = finite(peak), number(dtype, 0)
     for key in range(strip.keys):
         weight = exp_of_negative(load(dtype, scores + key * step) - shift)

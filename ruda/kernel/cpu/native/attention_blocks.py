@@ -92,6 +92,12 @@ def layout_of(words: int, which: int) -> int:
 
 
 @Inlined
+def at_key(task: Task, which: int, key: int) -> int:
+    """The address of what an operand holds for this key."""
+    return task.starts[which] + key * word(layout_of(task.words, which), KEY_STRIDE)
+
+
+@Inlined
 def query_table(task: Task) -> int:
     return new_table(word(task.words, QUERY_BLOCK) + LANES)
 
@@ -123,6 +129,10 @@ def end_of_keys(task: Task, queries: Queries, end: int) -> int:
 @Inlined
 def padded(count: int) -> int:
     return (count + LANES - 1) // LANES * LANES
+
+
+def larger(x: Vector, peak: Vector) -> Vector:
+    return (x > peak).choose(x, peak)
 
 
 def finite(peak: Vector) -> Vector:
@@ -167,14 +177,13 @@ def new_keys(task: Task, which: int, dim: int) -> KeyCopies:
 @Inlined
 def read_keys(task: Task, keys: KeyCopies, first: int, count: int) -> None:
     form, words = task.form, task.words
-    source = task.starts[keys.which] + first * word(layout_of(words, keys.which), KEY_STRIDE)
+    source = at_key(task, keys.which, first)
     copy_rows(
         keys.memory, source, keys.offsets, count, keys.dim, dtype=form.dtype, stored=form.stored
     )
     if form.mask == "bool" and word(words, IS_PADDING):
         for key in range(count):
-            at = task.starts[MASK] + (first + key) * word(layout_of(words, MASK), KEY_STRIDE)
-            if not any_lane(load_one("bool", at)):
+            if not any_lane(load_one("bool", at_key(task, MASK, first + key))):
                 clear_bytes(keys.memory + word(keys.rows, key), word(keys.rows, 1))
 
 

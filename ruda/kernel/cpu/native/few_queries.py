@@ -6,7 +6,7 @@ Vectors run along a head instead, and the keys and values are read where they li
 import math
 
 from . import attention_blocks as blocks
-from .attention_blocks import Form, Task, finite, padded
+from .attention_blocks import Form, Task, at_key, finite, larger, padded
 from .calls import Inlined
 from .contraction import Kernel
 from .functions import exp_of_negative
@@ -31,21 +31,16 @@ KEYS_AT_ONCE = 64  # which stay in the first-level cache from one query to the n
 
 
 @Inlined
-def _of_key(task: Task, which: int, key: int) -> int:
-    return task.starts[which] + key * word(blocks.layout_of(task.words, which), blocks.KEY_STRIDE)
-
-
-@Inlined
 def _score(task: Task, q: int, mask: int, keys: tuple[int, int], scores: int, values: int) -> int:
     """Note the score, and the address of the value, of each key that a bool mask does not hide.
     Return their number. `mask` is the query's offset in the mask."""
     form, dim, count = task.form, word(task.words, blocks.DIM), 0
     size = size_of(form.dtype)
     for key in range(keys[0], keys[1]):
-        own_mask = _of_key(task, blocks.MASK, key) + mask
+        own_mask = at_key(task, blocks.MASK, key) + mask
         if form.mask == "bool" and not any_lane(load_one("bool", own_mask)):
             continue
-        row, total = _of_key(task, blocks.K, key), number(form.dtype, 0)
+        row, total = at_key(task, blocks.K, key), number(form.dtype, 0)
         for d in range(0, dim, LANES):
             part = load(form.stored, row + d * size_of(form.stored), dim - d).cast(form.dtype)
             total = part.fma(load(form.dtype, q + d * size), total)
@@ -53,14 +48,10 @@ def _score(task: Task, q: int, mask: int, keys: tuple[int, int], scores: int, va
         if form.mask == form.dtype:
             total += load_one(form.dtype, own_mask)
         store_one(total, scores + count * size)
-        set_word(values, count, _of_key(task, blocks.V, key))
+        set_word(values, count, at_key(task, blocks.V, key))
         count += 1
     store(number(form.dtype, -math.inf), scores + count * size)
     return count
-
-
-def _larger(x: Vector, peak: Vector) -> Vector:
-    return (x > peak).choose(x, peak)
 
 
 @Inlined
@@ -70,8 +61,8 @@ def _weigh(dtype: str, scores: int, count: int, state: int) -> Vector:
     size, totals = size_of(dtype), state + LANES * size_of(dtype)
     old_peak = peak = load(dtype, state)
     for at in range(0, count, LANES):
-        peak = _larger(load(dtype, scores + at * size), peak)
-    peak = across(_larger, peak)
+        peak = larger(load(dtype, scores + at * size), peak)
+    peak = across(larger, peak)
     factor = exp_of_negative(old_peak - finite(peak))
     total = load(dtype, totals) * factor
     for at in range(0, count, LANES):
