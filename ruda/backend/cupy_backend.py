@@ -80,9 +80,8 @@ class CupyBackend(Device):
 
     def _ramp(self, shape: Shape, dtype: DType, first: int, step: int) -> DeviceArray:
         with self._gpu.current():
-            array, bits = self._gpu.empty(shape, dtype), np.dtype(f"u{dtype.itemsize}")
-            words = (array.address, first, step)
-            self._gpu.launch(*handwritten.call(handwritten.RAMP, bits, array.size, *words))
+            array = self._gpu.empty(shape, dtype)
+            self._gpu.launch(*handwritten.ramp(dtype, array.size, array.address, first, step))
         return array
 
     def synchronize(self) -> None:

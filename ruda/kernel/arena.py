@@ -4,8 +4,6 @@ import bisect
 
 from ..tensor.sizes import for_any_size
 
-ALIGNMENT = 64
-
 
 class Arena:
     """Hands out the smallest gap that fits, or else grows. `peak` is the size that it reached."""
@@ -52,14 +50,14 @@ class Arena:
 
 
 @for_any_size
-def place(lives: tuple[tuple[int, int], ...], *sizes: int) -> tuple[int, ...]:
+def place(lives: tuple[tuple[int, int], ...], alignment: int, *sizes: int) -> tuple[int, ...]:
     """The start of each block, given its first and last step, and then the size of them all."""
     arena, starts = Arena(), [0] * len(sizes)
     events = [
         (step, is_end, at) for at, life in enumerate(lives) for is_end, step in enumerate(life)
     ]
     for _, is_end, at in sorted(events):
-        size = max(-(-sizes[at] // ALIGNMENT), 1) * ALIGNMENT
+        size = max(-(-sizes[at] // alignment), 1) * alignment
         if is_end:
             arena.give_back(starts[at], size)
         else:

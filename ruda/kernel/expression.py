@@ -22,6 +22,8 @@ class Instruction(NamedTuple):
 
     load: operand number `value`            index: the offset of operand number `value`
     literal: the number `value`             constant: the launch's constant number `value`
+
+    The `value` of a sum may name the dtype in which it adds.
     """
 
     op: str
@@ -47,6 +49,7 @@ class Kernel(NamedTuple):
     stores: tuple[tuple[int, int], ...]  # (instruction, operand)
     reduced: tuple[bool, ...]
     is_streamed: bool = False  # see `stages.Stage`
+    ragged_axis: int | None = None  # the axis that counts runs, if the last may be shorter
 
     def varies(self) -> list[set[int]]:
         """For each instruction, the loop axes along which it changes."""
@@ -90,7 +93,8 @@ def accumulator_dtype(instruction: Instruction) -> str:
     """The dtype that a reduction is carried out in."""
     if instruction.op != "sum":
         return instruction.dtype
-    return dtypes.accumulator(dtypes.resolve(instruction.dtype)).name
+    name: str = instruction.value or dtypes.accumulator(dtypes.resolve(instruction.dtype)).name
+    return name
 
 
 def piles_up(added: int, rows: int) -> bool:
@@ -109,7 +113,8 @@ class Expression:
 
     def compute(self, node: Node) -> None:
         args = tuple(map(self.position, node.inputs))
-        self._append(node, Instruction(node.op.name, node.dtype.name, args))
+        accumulator = node.attrs.get("accumulator")
+        self._append(node, Instruction(node.op.name, node.dtype.name, args, accumulator))
 
     def position(self, node: Node) -> int:
         if node not in self._positions:

@@ -10,6 +10,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..tensor import ops, shapes
 from ..tensor.shapes import Shape
@@ -32,6 +33,7 @@ class Launch:
     operands: list[Node]
     strides: list[list[int]]  # for each operand and loop axis
     constants: list[float]
+    last_run: int = 0  # with a ragged axis: the size of the first reduced axis in the last run
 
 
 @dataclass(eq=False)
@@ -150,7 +152,8 @@ def _launch(group: _Group) -> Launch:
         (expression.position(x), len(expression.operands) + at) for at, x in enumerate(stored)
     ]
     nodes = expression.operands + stored
-    sizes, reduced, columns = zip(*_arranged(list(_loop_axes(group, nodes))))
+    axes = _arranged(list(_loop_axes(group, nodes)))
+    sizes, reduced, columns, _ = zip(*axes)
     strides = [list(row) for row in zip(*columns)]
     operands = []
     for node, row in zip(nodes, strides):
@@ -161,10 +164,20 @@ def _launch(group: _Group) -> Launch:
     kernel = Kernel(
         tuple(expression.instructions), tuple(operands), tuple(stores), reduced, is_streamed
     )
-    return Launch(kernel, list(sizes), nodes, strides, expression.constants)
+    launch = Launch(kernel, list(sizes), nodes, strides, expression.constants)
+    for at, axis in enumerate(axes):
+        if axis.ragged is not None:
+            last, length = axis.ragged
+            launch.kernel = kernel._replace(ragged_axis=at)
+            launch.last_run = sizes[reduced.index(True)] // length * last
+    return launch
 
 
-_Axis = tuple[int, bool, tuple[int, ...]]  # size, whether reduced, and each operand's stride
+class _Axis(NamedTuple):
+    size: int
+    is_reduced: bool
+    steps: tuple[int, ...]  # the stride of each operand
+    ragged: tuple[int, int] | None = None  # the lengths of the last run and of the others
 
 
 def _loop_axes(group: _Group, nodes: list[Node]) -> Iterator[_Axis]:
@@ -178,27 +191,32 @@ def _loop_axes(group: _Group, nodes: list[Node]) -> Iterator[_Axis]:
         size, runs = leader.shape[axis], kept[axis]
         steps = tuple(layout.spread(node.strides, len(leader.shape))[axis] for node in nodes)
         if 1 < runs < size:  # a first stage: the result has one value for each run
-            length = size // runs
+            length, ragged = size // runs, None
+            if result.attrs["is_ragged"]:
+                length = -(-size // runs)
+                ragged = size - (runs - 1) * length, length
             between = tuple(s if x in reductions else s * length for x, s in zip(nodes, steps))
-            yield runs, False, between
-            yield length, True, tuple(0 if x in reductions else s for x, s in zip(nodes, steps))
+            within = tuple(0 if x in reductions else s for x, s in zip(nodes, steps))
+            yield from (_Axis(runs, False, between, ragged), _Axis(length, True, within))
         elif size > 1:
-            yield size, runs == 1, steps
+            yield _Axis(size, runs == 1, steps)
     if leader.size == 1:
-        yield 1, False, (0,) * len(nodes)
+        yield _Axis(1, False, (0,) * len(nodes))
 
 
 def _arranged(axes: list[_Axis]) -> list[_Axis]:
     """With the reduced axes moved inward, up to the last."""
     *outer, inner = _merged(axes)
-    return _merged([*sorted(outer, key=lambda axis: axis[1]), inner])
+    return _merged([*sorted(outer, key=lambda axis: axis.is_reduced), inner])
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
-    """With neighbours that every operand walks as one made one."""
+    """With neighbours that every operand walks as one made one. Ragged runs keep their axis."""
     result: list[_Axis] = []
-    for size, reduced, steps in axes:
-        if result and result[-1][1:] == (reduced, tuple(step * size for step in steps)):
-            size *= result.pop()[0]
-        result.append((size, reduced, steps))
+    for axis in axes:
+        if result and not (axis.ragged or result[-1].ragged):
+            outer, whole = result[-1], tuple(step * axis.size for step in axis.steps)
+            if (outer.is_reduced, outer.steps) == (axis.is_reduced, whole):
+                axis = axis._replace(size=axis.size * result.pop().size)
+        result.append(axis)
     return result

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -102,7 +102,7 @@ class Graph(Backend):
     """Collects nodes in order. A target subclasses it, with a table of `kernels` of its own."""
 
     kernels = KernelTable()
-    few_rows = 4  # a reduction of fewer leaves cores idle
+    alignment = 64  # of the temporaries in a plan's arena, in bytes
     _is_symbolic = True
 
     def __init__(self, float_dtype: DType) -> None:
@@ -127,6 +127,10 @@ class Graph(Backend):
 
     def to_numpy(self, tensor: Tensor) -> Array:
         raise CaptureError("a fused function cannot read a tensor's values; choose with where()")
+
+    def blank(self) -> Self:
+        """An empty graph for the same target."""
+        return type(self)(self.float_dtype)
 
     def add(self, node: Node) -> Node:
         self.nodes.append(node)
@@ -196,7 +200,7 @@ class Graph(Backend):
         if op is ops.FULL:
             return self.filled(xs[0], shape, dtype)
         if op is ops.ASSEMBLE:
-            return self._assemble(xs, attrs["regions"], shape)
+            return self.assemble(xs, attrs["regions"], shape)
         if any(x is not None and x.size == 0 for x in xs):
             # Sums of nothing: every op that can get here starts from zero, or from its bias.
             bias = xs[2] if op is ops.CONTRACT else None
@@ -276,22 +280,24 @@ class Graph(Backend):
     def contiguous(self, x: Node) -> Node:
         return self.stored(x) if x.strides == layout.dense(x.shape) else self.copy(x)
 
-    def reduce(self, op: Op, x: Node, axes: Shape) -> Node:
-        """A reduction, in stages where one kernel would miss the cache or use one core."""
+    def reduce(self, op: Op, x: Node, axes: Shape, accumulator: DType | None = None) -> Node:
+        """A reduction, in stages where one kernel would miss the cache or use one core. With an
+        `accumulator`, the first stage of a sum adds in that dtype."""
         order = [axis for axis in layout.order_of(x.strides) if x.shape[axis] > 1]
         if not any(axis in axes for axis in order):
             return x
         stage = self.first_stage(x.shape, order, axes)
         strides = layout.dense(stage.shape, layout.order_of(x.strides))
         node = self.add(Node("reduce", stage.shape, x.dtype, strides, op, (x,)))
-        node.attrs["is_streamed"] = stage.is_streamed
+        node.attrs["is_streamed"], node.attrs["is_ragged"] = stage.is_streamed, stage.is_ragged
+        node.attrs["accumulator"] = None if accumulator is None else accumulator.name
         now = tuple(axis for axis in sorted(order) if stage.shape[axis] == 1)
         if stage.shape == shapes.reduced(x.shape, now) and not stage.is_streamed:
             node.reduces = (x.shape, now)
         return self.reduce(op, node, axes)
 
     def first_stage(self, shape: Shape, order: list[int], axes: Shape) -> stages.Stage:
-        return stages.in_runs(shape, order, axes, self.few_rows)
+        return stages.in_runs(shape, order, axes)
 
     def _view_op(self, op: Op, x: Node, attrs: Any, shape: Shape) -> Node:
         if op is ops.BROADCAST:
@@ -331,7 +337,7 @@ class Graph(Backend):
     def _clear(self, target: Node) -> Node:
         return self._write(target, ops.CAST, self.filled(0, (), target.dtype))
 
-    def _assemble(self, parts: list[Node], regions: Sequence[Region], shape: Shape) -> Node:
+    def assemble(self, parts: list[Node], regions: Sequence[Region], shape: Shape) -> Node:
         buffer = self.buffer(shape, parts[0].dtype, layout.order_of(parts[0].strides))
         writes = []
         if sum(part.size for part in parts) < buffer.size:
@@ -345,6 +351,11 @@ class Graph(Backend):
                 writes.append(self._write(self._region(buffer, region), ops.CAST, part))
         return self._written(buffer, writes)
 
+    def add_in_place(self, total: Node, region: Region, part: Node) -> Node:
+        """`total` with `part` added to a region. Nothing else may use the old `total`."""
+        target = self._region(total, region)
+        return self._written(total, [self._write(target, ops.ADD, target, part)])
+
     def _fold(self, x: Node, shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Node:
         buffer = self.buffer(shape, x.dtype, layout.order_of(x.strides[: len(shape)]))
         if all(gap * (k - 1) < step for k, step, gap in zip(size, stride, dilation)):
@@ -352,14 +363,13 @@ class Graph(Backend):
             writes.append(self._write(self._windows(buffer, size, stride, dilation), ops.CAST, x))
             return self._written(buffer, writes)
         # Windows overlap, so add one place of every window at a time.
-        write, outer = self._clear(buffer), x.shape[: len(shape)]
+        total, outer = self._written(buffer, [self._clear(buffer)]), x.shape[: len(shape)]
         for at in itertools.product(*map(range, size)):
             region = shapes.window_region(shape, at, outer[-len(size) :], stride, dilation)
-            target = self._region(self._written(buffer, [write]), region)
             offset = sum(k * step for k, step in zip(at, x.strides[len(shape) :]))
             part = self.view(x, outer, x.strides[: len(shape)], offset)
-            write = self._write(target, ops.ADD, target, part)
-        return self._written(buffer, [write])
+            total = self.add_in_place(total, region, part)
+        return total
 
 
 def _frame(inside: Region, shape: Shape) -> Iterator[Region]:

@@ -38,7 +38,7 @@ class Plan:
         self.results = {base: number for number, base in enumerate(bases)}
         own = [*self.inputs, graph.floats, *self.constants, *self.results]
         self._places = {base: (slot, 0) for slot, base in enumerate(own)}
-        self.arena_bytes = self._share_arena(touched, len(own))
+        self.arena_bytes = self._share_arena(touched, len(own), graph.alignment)
         # About what the plan holds, with its runner. Only the constants depend on the shapes.
         self.nbytes = PLAN_BYTES + NODE_BYTES * len(graph.nodes) + STEP_BYTES * len(self.steps)
         self.nbytes += sum(node.attrs["array"].nbytes for node in self.constants)
@@ -49,7 +49,7 @@ class Plan:
         slot, start = self._places[node.base]
         return slot, start + node.offset * node.dtype.itemsize
 
-    def _share_arena(self, touched: list[list[Node]], slot: int) -> int:
+    def _share_arena(self, touched: list[list[Node]], slot: int, alignment: int) -> int:
         """Give each temporary a gap that is free for as long as it lives."""
         own = [
             [x for x in bases if x not in self._places and x.kind != "index"] for bases in touched
@@ -59,7 +59,8 @@ class Plan:
         if not last_use:
             return 0
         lives = tuple((first_use[base], step) for base, step in last_use.items())
-        *starts, size = place(lives, *(base.size * base.dtype.itemsize for base in last_use))
+        sizes = (base.size * base.dtype.itemsize for base in last_use)
+        *starts, size = place(lives, alignment, *sizes)
         self._places |= {base: (slot, start) for base, start in zip(last_use, starts)}
         return size
 

@@ -12,25 +12,31 @@ from ..tensor.sizes import for_any_size
 
 # The longest reduction that one kernel does across memory, and along it if rows are few.
 ACROSS_LIMIT, ALONG_LIMIT = 64, 16384
+FEW_ROWS = 4  # a reduction of fewer leaves cores idle
 SHORT_ROW = 16  # elements, fewer than which are not worth a vector
 SHARED_FROM, COLUMNS_OF_A_TASK, TASKS = 2**16, 256, 32
+# On a GPU: the rows that fill it with blocks or with threads, and the elements that are not worth a
+# second launch. A run along memory is for one block.
+GPU_BLOCKS, GPU_THREADS, GPU_SMALL, GPU_RUN = 256, 2**17, 2**15, 4096
 
 
 class Stage(NamedTuple):
     """The `shape` of the result. An axis that is neither whole nor 1 has been reduced in runs.
 
-    A streamed kernel reads whole rows in order, and keeps a row of totals in memory.
+    A streamed kernel reads whole rows in order, and keeps a row of totals in memory. The last
+    of the runs of a ragged one may be shorter.
     """
 
     shape: Shape
     is_streamed: bool = False
+    is_ragged: bool = False
 
 
-def in_runs(shape: Shape, order: list[int], axes: Shape, few_rows: int) -> Stage:
+def in_runs(shape: Shape, order: list[int], axes: Shape) -> Stage:
     inward = [axis for axis in reversed(order) if axis in axes]
     limit = ACROSS_LIMIT if order[-1] not in axes else ALONG_LIMIT
     count = math.prod(shape[axis] for axis in inward)
-    if count <= limit or (limit == ALONG_LIMIT and math.prod(shape) >= few_rows * count):
+    if count <= limit or (limit == ALONG_LIMIT and math.prod(shape) >= FEW_ROWS * count):
         return Stage(shapes.reduced(shape, axes))
     counts = itertools.accumulate((shape[axis] for axis in inward), operator.mul)
     now = [axis for axis, count in zip(inward, counts) if count <= limit] or inward[:1]
@@ -38,6 +44,24 @@ def in_runs(shape: Shape, order: list[int], axes: Shape, few_rows: int) -> Stage
     if length > limit:
         result[now[0]] = length // (_divisor(length, limit // 16, limit) or length)
     return Stage(tuple(result))
+
+
+def in_ragged_runs(shape: Shape, order: list[int], axes: Shape) -> Stage:
+    """For a GPU, which is idle unless a kernel has many results, whatever a size's divisors."""
+    inward = [axis for axis in reversed(order) if axis in axes]
+    size, count = math.prod(shape), math.prod(shape[axis] for axis in inward)
+    if order[-1] in axes:
+        is_whole, limit = count <= GPU_SMALL or size >= GPU_BLOCKS * count, GPU_RUN
+    else:
+        is_whole = size <= GPU_SMALL or size >= GPU_THREADS * count
+        limit = max(ACROSS_LIMIT, size // (2 * GPU_THREADS))
+    if is_whole:
+        return Stage(shapes.reduced(shape, axes))
+    result = list(shape)
+    for axis in inward:
+        result[axis] = -(-shape[axis] // limit)
+        limit = max(limit // shape[axis], 1)
+    return Stage(tuple(result), is_ragged=True)
 
 
 def streamed(shape: Shape, order: list[int], axes: Shape) -> Stage | None:

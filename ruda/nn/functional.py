@@ -82,15 +82,12 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, settings: Settings
 ) -> Tensor:
     """On [batch, heads, seq, dim], with a `mask` of four axes. Only `length` keys exist."""
-    dtype, wide = q.dtype, dtypes.working(q.dtype)
-    if q.backend.tapes:  # otherwise a kernel widens only the keys and values that it reads
-        k, v = k.astype(wide), v.astype(wide)
     if mask is not None and mask.dtype != bool:
-        mask = mask.astype(wide)
+        mask = mask.astype(dtypes.working(q.dtype))
     key = random.key_on(q.backend) if settings.p else (None, None)
-    inputs = dispatch.unify("attention", (q.astype(wide), k, v, mask, length, *key))[1]
+    inputs = dispatch.unify("attention", (q, k, v, mask, length, *key))[1]
     y: Tensor = dispatch.apply_all(ATTENTION, *inputs, settings=settings)[0]
-    return y.astype(dtype)
+    return y
 
 
 def checked_places(name: str, places: Tensor, size: int) -> Tensor:

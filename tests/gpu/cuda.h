@@ -17,6 +17,8 @@ ONE(sin) ONE(cos) ONE(tanh) ONE(erf) ONE(fabs) TWO(pow) TWO(fmod) TWO(copysign)
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static  // blocks run one after another
+#define __umulhi(a, b) unsigned((unsigned long long)(a) * (b) >> 32)
+#define __umul64hi(a, b) (unsigned long long)((unsigned __int128)(a) * (b) >> 64)
 #define __longlong_as_double(x) __builtin_bit_cast(double, x)
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define __uint_as_float(x) __builtin_bit_cast(float, x)

@@ -3,7 +3,10 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <map>
+#include <set>
+#include <tuple>
 
 #include "cuda.h"
 
@@ -61,14 +64,14 @@ void fail(const char *reason) {
     _longjmp(scheduler, 1);
 }
 
-void check(char *at, long size, long alignment) {
-    if ((unsigned long)at % alignment) fail("misaligned address");
+// Whether the address is in device memory. It fails unless a kernel may use it.
+bool check(char *at, long size) {
     Range &cached = recent[(unsigned long)at >> 6 & 63];
     const Range stack = {stacks[threadIdx.x], stacks[threadIdx.x] + STACK};
-    if (stack.holds(at, size) || cached.holds(at, size)) return;
-    if (argument.holds(at, size) || image.holds(at, size)) return;
+    if (cached.holds(at, size) && cached.start) return true;
+    if (stack.holds(at, size) || argument.holds(at, size) || image.holds(at, size)) return false;
     for (Index *index : {&threadIdx, &blockIdx, &blockDim, &gridDim}) {
-        if (at == (char *)index) return;
+        if (at == (char *)index) return false;
     }
     auto found = allocations.upper_bound(at);
     if (found == allocations.begin()) fail("illegal address");
@@ -76,6 +79,39 @@ void check(char *at, long size, long alignment) {
     cached = {found->first, found->second.first};
     if (!cached.holds(at, size)) fail("illegal address");
     if (found->second.second != current_device) fail("address on another device");
+    return true;
+}
+
+// What a launch asks of device memory, which a GPU serves in sectors of 32 bytes.
+struct Meter {
+    long accesses = 0, longest = 0, requested = 0;
+    std::set<std::pair<bool, unsigned long>> touched;
+    // The threads of a warp make one request together: the same instruction, for the same time.
+    std::set<std::tuple<unsigned, void *, long, unsigned long>> requests;
+    std::map<std::pair<unsigned, void *>, long> times;
+    long of_thread[MOST_THREADS] = {};
+
+    void note(char *at, long size, bool is_store, void *instruction) {
+        const long time = times[{threadIdx.x, instruction}]++;
+        ++accesses, longest = std::max(longest, ++of_thread[threadIdx.x]);
+        const unsigned long start = (unsigned long)at;
+        for (auto sector = start / 32; sector <= (start + size - 1) / 32; ++sector) {
+            touched.insert({is_store, sector});
+            requests.insert({threadIdx.x / 32, instruction, time, sector});
+        }
+    }
+
+    void end_block() {
+        requested += requests.size();
+        requests.clear(), times.clear();
+        std::fill_n(of_thread, MOST_THREADS, 0);
+    }
+} *meter;
+
+void access(char *at, long size, long alignment, bool is_store, void *instruction) {
+    if (!check(at, size)) return;
+    if ((unsigned long)at % alignment) fail("misaligned address");
+    if (meter) meter->note(at, size, is_store, instruction);
 }
 
 // Lets the threads of a shuffle go on if all of them have arrived.
@@ -139,12 +175,13 @@ typedef _Float16 Half;
 unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, Half(x)); }
 float from_half(unsigned short bits) { return __builtin_bit_cast(Half, bits); }
 
+#define CALLER __builtin_return_address(0)
 #define ACCESS(size) \
-    void __asan_load##size##_noabort(char *at) { check(at, size, size > 8 ? 8 : size); } \
-    void __asan_store##size##_noabort(char *at) { __asan_load##size##_noabort(at); }
+    void __asan_load##size##_noabort(char *at) { access(at, size, size, false, CALLER); } \
+    void __asan_store##size##_noabort(char *at) { access(at, size, size, true, CALLER); }
 ACCESS(1) ACCESS(2) ACCESS(4) ACCESS(8) ACCESS(16)
-void __asan_loadN_noabort(char *at, long size) { check(at, size, 1); }
-void __asan_storeN_noabort(char *at, long size) { check(at, size, 1); }
+void __asan_loadN_noabort(char *at, long size) { access(at, size, 1, false, CALLER); }
+void __asan_storeN_noabort(char *at, long size) { access(at, size, 1, true, CALLER); }
 
 void allocated(char *start, long size, int device) { allocations[start] = {start + size, device}; }
 void freed(char *start) { allocations.erase(start); }
@@ -155,13 +192,23 @@ int device_of(char *start, long size) {
     return found->second.second;
 }
 
+// Unless `costs` is null, it gets the four of `stand_in.COSTS`.
 const char *launch(void (*enter)(void *), Range *own, char *words, int bytes, int blocks, int size,
-                   int device) {
+                   int device, long *costs) {
     entry = enter, image = *own, argument = {words, words + bytes}, current_device = device;
     gridDim.x = blocks, blockDim.x = size, failure = nullptr;
     for (Range &range : recent) range = {};
     while (started < blockDim.x) start_thread();
-    for (blockIdx.x = blocks; blockIdx.x-- && !failure;) run_block();
+    meter = costs ? new Meter : nullptr;
+    for (blockIdx.x = blocks; blockIdx.x-- && !failure;) {
+        run_block();
+        if (meter) meter->end_block();
+    }
+    if (meter) {
+        costs[0] = meter->touched.size() * 32, costs[1] = meter->requested * 32;
+        costs[2] = meter->accesses, costs[3] = meter->longest;
+        delete meter;
+    }
     if (failure) {  // the coroutines are stuck halfway
         for (Thread &thread : threads) thread = {};
         started = 0;

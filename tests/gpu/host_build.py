@@ -42,7 +42,7 @@ def device():
     address, size, number = ctypes.c_void_p, ctypes.c_long, ctypes.c_int
     library.allocated.argtypes, library.freed.argtypes = [address, size, number], [address]
     library.device_of.argtypes = [address, size]
-    library.launch.argtypes = [address] * 3 + [number] * 4
+    library.launch.argtypes = [*[address] * 3, *[number] * 4, address]
     library.launch.restype = ctypes.c_char_p
     return library
 

@@ -6,6 +6,7 @@ live memory of the right device, and new memory holds garbage. It says nothing a
 """
 
 import collections
+import contextlib
 import ctypes
 import threading
 from types import SimpleNamespace
@@ -16,10 +17,24 @@ from tests.gpu import host_build
 
 __version__ = "13.6.0"
 DEVICES = 2
-counts = (
-    collections.Counter()
-)  # of uploads, downloads, waits, peer copies, loads, launches and products
+# Of uploads, downloads, waits, peer copies, loads, launches and products.
+counts = collections.Counter()
 compiled = {}  # the source of every kernel that was loaded, in order
+# What a launch costs: the bytes of all the sectors that it reads or writes, the same with a sector
+# counted for each request of a warp, the loads and stores of all threads, and those of the busiest.
+COSTS = ("bytes moved", "bytes requested", "accesses", "serial accesses")
+_meters = []
+
+
+@contextlib.contextmanager
+def metered():
+    """The sums of `COSTS` over all launches, and of the bytes that products move. Also the number
+    of "launches", with products, the "most blocks" of one, and the "peak bytes" newly allocated."""
+    _meters.append(costs := collections.Counter())
+    try:
+        yield costs
+    finally:
+        _meters.pop()
 
 
 class _Current(threading.local):
@@ -63,15 +78,22 @@ class Device:
 
 class BaseMemory:
     def __init__(self, size):
-        # The gap after the end keeps an overrun from landing in another allocation.
-        self._data, self._device = np.full(size + 64, 0xFF, np.uint8), _current.device
-        self._free = host_build.device().freed
+        # As in CuPy's pool, it starts at a multiple of 512. The gap after the end keeps an overrun
+        # from landing in another allocation.
+        data = np.full(512 + size + 64, 0xFF, np.uint8)
+        self._data, self._device = data[-data.ctypes.data % 512 :][:size], _current.device
+        self._free, self._meters = host_build.device().freed, list(_meters)
+        for costs in self._meters:
+            costs["bytes in use"] += size
+            costs["peak bytes"] = max(costs["peak bytes"], costs["bytes in use"])
         self.ptr = self._data.ctypes.data if size else 0
         if size:
             host_build.device().allocated(self.ptr, size, self._device)
 
     def __del__(self):
         self._free(self.ptr)
+        for costs in self._meters:
+            costs["bytes in use"] -= self._data.size
 
 
 class MemoryPointer:
@@ -96,7 +118,7 @@ class ndarray:
         memory, offset = self.data.mem, self.data.ptr - self.data.mem.ptr
         if memory._device != _current.device:
             raise CUDARuntimeError("the array is on another device")
-        return np.ndarray(self.shape, self.dtype, memory._data[:-64], offset, self.strides)
+        return np.ndarray(self.shape, self.dtype, memory._data, offset, self.strides)
 
     def get(self):
         counts.update(["downloads", "waits"])
@@ -181,8 +203,12 @@ class Function:
             raise CUDARuntimeError(f"invalid launch: {grid}, {block}, {self._bytes} bytes")
         counts["launches"] += 1
         arguments = (words.ctypes.data, self._bytes, blocks, threads, self._device)
-        if failure := host_build.device().launch(*self._entry, *arguments):
+        own = (ctypes.c_long * len(COSTS))() if _meters else None
+        if failure := host_build.device().launch(*self._entry, *arguments, own):
             raise CUDARuntimeError(failure.decode())
+        for costs in _meters:
+            costs.update(dict(zip(COSTS, own)), launches=1)
+            costs["most blocks"] = max(costs["most blocks"], blocks)
 
 
 def get_cublas_handle():
@@ -217,8 +243,12 @@ def gemmStridedBatchedEx(
         raise CUDARuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
     counts.update(["products", f"{_DATA_TYPES[Atype]} products"])
     result = _matrices(C, Ctype, (batchCount, m, n), ldc, strideC)
-    a = _matrices(A, Atype, (batchCount, m, k), lda, strideA, transa).astype(result.dtype)
-    b = _matrices(B, Btype, (batchCount, k, n), ldb, strideB, transb).astype(result.dtype)
+    a = _matrices(A, Atype, (batchCount, m, k), lda, strideA, transa)
+    b = _matrices(B, Btype, (batchCount, k, n), ldb, strideB, transb)
+    for costs in _meters:
+        costs.update({"bytes moved": a.nbytes + b.nbytes + result.nbytes}, launches=1)
+        costs["multiplications"] += result.size * k
+    a, b = a.astype(result.dtype), b.astype(result.dtype)
     if computeType == 77:  # TF32 keeps 10 bits of mantissa
         a, b = (((x.view("u4") + 0x1000) & 0xFFFFE000).view("f4") for x in (a, b))
     scalar = ctypes.c_double if computeType == 70 else ctypes.c_float

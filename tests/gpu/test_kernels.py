@@ -7,7 +7,7 @@ import pytest
 
 import ruda
 from ruda import Distribution, Tensor
-from ruda.kernel.cuda import emitter
+from ruda.kernel.cuda import launches
 from ruda.tensor import dispatch, dtypes, ops
 from tests.gpu import nvrtc, stand_in
 
@@ -156,8 +156,8 @@ def test_small_and_wide_integers_cross_a_warp(gpu, dtype):
 
 
 def test_wide_offsets_and_a_grid_that_loops(gpu, monkeypatch):
-    monkeypatch.setattr(emitter, "NARROW_LIMIT", 1000)
-    monkeypatch.setattr(emitter, "MOST_BLOCKS", 2)
+    monkeypatch.setattr(launches, "NARROW_LIMIT", 1000)
+    monkeypatch.setattr(launches, "MOST_BLOCKS", 2)
     x = random(0).integers(0, 9, (77, 61))
     results = gpu._fuse(lambda x: [x.flip(0).T + x.T, x.sum(1), x.cumsum(0)])(Tensor(x, gpu))
     for result, expected in zip(results, [x[::-1].T + x.T, x.sum(1), x.cumsum(0)]):

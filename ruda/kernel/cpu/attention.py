@@ -24,6 +24,7 @@ _BY_POSITION = (0, 2, 1, 3)  # the order in memory in which a projection takes a
 def forward(graph: Graph, *inputs: Node | None, settings: Settings) -> tuple[Node, ...] | None:
     q, k, v, mask, *scalars = inputs
     assert q is not None and k is not None and v is not None
+    q = graph.tensor(q).astype(dtypes.working(q.dtype))._value  # the kernel widens k and v itself
     if not _fits(q, k, v, mask):
         return None
     shape, (q, k, v) = (*q.shape[:3], v.shape[3]), (_by_rows(graph, x) for x in (q, k, v))

@@ -10,11 +10,11 @@ from ...tensor.composites.scan import SCAN
 from ...tensor.dtypes import FLOAT32, FLOAT64, INT64
 from ...tensor.shapes import Shape
 from ...tensor.sizes import for_any_size
-from .. import stages
+from .. import scan, stages
 from .. import strides as layout
 from ..expression import piles_up
 from ..graph import Graph, KernelTable, Node
-from . import attention, contraction, scan
+from . import attention, contraction
 from .program import Native, import_kernel
 
 KERNELS = KernelTable()

@@ -15,10 +15,10 @@ from ...tensor.protocol import Array
 from ..fusion import Launch
 from ..graph import Node
 from ..plan import PLAN_BYTES, Plan, describe
+from ..scan import Loop
 from . import interpreter
 from .buffers import allocator, marked_allocator
 from .program import Native, Program
-from .scan import Loop
 from .schedule import Schedule, schedule
 
 Stage = Callable[[tuple[Array, ...]], None]
@@ -120,16 +120,9 @@ def _run_loop(plan: Plan, loop: Loop, body: Runner, arrays: tuple[Array, ...]) -
 
     forms = [(x.dtype, x.shape, x.strides) for x in loop.plan.inputs]
     forms += [(x.node.dtype, (x.stride or x.node.size,), (1,)) for x in loop.arrays[len(forms) :]]
-    starts, status = [address(x.node) for x in loop.arrays], np.zeros(2, INT64)
-    for step in range(loop.length):
-        views = []
-        for (node, stride, is_pair, first), start, form in zip(loop.arrays, starts, forms):
-            made = step - (first is not None)
-            row = made % 2 if is_pair else loop.length - 1 - made if loop.reverse else made
-            place = (
-                address(first) if first and made < 0 else start + row * stride * node.dtype.itemsize
-            )
-            views.append(interpreter.view_at(place, *form))
+    status = np.zeros(2, INT64)
+    for places in loop.addresses(address):
+        views = [interpreter.view_at(place, *form) for place, form in zip(places, forms)]
         for stage in body._stages:
             stage((*views, status))
         body._raise_if_failed(status)

@@ -1,4 +1,7 @@
-"""A contraction as one batched cuBLAS product. An operand is copied only if its layout is unfit."""
+"""A contraction as one batched cuBLAS product. An operand is copied only if its layout is unfit.
+
+Where the copy would cost more than the arithmetic, a kernel adds up the products in place of both.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tensor import dtypes, ops
-from ...tensor.dtypes import FLOAT64
+from ...tensor.composites.convolution import NARROW
+from ...tensor.dtypes import FLOAT64, DType
 from ...tensor.shapes import Shape
 from .. import strides as layout
 from ..graph import Graph, Node
@@ -65,26 +69,41 @@ def lower(
     columns = "".join(label for label in out if label not in left)
     larger, term = (a, left) if a.size >= b.size else (b, right)
     depth = "".join(term[at] for at in layout.order_of(larger.strides) if term[at] not in out)
-    order = batch + rows + columns
-    shape = tuple(sizes[label] for label in order)
-    if dtypes.is_float(dtype):
-        halves = [_before_widening(graph, x) for x in (a, b)]
-        has_cores = halves[0].dtype == "float16" or gpu.capability >= 80
-        a, b = halves if halves[0].dtype == halves[1].dtype and has_cores else (a, b)
-        a, first = _as_matrices(graph, a, left, (batch, rows, depth))
-        b, second = _as_matrices(graph, b, right, (batch, depth, columns))
-        counts = [math.prod(map(sizes.__getitem__, x)) for x in (batch, rows, columns, depth)]
+    counts = tuple(math.prod(map(sizes.__getitem__, x)) for x in (batch, rows, columns, depth))
+    halves = [_before_widening(graph, x) for x in (a, b)]
+    groups = (batch, rows, depth), (batch, depth, columns)
+    # In a depthwise convolution each patch has one use, and its copy would be all of the work.
+    is_thin = counts[0] > 1 and min(counts[1:3]) <= NARROW
+    side = 0 if larger is a else 1
+    if not dtypes.is_float(dtype) or (is_thin and not _matrix(halves[side], term, groups[side])):
+        result = _sum_of_products(graph, halves, (left, right), depth, out, dtype)
+    else:
         if max(counts) >= _INT_LIMIT:
             raise ValueError(f"matmul: cuBLAS takes sizes below 2**31, got {counts}; split it")
-        product = Product(gpu, tuple(counts), first, second, dtype.name, tf32 and dtype != FLOAT64)
+        has_cores = halves[0].dtype == "float16" or gpu.capability >= 80
+        a, b = halves if halves[0].dtype == halves[1].dtype and has_cores else (a, b)
+        a, first = _as_matrices(graph, a, left, groups[0])
+        b, second = _as_matrices(graph, b, right, groups[1])
+        product = Product(gpu, counts, first, second, dtype.name, tf32 and dtype != FLOAT64)
+        order = batch + rows + columns
+        shape = tuple(sizes[label] for label in order)
         result = graph.call(ops.CONTRACT, [a, b], {"product": product}, shape, dtype)
-    else:  # cuBLAS has no product of wide integers
-        both = [_arranged(graph, x, own, order + depth) for x, own in ((a, left), (b, right))]
-        terms = graph.map(ops.MULTIPLY, both, (*shape, *map(sizes.__getitem__, depth)), dtype)
-        total = graph.reduce(ops.SUM, terms, tuple(range(len(shape), len(terms.shape))))
-        result = graph.view(total, shape, total.strides[: len(shape)])
-    result = _arranged(graph, result, order, out)
+        result = _arranged(graph, result, order, out)
     return graph.map(ops.ADD, [result, *bias], result.shape, dtype) if bias else result
+
+
+def _sum_of_products(
+    graph: Graph, factors: list[Node], terms: Sequence[str], depth: str, out: str, dtype: DType
+) -> Node:
+    """A fused kernel, which reads the factors where they lie. As in cuBLAS, it adds in `dtype`."""
+    # Of two axes with one stride, threads then lie along the one that is kept.
+    both = [_arranged(graph, x, term, depth + out) for x, term in zip(factors, terms)]
+    shape = tuple(map(max, *(x.shape for x in both)))
+    wide = [x if x.dtype == dtype else graph.map(ops.CAST, [x], x.shape, dtype) for x in both]
+    products = graph.map(ops.MULTIPLY, wide, shape, dtype)
+    products.strides = layout.dense(shape, layout.order_of(max(both, key=lambda x: x.size).strides))
+    total = graph.reduce(ops.SUM, products, tuple(range(len(depth))), accumulator=dtype)
+    return graph.view(total, shape[len(depth) :], total.strides[len(depth) :])
 
 
 def _arranged(graph: Graph, x: Node, labels: str, order: str) -> Node:
@@ -106,27 +125,37 @@ def _before_widening(graph: Graph, x: Node) -> Node:
     return x
 
 
-def _as_matrices(graph: Graph, x: Node, labels: str, groups: Sequence[str]) -> tuple[Node, Matrix]:
-    """`groups` has the labels of the batch, of the rows and of the columns."""
-    x, data_type = graph.stored(x), _DATA_TYPES[x.dtype.name]
+def _matrix(x: Node, labels: str, groups: Sequence[str]) -> Matrix | None:
+    """None if cuBLAS cannot read `x`. `groups` has the labels of the batch, rows and columns."""
     axes = [[labels.index(label) for label in group] for group in groups]
     _, height, width = (math.prod(x.shape[axis] for axis in group) for group in axes)
     batch, down, along = (
         layout.merged([x.shape[axis] for axis in group], [x.strides[axis] for axis in group])
         for group in axes
     )
-    if batch is not None and down is not None and along is not None and batch >= 0:
-        batch *= x.size > height * width
-        for is_transposed, lines, leading, length, step in (
-            (False, height, down, width, along),
-            (True, width, along, height, down),
-        ):
-            leading = leading if lines > 1 else length
-            if step == 1 and length <= leading < _INT_LIMIT:
-                return x, Matrix(is_transposed, data_type, leading, batch)
+    if batch is None or down is None or along is None or batch < 0:
+        return None
+    batch *= x.size > height * width
+    for is_transposed, lines, leading, length, step in (
+        (False, height, down, width, along),
+        (True, width, along, height, down),
+    ):
+        leading = leading if lines > 1 else length
+        if step == 1 and length <= leading < _INT_LIMIT:
+            return Matrix(is_transposed, _DATA_TYPES[x.dtype.name], leading, batch)
+    return None
+
+
+def _as_matrices(graph: Graph, x: Node, labels: str, groups: Sequence[str]) -> tuple[Node, Matrix]:
+    x = graph.stored(x)
+    if matrix := _matrix(x, labels, groups):
+        return x, matrix
+    axes = [[labels.index(label) for label in group] for group in groups]
+    _, height, width = (math.prod(x.shape[axis] for axis in group) for group in axes)
     # The copy keeps the innermost axis innermost if it can, so that its reads coalesce too.
     moving = [axis for axis in layout.order_of(x.strides) if x.shape[axis] > 1]
     is_transposed = bool(moving) and moving[-1] in axes[1]
     order = axes[0] + (axes[2] + axes[1] if is_transposed else axes[1] + axes[2])
     leading = height if is_transposed else width
-    return graph.copy(x, order), Matrix(is_transposed, data_type, leading, height * width)
+    matrix = Matrix(is_transposed, _DATA_TYPES[x.dtype.name], leading, height * width)
+    return graph.copy(x, order), matrix

@@ -3,54 +3,56 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from ...tensor import Op, ops, where
 from ...tensor.composites import convolution
-from ...tensor.dtypes import INT64, DType
+from ...tensor.composites.attention import APPEND, ATTENTION, ATTENTION_BACKWARD
+from ...tensor.composites.reductions import TOP_PLACES
+from ...tensor.composites.scan import SCAN
+from ...tensor.dtypes import INT64, DType, accumulator
 from ...tensor.shapes import Shape
+from .. import scan, stages
 from .. import strides as layout
 from ..graph import Graph, KernelTable, Node
-from . import contraction, handwritten
-from .emitter import Call
+from . import attention, contraction, handwritten, sorting
 from .gpu import Gpu
+from .handwritten import launch
 
 KERNELS = KernelTable()
-_RUN = 64  # the elements that one thread ranks or adds up in the first pass of a sort or a scan
+_RUN = 64  # the elements that one thread adds up in a running sum
+_SMALLEST_PIECE = 64  # of the sorted rows that `add_rows` adds up
 
 
 class CudaGraph(Graph):
-    """Every `call` node ends up with a cuBLAS `product`, or with a list of kernel `calls`."""
+    """Every `call` node ends up with a cuBLAS `product`, a `loop`, or a list of kernel `calls`."""
 
     kernels = KERNELS
-    few_rows = 256
+    alignment = 256  # cuBLAS chooses a kernel, and so an order of sums, by alignments up to this
 
     def __init__(self, float_dtype: DType, gpu: Gpu, tf32: bool) -> None:
         super().__init__(float_dtype)
         self.gpu, self.tf32 = gpu, tf32
-        self.checks_indices = False
         self.checked_whole: list[tuple[Node, tuple[str, int, int]]] = []  # with their limits
+
+    def blank(self) -> Self:
+        return type(self)(self.float_dtype, self.gpu, self.tf32)
 
     def fuses(self, op: Op, inputs: Sequence[Any]) -> bool:
         return True  # CUDA C has them all
 
-    def launches(
-        self, op: Op, shape: Shape, dtype: DType, *inputs: Node
-    ) -> tuple[Node, list[Call]]:
-        """A node with contiguous inputs, and the list for the launches that fill it."""
-        calls: list[Call] = []
-        dense = [self.contiguous(x) for x in inputs]
-        return self.call(op, dense, {"calls": calls}, shape, dtype), calls
+    def stored(self, x: Node) -> Node:
+        return self.copy(x) if x.base is self.floats else super().stored(x)  # they come by value
 
-    def launch(
-        self, op: Op, kernel: str, shape: Shape, inputs: list[Node], *sizes: int, count: int = 0
-    ) -> Node:
-        """One kernel over the result's elements, or over `count` items."""
-        dtype = INT64 if op in (ops.ARGSORT, ops.CHECK_INDEX) else inputs[0].dtype
-        node, calls = self.launches(op, shape, dtype, *inputs)
-        words: list[int | Node] = [node, *node.inputs, *sizes]
-        calls.append(handwritten.call(kernel, inputs[0].dtype, count or node.size, *words))
-        return node
+    def first_stage(self, shape: Shape, order: list[int], axes: Shape) -> stages.Stage:
+        return stages.in_ragged_runs(shape, order, axes)
+
+
+KERNELS.of(SCAN)(scan.lower)
+KERNELS.of(ATTENTION, takes_half=True)(attention.forward)
+KERNELS.of(ATTENTION_BACKWARD, takes_half=True)(attention.backward)
+KERNELS.of(ops.ARGSORT, takes_half=True)(sorting.argsort)
+KERNELS.of(TOP_PLACES, takes_half=True)(sorting.top_places)
 
 
 @KERNELS.of(ops.CONTRACT)
@@ -59,10 +61,8 @@ def _contract(graph: CudaGraph, a: Node, b: Node, bias: Node | None, labels: Seq
     return contraction.lower(graph, graph.gpu, inputs, labels, graph.tf32)
 
 
-def _convolve(op: Op, graph: CudaGraph, *inputs: Node | None, **attrs: Any) -> Node | None:
-    """These only move data around one product, so half precision can stay narrow up to it."""
-    if op is convolution.CONVOLUTION_INPUT_BACKWARD and set(attrs["geometry"].stride) != {1}:
-        return None
+def _convolve(op: Op, graph: CudaGraph, *inputs: Node | None, **attrs: Any) -> Node:
+    """These only move data around their products, so half precision can stay narrow up to them."""
     assert op.decompose is not None
     result: Node = op.decompose(*[x and graph.tensor(x) for x in inputs], **attrs)._value
     return result
@@ -78,30 +78,42 @@ for _op in (
 
 @KERNELS.of(ops.CHECK_INDEX)
 def _check_index(graph: CudaGraph, x: Node, name: str, lowest: int, size: int) -> Node:
-    errors, graph.checks_indices = graph.gpu.index_errors, True
+    errors = graph.gpu.index_errors
     if x.owner is None or (x.size == x.base.size and x.strides == layout.dense(x.shape)):
         graph.checked_whole.append((x.base, (name, lowest, size)))
     check = errors.register(name, lowest, size, x.dtype.kind == "u")
     words = (errors.status.address, lowest, size, check)
-    return graph.launch(ops.CHECK_INDEX, handwritten.CHECK_INDEX, x.shape, [x], *words)
+    return launch(graph, ops.CHECK_INDEX, handwritten.CHECK_INDEX, x.shape, INT64, x, *words)
 
 
 @KERNELS.of(ops.TAKE)
 def _take(graph: CudaGraph, x: Node, rows: Node) -> Node:
     shape, width = rows.shape + x.shape[1:], x.size // x.shape[0]
-    return graph.launch(ops.TAKE, handwritten.TAKE, shape, [x, rows], width)
+    return launch(graph, ops.TAKE, handwritten.TAKE, shape, x.dtype, x, rows, width)
 
 
-@KERNELS.of(ops.ADD_ROWS)
+@KERNELS.of(ops.ADD_ROWS, takes_half=True)
 def _add_rows(graph: CudaGraph, values: Node, rows: Node, shape: Shape) -> Node:
-    rows = graph.view(graph.contiguous(rows), (rows.size,), (1,))
-    node, calls = graph.launches(
-        ops.ADD_ROWS, shape, values.dtype, values, rows, _argsort(graph, rows)
-    )
-    calls.append(handwritten.call(handwritten.RAMP, node.dtype, node.size, node, 0, 0))
-    words: list[int | Node] = [node, *node.inputs, rows.size, values.size // rows.size]
-    calls.append(handwritten.call(handwritten.ADD_ROWS, node.dtype, values.size, *words))
+    """In pieces of √count, so that no thread adds much more than that however the rows repeat."""
+    op, count, width = ops.ADD_ROWS, rows.size, values.size // rows.size
+    values, rows = graph.contiguous(values), graph.view(graph.contiguous(rows), (count,), (1,))
+    piece = max(math.isqrt(count), _SMALLEST_PIECE)
+    words = (values, rows, sorting.argsort(graph, rows), count, width, piece)
+    partials: Node | int = 0
+    if count > piece:
+        form = ((count - 1) // piece, width), accumulator(values.dtype)
+        partials = launch(graph, op, handwritten.ADD_PIECES, *form, *words)
+    kernel = handwritten.ADD_ROWS
+    node = launch(graph, op, kernel, shape, values.dtype, *words, partials, count=values.size)
+    node.attrs["calls"].insert(0, handwritten.ramp(node.dtype, node.size, node, 0, 0))
     return node
+
+
+@KERNELS.of(APPEND, takes_half=True)
+def _append(graph: CudaGraph, old: Node, new: Node, length: Node, places: Node) -> Node:
+    """`places` is an input only so that their check is made."""
+    words = (old, new, length, places, old.shape[1], new.shape[1], math.prod(old.shape[2:]))
+    return launch(graph, APPEND, handwritten.APPEND, old.shape, old.dtype, *words)
 
 
 @KERNELS.of(ops.ARGMAX)
@@ -113,26 +125,12 @@ def _argmax(graph: CudaGraph, x: Node, axis: int) -> Node:
     return first
 
 
-@KERNELS.of(ops.ARGSORT)
-def _argsort(graph: CudaGraph, x: Node, axis: int = 0) -> Node:
-    """A merge sort, which takes every dtype and never makes the host wait."""
-    axes = [*(other for other in range(len(x.shape)) if other != axis), axis]
-    keys = graph.view(x, tuple(x.shape[at] for at in axes), [x.strides[at] for at in axes])
-    order = keys = graph.contiguous(keys)  # the first pass reads no order
-    length, run, ways = x.shape[axis], 1, _RUN
-    while run == 1 or run < length:
-        sizes = (length, run, ways)
-        order = graph.launch(ops.ARGSORT, handwritten.MERGE, keys.shape, [keys, order], *sizes)
-        run, ways = run * ways, 4
-    return graph.view(order, x.shape, layout.dense(x.shape, axes))
-
-
 @KERNELS.of(ops.CUMSUM)
 def _cumsum(graph: CudaGraph, x: Node, axis: int) -> Node:
     before = x = graph.contiguous(x)  # a single run reads no earlier sums
     length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
     runs = (*x.shape[:axis], -(-length // _RUN), *x.shape[axis + 1 :])
-    sizes, scan = (length, inner, _RUN), (ops.CUMSUM, handwritten.SCAN)
+    sizes, sums = (length, inner, _RUN), (graph, ops.CUMSUM, handwritten.RUNNING_SUMS)
     if length > _RUN:
-        before = _cumsum(graph, graph.launch(*scan, runs, [x, x], *sizes, True), axis)
-    return graph.launch(*scan, x.shape, [x, before], *sizes, False, count=math.prod(runs))
+        before = _cumsum(graph, launch(*sums, runs, x.dtype, x, x, *sizes, True), axis)
+    return launch(*sums, x.shape, x.dtype, x, before, *sizes, False, count=math.prod(runs))

@@ -26,6 +26,20 @@ typedef double float64;
 template <int count> struct Words { int64 at[count]; };
 DEVICE float64 real(int64 bits) { return __longlong_as_double(bits); }
 
+// n / d without a division, for n below half of its type's range. The host gets the rest from d.
+DEVICE uint32 quotient(uint32 n, uint32 magic, uint32 shift) {
+    return (__umulhi(n, magic) + n) >> shift;
+}
+DEVICE uint64 quotient(uint64 n, uint64 magic, uint64 shift) {
+    return (__umul64hi(n, magic) + n) >> shift;
+}
+
+// Its alignment lets one instruction move it.
+template <class T, int lanes> struct alignas(sizeof(T) * lanes) Vector { T at[lanes]; };
+template <int lanes, class T> DEVICE bool is_aligned(const T *start) {
+    return uint64(start) % sizeof(Vector<T, lanes>) == 0;
+}
+
 // Half precision is only stored; arithmetic on it is done in float32.
 struct float16 {
     uint16 bits;

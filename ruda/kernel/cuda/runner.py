@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...tensor import Backend, Tensor
+from ...tensor import Backend, Tensor, ops
 from ...tensor.dtypes import FLOAT64, INT64
 from ...tensor.observer import observe_kernel
 from ...tensor.protocol import Array
@@ -18,63 +18,91 @@ from ..fusion import Launch
 from ..graph import Node
 from ..multi_tensor import Traced
 from ..plan import Plan, Signature
+from ..scan import Loop
 from . import emitter, handwritten
-from .emitter import BLOCK, PIECE, Call
+from .emitter import BLOCK
 from .gpu import DeviceArray, Gpu, by_value
 from .kernels import CudaGraph
+from .launches import Call, launch_call
 
+PIECE = 16 * BLOCK  # the elements of a multi-tensor kernel that one block takes
 _BYTE = np.dtype("uint8")
+_Step = tuple[Callable[[Array], None], Sequence[int | Node]]  # a launch, and the words it takes
 
 
-class Runner:
-    """A plan as compiled launches.
+class _Launches:
+    """The steps of a plan, compiled.
 
     Each word of a launch is a fixed number plus one of a run's `bases`: the address of one of the
     plan's arrays, the bits of a float argument, or 0. So one addition fills in all launches.
     """
 
-    def __init__(self, graph: CudaGraph, function: Callable[..., Any], signature: Signature):
-        self.plan = plan = Plan(graph, function, signature)
-        self.output_forms, self.nbytes = plan.output_forms, plan.nbytes
-        self._gpu, self._floats, self._checks = graph.gpu, graph.floats, graph.checks_indices
-        slots = {node: slot for slot, node in enumerate(plan.inputs)}
-        self._checked_inputs = [
-            (slots[x], limits) for x, limits in graph.checked_whole if x in slots
-        ]
+    def __init__(self, gpu: Gpu, plan: Plan, floats: Node | None = None) -> None:
+        self._gpu, self._plan, self._floats, self.checks_indices = gpu, plan, floats, False
         self._first_float = len(plan.inputs) + len(plan.constants) + len(plan.results) + 2
-        self._doubles, self._bits = (struct.Struct(f"{graph.floats.size}{code}") for code in "dq")
-        self._outputs = [
-            (plan.results[x.base], x.shape, tuple(n * x.dtype.itemsize for n in x.strides))
-            for x in plan.outputs
-        ]
         self._steps: list[tuple[Callable[[Array], None], slice]] = []
         places: list[tuple[int, int]] = []
-        with self._gpu.current():
-            self._constants = [self._gpu.upload(node.attrs["array"]) for node in plan.constants]
-            for run, words in (launch for step in plan.steps for launch in self._launches(step)):
-                self._steps.append((run, slice(len(places), len(places) + len(words))))
-                places += map(self._place, words)
+        for run, words in (launch for step in plan.steps for launch in self._compiled(step)):
+            self._steps.append((run, slice(len(places), len(places) + len(words))))
+            places += map(self._place, words)
         self._slots, self._fixed = np.array(places, INT64).reshape(-1, 2).T.copy()
 
-    def _launches(self, step: Launch | Node) -> list[tuple[Any, Sequence[int | Node]]]:
+    def _compiled(self, step: Launch | Node) -> list[_Step]:
         if isinstance(step, Launch):
-            calls = [emitter.launch_call(step, lambda node: node.base is self._floats)]
-        elif product := step.attrs.get("product"):
+            return [self._kernel(launch_call(step, self._floats))]
+        if product := step.attrs.get("product"):
             return [(lambda words: product(*words.tolist()), [step, *step.inputs])]
-        else:
-            calls = step.attrs["calls"]
-        return [(self._launcher(call), call.words) for call in calls]
+        if loop := step.attrs.get("loop"):
+            return [self._loop(loop)]
+        self.checks_indices |= step.op is ops.CHECK_INDEX
+        return list(map(self._kernel, step.attrs["calls"]))
 
-    def _launcher(self, call: Call) -> Callable[[Array], None]:
+    def _kernel(self, call: Call) -> _Step:
         kernel, grid, block = self._gpu.kernel(call.source), (call.blocks,), (call.threads,)
-        return lambda words: kernel(grid, block, (by_value(words),))
+        return lambda words: kernel(grid, block, (by_value(words),)), call.words
+
+    def _loop(self, loop: Loop) -> _Step:
+        body = _Launches(self._gpu, loop.plan)
+        self.checks_indices |= body.checks_indices
+        nodes = [node for x in loop.arrays for node in (x.node, x.first) if node is not None]
+
+        def run(words: Array) -> None:
+            for bases in loop.addresses(dict(zip(nodes, words.tolist())).__getitem__):
+                body(bases)
+
+        return run, nodes
 
     def _place(self, word: int | Node) -> tuple[int, int]:
         if not isinstance(word, Node):
             return -1, word
         if word.base is self._floats:
             return self._first_float + word.offset, 0
-        return self.plan.locate(word)
+        return self._plan.locate(word)
+
+    def __call__(self, bases: list[int]) -> None:
+        words = np.array([*bases, 0], INT64)[self._slots] + self._fixed
+        for run, own in self._steps:
+            run(words[own])
+
+
+class Runner:
+    """A plan, with what it needs on the GPU."""
+
+    def __init__(self, graph: CudaGraph, function: Callable[..., Any], signature: Signature):
+        self.plan = plan = Plan(graph, function, signature)
+        self.output_forms, self.nbytes, self._gpu = plan.output_forms, plan.nbytes, graph.gpu
+        slots = {node: slot for slot, node in enumerate(plan.inputs)}
+        self._checked_inputs = [
+            (slots[x], limits) for x, limits in graph.checked_whole if x in slots
+        ]
+        self._doubles, self._bits = (struct.Struct(f"{graph.floats.size}{code}") for code in "dq")
+        self._outputs = [
+            (plan.results[x.base], x.shape, tuple(n * x.dtype.itemsize for n in x.strides))
+            for x in plan.outputs
+        ]
+        with self._gpu.current():
+            self._constants = [self._gpu.upload(node.attrs["array"]) for node in plan.constants]
+            self._launches = _Launches(self._gpu, plan, graph.floats)
 
     def observed(self, backend: Backend, inputs: list[DeviceArray], floats: Sequence[float]) -> Any:
         return observe_kernel(backend, "compiled plan", lambda: self(inputs, floats))
@@ -89,11 +117,9 @@ class Runner:
             arena = gpu.empty((plan.arena_bytes,), _BYTE) if plan.arena_bytes else None
             arrays = (*inputs, None, *self._constants, *results, arena)
             bases = [array.address if array else 0 for array in arrays]
-            bases += (*self._bits.unpack(self._doubles.pack(*floats)), 0)
-            words = np.array(bases, INT64)[self._slots] + self._fixed
-            for run, own in self._steps:
-                run(words[own])
-        if self._checks:
+            bases += self._bits.unpack(self._doubles.pack(*floats))
+            self._launches(bases)
+        if self._launches.checks_indices:
             gpu.index_errors.is_pending = True
         return [
             DeviceArray(results[at].memory, results[at].address, shape, results[at].dtype, strides)

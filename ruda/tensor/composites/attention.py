@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import dispatch, ops, random
-from ..dtypes import BOOL
+from ..dtypes import BOOL, working
 from ..functions import assemble, concat, finite_peak, sum_to, where
 from ..linalg import contract
 from ..ops import composite
-from ..shapes import Shape, region_along
+from ..shapes import Region, Shape, region_along
 from ..tensor import Tensor
 
 BLOCK = 256
@@ -47,7 +47,11 @@ class _Block(NamedTuple):
         return x._narrow(2, 0, self.end)
 
 
-class _Attention:
+class Attention:
+    """A target that takes half precision whole rounds both factors of each product to it."""
+
+    block_size = BLOCK
+
     def __init__(self, *inputs: Tensor | None, settings: Settings) -> None:
         q, k, v, self.mask, self.length, first, second = inputs
         assert q is not None and k is not None and v is not None
@@ -69,20 +73,19 @@ class _Attention:
     def blocks(self) -> Iterator[_Block]:
         """From the last and largest, so that each fits the memory of the one before."""
         queries, keys = self.shape[2:]
-        for start in reversed(range(0, max(queries, 1), BLOCK)):
-            stop = min(start + BLOCK, queries)
+        for start in reversed(range(0, max(queries, 1), self.block_size)):
+            stop = min(start + self.block_size, queries)
             end = max(stop + keys - queries, 1) if self.settings.causal else keys
             yield _Block(range(start, stop), min(end, keys))
 
     def product(self, equation: str, a: Tensor, b: Tensor) -> Tensor:
         """A contraction in which `g` splits the heads into the groups that share keys."""
-        a, b = (
-            x._reshape((len(x), self.shared, x.shape[1] // self.shared, *x.shape[2:]))
-            if "g" in term
-            else x
-            for x, term in zip((a, b), equation.split("->")[0].split(","))
-        )
-        result = contract(equation, a, b)
+        factors, dtype = [], self.k.dtype
+        for x, term in zip((a, b), equation.split("->")[0].split(",")):
+            grouped = (len(x), self.shared, x.shape[1] // self.shared, *x.shape[2:])
+            x = x.astype(dtype)._reshape(grouped if "g" in term else x.shape)
+            factors.append(x.astype(working(dtype)))  # so that the result is not rounded
+        result = contract(equation, *factors)
         return result.flatten(1, 2) if result.ndim == 5 else result
 
     def mask_of(self, block: _Block) -> Tensor | None:
@@ -113,6 +116,61 @@ class _Attention:
         places = rows * keys + self.places._narrow(0, 0, block.end)
         return random.dropped_out(x, self.key, places, self.settings.p)[0]
 
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The result, and for each query the `peak` and the `share` with which its weights are
+        exp(scores - peak)·share. The share is 0 for a query that may see no key."""
+        ys, peaks, shares = [], [], []
+        for block in self.blocks():
+            scores = self.scores(block, q := block.rows(self.q))
+            if q.backend.tapes and self.mask is not None:  # 0·NaN would reach the keys' gradient
+                sees = (scores != -math.inf).any(-1, keepdims=True)
+                scores = self.scores(block, where(sees, q, 0.0))
+            peak = finite_peak(scores, -1, 0.0) if block.end else scores.sum(-1, keepdims=True)
+            powers = (scores - peak).exp()
+            total = powers.sum(-1, keepdims=True)
+            share = where(total == 0.0, 0.0, 1.0 / where(total == 0.0, 1.0, total))
+            weights = self.dropped_out(block, powers * share)
+            y = self.product("bhgqk,bhkd->bhgqd", weights, block.keys(self.v))
+            ys.append(y.astype(q.dtype))
+            peaks.append(peak)
+            shares.append(share)
+        return _joined(ys), _joined(peaks), _joined(shares)
+
+    def backward(self, grad: Tensor, *saved: Tensor, for_mask: bool) -> tuple[Tensor, ...]:
+        """The gradients of q, k and v, and with `for_mask` that of the mask. `saved` are the
+        results of `forward`."""
+        (y, peak, share), k, v, mask = saved, self.k, self.v, self.mask
+        self.places = _apart(self.places)  # or a plan would keep the forward pass's masks
+        q = where(share == 0.0, 0.0, self.q)
+        mean = (grad.astype(share.dtype) * y).sum(-1, keepdims=True)
+        for_q: list[Tensor] = []
+        totals: dict[str, Tensor] = {}
+
+        def add(name: str, part: Tensor, like: Tensor, start: int = 0) -> None:
+            region = region_along(part.shape, 2, range(start, start + part.shape[2]))
+            totals[name] = self.added(totals.get(name), part, region, like.shape)
+
+        for block in self.blocks():
+            rows, g = block.rows(q), block.rows(grad)
+            weights = (self.scores(block, rows) - block.rows(peak)).exp() * block.rows(share)
+            weights = weights.astype(q.dtype)
+            for_weights = self.product("bhgqd,bhkd->bhgqk", g, block.keys(v))
+            for_scores = weights * (self.dropped_out(block, for_weights) - block.rows(mean))
+            add("k", self.product("bhgqk,bhgqd->bhkd", for_scores, rows), k)
+            add("v", self.product("bhgqk,bhgqd->bhkd", self.dropped_out(block, weights), g), v)
+            unscaled = self.product("bhgqk,bhkd->bhgqd", for_scores, block.keys(k))
+            for_q.append((unscaled * self.settings.scale).astype(q.dtype))
+            if for_mask and mask is not None and (part := self.mask_of(block)) is not None:
+                start = block.queries.start if mask.shape[2] > 1 else 0
+                add("mask", sum_to(for_scores, part.shape), mask, start)
+        grads = _joined(for_q), totals["k"] * self.settings.scale, totals["v"]
+        return (*grads, totals["mask"]) if for_mask else grads
+
+    def added(self, total: Tensor | None, part: Tensor, region: Region, shape: Shape) -> Tensor:
+        """`total`, which is zeros of `shape` if it is None, with `part` added to a region."""
+        whole = part if part.shape == shape else assemble([part], [region], shape)
+        return whole if total is None else _apart(total + whole)
+
 
 def _joined(blocks: list[Tensor]) -> Tensor:
     return concat(blocks[::-1], 2) if len(blocks) > 1 else blocks[0]
@@ -124,23 +182,7 @@ def _apart(x: Tensor) -> Tensor:
 
 
 def _attention(*inputs: Tensor | None, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and for each query the `peak` and the `share` with which its weights are
-    exp(scores - peak)·share. The share is 0 for a query that may see no key."""
-    attention, ys, peaks, shares = _Attention(*inputs, settings=settings), [], [], []
-    for block in attention.blocks():
-        scores = attention.scores(block, q := block.rows(attention.q))
-        if q.backend.tapes and attention.mask is not None:  # 0·NaN would reach the keys' gradient
-            sees = (scores != -math.inf).any(-1, keepdims=True)
-            scores = attention.scores(block, where(sees, q, 0.0))
-        peak = finite_peak(scores, -1, 0.0) if block.end else scores.sum(-1, keepdims=True)
-        powers = (scores - peak).exp()
-        total = powers.sum(-1, keepdims=True)
-        share = where(total == 0.0, 0.0, 1.0 / where(total == 0.0, 1.0, total))
-        weights = attention.dropped_out(block, powers * share)
-        ys.append(attention.product("bhgqk,bhkd->bhgqd", weights, block.keys(attention.v)))
-        peaks.append(peak)
-        shares.append(share)
-    return _joined(ys), _joined(peaks), _joined(shares)
+    return Attention(*inputs, settings=settings).forward()
 
 
 def _attention_backward(
@@ -152,33 +194,7 @@ def _attention_backward(
     settings: Settings,
     for_mask: bool,
 ) -> tuple[Tensor, ...]:
-    """The gradients of q, k and v, and with `for_mask` that of the mask."""
-    attention = _Attention(*inputs, settings=settings)
-    attention.places = _apart(attention.places)  # or a plan would keep the forward pass's masks
-    k, v, mask = attention.k, attention.v, attention.mask
-    q, mean = where(share == 0.0, 0.0, attention.q), (grad * y).sum(-1, keepdims=True)
-    for_q: list[Tensor] = []
-    totals: dict[str, Tensor] = {}
-
-    def add(name: str, part: Tensor, like: Tensor, start: int = 0) -> None:
-        region = list(region_along(part.shape, 2, range(start, start + part.shape[2])))
-        whole = part if part.shape == like.shape else assemble([part], [tuple(region)], like.shape)
-        totals[name] = _apart(totals[name] + whole) if name in totals else whole
-
-    for block in attention.blocks():
-        rows, g = block.rows(q), block.rows(grad)
-        weights = (attention.scores(block, rows) - block.rows(peak)).exp() * block.rows(share)
-        for_weights = attention.product("bhgqd,bhkd->bhgqk", g, block.keys(v))
-        for_scores = weights * (attention.dropped_out(block, for_weights) - block.rows(mean))
-        used = attention.dropped_out(block, weights)
-        add("v", attention.product("bhgqk,bhgqd->bhkd", used, g), v)
-        add("k", attention.product("bhgqk,bhgqd->bhkd", for_scores, rows), k)
-        for_q.append(attention.product("bhgqk,bhkd->bhgqd", for_scores, block.keys(k)))
-        if for_mask and mask is not None and (part := attention.mask_of(block)) is not None:
-            start = block.queries.start if mask.shape[2] > 1 else 0
-            add("mask", sum_to(for_scores, part.shape), mask, start)
-    grads = _joined(for_q) * settings.scale, totals["k"] * settings.scale, totals["v"]
-    return (*grads, totals["mask"]) if for_mask else grads
+    return Attention(*inputs, settings=settings).backward(grad, y, peak, share, for_mask=for_mask)
 
 
 def _append(old: Tensor, new: Tensor, length: Tensor, places: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import ops
+from ..dtypes import working
 from ..functions import assemble, in_c_order, windows, zero_padded
 from ..linalg import contract
 from ..ops import composite
@@ -149,11 +150,13 @@ def _by_folding(grad: Tensor, filters: Tensor, shape: Shape, geometry: Geometry)
     space, kernel = _labels(geometry)
     stride, padding, dilation, groups = geometry
     equation, size = f"ngo{space},goc{kernel}->n{space}{kernel}gc", filters.shape[3:]
-    patches = _channels_first(contract(equation, _grouped(grad, 1, groups), filters))
+    wide = working(grad.dtype)  # so that half precision is rounded after the windows are added
+    grouped = _grouped(grad, 1, groups).astype(wide)
+    patches = _channels_first(contract(equation, grouped, filters.astype(wide)))
     padded = (*shape[:2], *(length + sum(ends) for length, ends in zip(shape[2:], padding)))
     result = patches._apply(ops.FOLD, shape=padded, size=size, stride=stride, dilation=dilation)
     inside = (span(ends[0], ends[0] + length) for length, ends in zip(shape[2:], padding))
-    return result._slice((*whole(shape[:2]), *inside))
+    return result._slice((*whole(shape[:2]), *inside)).astype(grad.dtype)
 
 
 CONVOLUTION = composite(_convolution)

@@ -1,13 +1,14 @@
 """Plans a scan: one plan for the body, and the place of each of its arrays in every step."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ...tensor import Tensor
-from ...tensor.composites.scan import SCAN, Body
-from ...tensor.dtypes import resolve
-from .. import strides as layout
-from ..graph import Graph, Node, RuntimeFloat
-from ..plan import Plan
+from ..tensor import Tensor
+from ..tensor.composites.scan import SCAN, Body
+from ..tensor.dtypes import resolve
+from . import strides as layout
+from .graph import Graph, Node, RuntimeFloat
+from .plan import Plan
 
 
 class Moving(NamedTuple):
@@ -25,11 +26,23 @@ class Loop(NamedTuple):
     length: int
     reverse: bool
 
+    def addresses(self, address: Callable[[Node], int]) -> Iterator[list[int]]:
+        """For each step, where the body's arrays lie."""
+        starts = [address(x.node) for x in self.arrays]
+        for step in range(self.length):
+            places = []
+            for (node, stride, is_pair, first), start in zip(self.arrays, starts):
+                made = step if first is None else step - 1
+                row = made % 2 if is_pair else self.length - 1 - made if self.reverse else made
+                moved = start + row * stride * node.dtype.itemsize
+                places.append(address(first) if first and made < 0 else moved)
+            yield places
+
 
 def lower(graph: Graph, *inputs: Any, body: Body, reverse: bool) -> tuple[Node, ...]:
     carries, sequences, constants = body.split(inputs)
     carries, sequences = list(map(graph.contiguous, carries)), list(map(graph.stored, sequences))
-    inner, length = type(graph)(graph.float_dtype), sequences[0].shape[0]
+    inner, length = graph.blank(), sequences[0].shape[0]
     inner.outer = graph
 
     def function() -> list[Tensor]:
