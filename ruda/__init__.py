@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .autodiff import Autodiff, Gradients, custom_gradient, detect_nan
-from .backend import CupyBackend, NumpyBackend, num_threads, profile, set_num_threads
+from .backend import Autocast, CupyBackend, NumpyBackend, num_threads, profile, set_num_threads
 from .module import Module, Param, ParamId, RunningState, checkpoint
 from .tensor import (
     Backend,
@@ -41,6 +41,7 @@ else:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Autocast",
     "Autodiff",
     "Backend",
     "CaptureError",

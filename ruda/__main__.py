@@ -18,11 +18,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     about = "list and verify a ruda, Burn or safetensors file"
     commands.add_parser("inspect", help=about, description=about).add_argument("file")
-    path = parser.parse_args(arguments).file
+    about = "compare ops and training on a device with NumPy, and print the versions"
+    check = commands.add_parser("check", help=about, description=about)
+    check.add_argument("--backend", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
+    options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _inspect(path)
+        if options.command == "check":
+            from ruda.check.command import run  # which imports most of ruda
+
+            return run(options.backend)
+        _inspect(options.file)
+    except KeyboardInterrupt:
+        return 130
     except RecorderError as error:
         print(f"ruda: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -47,3 +47,5 @@ def test_it_trains_when_installed_with_only_its_requirements(source, tmp_path):
     run(python, "-m", "pip", "install", target, cwd=tmp_path)
     assert float(run(python, "-c", PROGRAM, cwd=tmp_path)) < 0.1
     assert "weight" in run(tmp_path / "venv/bin/ruda", "inspect", "model.ruda", cwd=tmp_path)
+    if source == "wheel":
+        assert "checks passed" in run(tmp_path / "venv/bin/ruda", "check", cwd=tmp_path)

@@ -85,15 +85,15 @@ class CupyBackend(Device):
         return array
 
     def synchronize(self) -> None:
-        with self._gpu.current() as device:
-            device.synchronize()
+        self._gpu.synchronize()
 
     def _compile(self, function: Callable[..., Any], signature: Signature) -> Run:
         return Runner(CudaGraph(self.float_dtype, self._gpu, self.tf32), function, signature)
 
     def from_numpy(self, array: Array, dtype: DType) -> Tensor:
         # CuPy would read a caller's pinned buffer later, when it may have been refilled.
-        array = np.array(array, dtype, order="C")
+        is_read_later = array.size * dtype.itemsize <= gpu.LARGEST_PINNED
+        array = np.array(array, dtype, order="C", copy=is_read_later or None)
         with self._gpu.current():
             copy = self._gpu.upload(array)
         if dtypes.is_integer(dtype) and array.size:
@@ -133,11 +133,11 @@ class CupyBackend(Device):
         if kind != _DLPACK_CUDA:
             return super()._read_dlpack(source)
         owner = CupyBackend(number, self.float_dtype, tf32=self.tf32)
-        with owner._gpu.current() as device:
+        with owner._gpu.current():
             x = owner._gpu.cupy.from_dlpack(source)
             shared = DeviceArray(x.data.mem, x.data.ptr, x.shape, x.dtype, x.strides)
             copy = owner._copy(owner._wrap(shared))
-            device.synchronize()  # the other library may write to its array on any stream
+            owner.synchronize()  # the other library may write to its array on any stream
         return copy
 
     def _multi_tensor_kernel(self, traced: Traced) -> MultiTensorKernel:
@@ -206,6 +206,7 @@ class _Exported:
         return self._in_cupy(start).__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
+        self._backend._gpu.index_errors.raise_pending()
         with self._backend._gpu.current():
             return self._in_cupy(self._tensor._value).__dlpack__(**options)
 

@@ -32,10 +32,10 @@ def attention(
     group of q's. `dropout` is always applied to the weights, so pass 0 outside training.
 
     A key and value that a bool mask hides from every query are never read, so padding may be NaN.
-    Half precision is computed in float32 and rounded once.
+    Half precision is computed in float32 and rounded once. A GPU also rounds the weights to it.
     """
     name = "attention"
-    q, k, v = checks.operands(name, q, *(checks.tensor(name, x) for x in (k, v)))
+    q, k, v = checks.operands(name, q, *(checks.tensor(name, x) for x in (k, v)), is_product=True)
     is_ranked = q.ndim == k.ndim == v.ndim == 4 and k.shape[1] > 0 and q.shape[3] > 0
     if (
         not is_ranked
@@ -195,9 +195,9 @@ class MultiHeadAttention(Module):
         """An empty cache for `batch` sequences of at most `capacity` elements."""
         sizes = checks.count(_NAME, "batch", batch), checks.count(_NAME, "capacity", capacity)
         like = self.key.named_params()[0][1].value
-        shape = (*sizes, self.n_kv_heads, self.d_k)
+        shape, dtype = (*sizes, self.n_kv_heads, self.d_k), functional.attention_dtype(like)
         # One tensor in both places would get a compiled plan of its own for the first token.
-        keys, values = (Tensor.zeros(shape, like.backend, like.dtype) for _ in range(2))
+        keys, values = (Tensor.zeros(shape, like.backend, dtype) for _ in range(2))
         return KeyValueCache(keys, values, Tensor.zeros((), like.backend, "int64"))
 
     def forward_cached(
@@ -222,7 +222,9 @@ class MultiHeadAttention(Module):
         if mask is not None:
             _check_layer_mask(mask, (batch, self.n_heads, seq, capacity))
         q, length = self._queries(x, start), start + seq
-        q, k, v = checks.operands(_NAME, q, keys.swapaxes(1, 2), values.swapaxes(1, 2))
+        q, k, v = checks.operands(
+            _NAME, q, keys.swapaxes(1, 2), values.swapaxes(1, 2), is_product=True
+        )
         dropout = self.dropout if self.training else 0.0
         settings = functional.Settings(1 / math.sqrt(self.d_k), causal=True, p=dropout)
         mixed = _attend(q, k, v, mask, length, settings)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from ..module import Param
 from ..settings import at_least, between, check_value
-from ..tensor import Tensor, dispatch
+from ..tensor import Tensor, dispatch, ops
 from ..tensor.shapes import Shape
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -47,10 +47,13 @@ def floats(name: str, x: Any) -> Tensor:
     return result
 
 
-def operands(name: str, x: Any, *others: Param | Tensor | None) -> list[Any]:
-    """The input and the values of the others, on one backend and in one float dtype."""
-    x = floats(name, x)
-    values, alike = [x], True
+def operands(
+    name: str, x: Any, *others: Param | Tensor | None, is_product: bool = False
+) -> list[Any]:
+    """The input and the values of the others, on one backend and in one float dtype. For a product,
+    a convolution or attention, that is the dtype which `Autocast` chooses."""
+    x, op = floats(name, x), ops.CONTRACT if is_product else None
+    values, alike = [x], op is None or x.backend._dtype_for(op, x.dtype) is x.dtype
     for other in others:
         value: Any = other.value if type(other) is Param else other
         if type(value) is Tensor:
@@ -60,7 +63,7 @@ def operands(name: str, x: Any, *others: Param | Tensor | None) -> list[Any]:
         values.append(value)
     if alike:
         return values
-    present = iter(dispatch.promoted(name, [value for value in values if value is not None]))
+    present = iter(dispatch.promoted(name, [value for value in values if value is not None], op=op))
     return [None if value is None else next(present) for value in values]
 
 

@@ -60,7 +60,8 @@ class _Conv(_Filters):
         self._set_filters(channels, groups, c_out if bias else None, initializer, backend)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, weight, bias = checks.operands(type(self).__name__, x, self.weight, self.bias)
+        name = type(self).__name__
+        x, weight, bias = checks.operands(name, x, self.weight, self.bias, is_product=True)
         self._check_input(x, weight.shape[1] * self.groups)
         self._check_room(x)
         return functional.conv(x, weight, bias, self._geometry())
@@ -113,7 +114,7 @@ class _ConvTranspose(_Filters):
 
     def forward(self, x: Tensor) -> Tensor:
         name = type(self).__name__
-        x, weight, bias = checks.operands(name, x, self.weight, self.bias)
+        x, weight, bias = checks.operands(name, x, self.weight, self.bias, is_product=True)
         self._check_input(x, weight.shape[0])
         axes = zip(x.shape[2:], self.stride, self._reaches(), self.padding, self.padding_out)
         space = [(n - 1) * step + reach + 1 - sum(ends) + out for n, step, reach, ends, out in axes]

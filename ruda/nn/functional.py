@@ -1,7 +1,7 @@
 """The ops behind the layers. Most expect checked operands of one backend and dtype.
 
-Only this file and those of the activations and losses name ops. A layer uses these functions,
-`checks` and the public methods of `Tensor`, so a copy of it works outside ruda.
+Only this file and those of the checks, activations and losses name ops. A layer uses these
+functions, `checks` and the public methods of `Tensor`, so a copy of it works outside ruda.
 """
 
 import functools
@@ -13,6 +13,7 @@ from ..tensor.composites.attention import APPEND, ATTENTION
 from ..tensor.composites.attention import Settings as Settings
 from ..tensor.composites.attention import is_padding as is_padding
 from ..tensor.composites.convolution import Geometry as Geometry
+from ..tensor.dtypes import DType
 from ..tensor.shapes import Shape
 from . import checks
 
@@ -21,7 +22,7 @@ def linear(
     name: str, x: Tensor, weight: Param | Tensor, bias: Param | Tensor | None = None
 ) -> Tensor:
     """x @ weight + bias over the last axis, as one op. It checks its operands itself."""
-    x, matrix, shift = checks.operands(name, x, weight, bias)
+    x, matrix, shift = checks.operands(name, x, weight, bias, is_product=True)
     if x.shape[-1:] != matrix.shape[:1]:
         error = checks.shape_error(name, x, ..., matrix.shape[0])
         raise ValueError(f"{error}; the weight has shape {matrix.shape}")
@@ -88,6 +89,11 @@ def attention(
     inputs = dispatch.unify("attention", (q, k, v, mask, length, *key))[1]
     y: Tensor = dispatch.apply_all(ATTENTION, *inputs, settings=settings)[0]
     return y
+
+
+def attention_dtype(x: Tensor) -> DType:
+    """The dtype in which attention takes keys and values that are computed from `x`."""
+    return x.backend._dtype_for(ATTENTION, x.dtype)
 
 
 def checked_places(name: str, places: Tensor, size: int) -> Tensor:

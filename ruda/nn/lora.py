@@ -7,6 +7,7 @@ from ..module.records import abridged
 from ..module.visitors import named_modules
 from ..module.walker import matches
 from ..tensor import Distribution, Tensor
+from ..tensor.decorator import on_base
 from . import checks, functional
 from .linear import Linear
 
@@ -33,7 +34,8 @@ class LoraLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         name, p = "LoraLinear", self.dropout if self.training else 0
-        x, *base, a, b = checks.operands(name, x, self.weight, self.bias, self.lora_a, self.lora_b)
+        params = self.weight, self.bias, self.lora_a, self.lora_b
+        x, *base, a, b = checks.operands(name, x, *params, is_product=True)
         y = functional.linear(name, x, *base)
         thin = functional.linear(name, functional.dropout(x, p), a)
         return functional.linear(name, thin * self.scale, b, y)
@@ -104,7 +106,8 @@ class MergeLora(ModuleMapper):
     def map_module(self, path: str, module: Module) -> Module:
         if not isinstance(module, LoraLinear):
             return module
-        weight, a, b = module.weight.value, module.lora_a.value, module.lora_b.value
+        weight = module.weight.value
+        a, b = on_base(module.lora_a.value), on_base(module.lora_b.value)  # where nothing is cast
         merged = (weight + (a * module.scale) @ b).astype(weight.dtype)
         layer = object.__new__(Linear)  # the constructor would draw from the random stream
         layer.weight = module.weight.map(lambda _: merged)._with_id(ParamId())

@@ -2,7 +2,7 @@
 
 Half precision is computed in float32 and rounded at the end: one element's loss may overflow it
 although the mean does not. Only `cross_entropy` first rounds the loss of each integer target,
-which spares it a float32 copy of the logits.
+which spares it a float32 copy of the logits. Under `Autocast` a loss stays float32.
 """
 
 import math
@@ -26,6 +26,10 @@ def _reduced(name: str, losses: Tensor, reduction: str, dtype: DType) -> Tensor:
     return (losses.sum() if reduction == "sum" else losses).astype(dtype)
 
 
+def _loss_dtype(x: Tensor) -> DType:
+    return x.backend._dtype_for(ops.SUM, x.dtype)
+
+
 def _paired(name: str, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, DType]:
     """Both in the dtype to compute in, and the dtype of the loss."""
     predictions, targets = checks.operands(name, predictions, dispatch.expect_tensor(name, targets))
@@ -35,7 +39,7 @@ def _paired(name: str, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Te
             f"{targets.shape} differ; reshape one, since broadcasting would compare every pair"
         )
     wide = dtypes.working(predictions.dtype)
-    return predictions.astype(wide), targets.astype(wide), predictions.dtype
+    return predictions.astype(wide), targets.astype(wide), _loss_dtype(predictions)
 
 
 def _beside(name: str, weights: Any, like: Tensor) -> Tensor:
@@ -123,10 +127,10 @@ def _by_class(
         losses = where(kept, losses, 0.0)
         counts = kept if counts is None else where(kept, counts, 0.0)
     if counts is None or reduction != "mean":
-        return _reduced(name, losses, reduction, logits.dtype)
+        return _reduced(name, losses, reduction, _loss_dtype(logits))
     wide = dtypes.working(losses.dtype)
     total = counts.astype(wide).sum()
-    return (losses.astype(wide).sum() / where(total == 0.0, 1.0, total)).astype(logits.dtype)
+    return (losses.astype(wide).sum() / where(total == 0.0, 1.0, total)).astype(_loss_dtype(logits))
 
 
 def binary_cross_entropy_with_logits(

@@ -57,6 +57,9 @@ class Decorator(Backend):
         inner = self._inner._on_device(change)
         return self if inner is self._inner else self._with_inner(inner)
 
+    def _dtype_for(self, op: Op, dtype: DType) -> DType:
+        return self._inner._dtype_for(op, dtype)
+
     def _leaf(self, values: Tensor) -> Tensor:
         return self._wrap(self._inner._leaf(values))
 

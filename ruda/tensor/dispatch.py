@@ -84,8 +84,11 @@ def create(backend: Backend, op: Op, *numbers: Any, **attrs: Any) -> core.Tensor
     return result
 
 
-def promoted(name: str, operands: Sequence[Any], floating: bool = False) -> list[Any]:
-    """The operands with one dtype. Python numbers stay numbers, and never widen a tensor."""
+def promoted(
+    name: str, operands: Sequence[Any], floating: bool = False, op: Op | None = None
+) -> list[Any]:
+    """The operands with one dtype, which is the backend's for `op` if that is given. Python numbers
+    stay numbers, and never widen a tensor."""
     backend, operands = unify(name, operands)
     values = [_operand(name, value, backend, operands) for value in operands]
     dtype, integral = BOOL, False
@@ -100,6 +103,8 @@ def promoted(name: str, operands: Sequence[Any], floating: bool = False) -> list
         dtype = backend.float_dtype
     elif integral and dtype == BOOL:
         dtype = INT64
+    if op is not None:
+        dtype = backend._dtype_for(op, dtype)
     return [
         value.astype(dtype) if type(value) is core.Tensor else number(name, value, dtype)
         for value in values
@@ -182,7 +187,7 @@ def decomposed(backend: Backend, op: Op, inputs: Sequence[Any], attrs: dict[str,
     wide = [value.astype(FLOAT32) if half else value for value, half in zip(inputs, halves)]
     result = backend.apply(op, *wide, **attrs)
     first, *rest = result if isinstance(result, tuple) else (result,)
-    first = first.astype(dtype) if first.dtype == FLOAT32 else first
+    first = first.astype(backend._dtype_for(op, dtype)) if first.dtype == FLOAT32 else first
     return (first, *rest) if rest else first
 
 

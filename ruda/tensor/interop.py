@@ -112,7 +112,7 @@ def wrapper_for(tensor: core.Tensor) -> Callable[..., object]:
 
 
 @with_room
-def exported(tensor: core.Tensor, is_shared: bool) -> Any:
+def exported(tensor: core.Tensor, is_shared: bool, device: tuple[int, int] | None) -> Any:
     """What speaks DLPack for the tensor. Most consumers ignore the read-only flag, so its memory
     is shared only on request."""
     array = tensor.backend._export(tensor)
@@ -124,6 +124,11 @@ def exported(tensor: core.Tensor, is_shared: bool) -> Any:
     if is_shared and min(array.strides, default=0) < 0:  # on which PyTorch aborts
         raise BufferError(
             "__dlpack__: a flipped tensor has negative strides and cannot be shared; "
+            "leave out copy=False"
+        )
+    if is_shared and device is not None and tuple(device) != array.__dlpack_device__():
+        raise BufferError(
+            f"__dlpack__: a tensor on {tensor.backend.base} cannot be shared with another device; "
             "leave out copy=False"
         )
     return array if is_shared else array.copy()

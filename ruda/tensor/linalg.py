@@ -28,7 +28,7 @@ def leading(count: int) -> str:
 
 
 def matmul(left: Any, right: Any) -> Tensor:
-    a, b = dispatch.promoted("matmul", (left, right))
+    a, b = dispatch.promoted("matmul", (left, right), op=ops.CONTRACT)
     if type(a) is not Tensor or type(b) is not Tensor:
         raise TypeError("matmul: both operands must be tensors; to scale by a number use *")
     if a.dtype == BOOL:
@@ -63,7 +63,10 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     repeat inside one term, and there is no ellipsis.
     """
     *terms, output = _terms(equation.replace(" ", ""))
-    tensors = dispatch.promoted("einsum", [dispatch.expect_tensor("einsum", x) for x in operands])
+    tensors = [dispatch.expect_tensor("einsum", x) for x in operands]
+    is_sum = len(terms) == 1 and len(output) < len(terms[0])
+    op = ops.CONTRACT if len(terms) > 1 else ops.SUM if is_sum else None
+    tensors = dispatch.promoted("einsum", tensors, op=op)
     problem = f"einsum: {equation!r} does not fit shapes {[x.shape for x in tensors]}"
     if "->" not in equation or [len(term) for term in terms] != [x.ndim for x in tensors]:
         raise ValueError(f"{problem}; give one label an axis, and '->' with the output")

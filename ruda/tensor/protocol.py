@@ -94,6 +94,13 @@ class Backend(ABC):
         """The same decorators around `change(device)`."""
         return change(self)
 
+    def _dtype_for(self, op: Op, dtype: DType) -> DType:
+        """The dtype to which the backend casts inputs of `dtype` for `op`, as `Autocast` does.
+
+        A caller that casts anyway goes straight to this one, so that a tape keeps no other copy.
+        """
+        return dtype
+
     def _leaf(self, values: Tensor) -> Tensor:
         """A tensor of the device as a new leaf of every tape."""
         return values

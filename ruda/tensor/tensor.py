@@ -397,12 +397,13 @@ class Tensor:
     def _countable(self) -> Tensor:
         return self if self._is_countable() else self.astype(INT64)
 
-    def _float_dtype(self) -> DType:
-        return self.dtype if dtypes.is_float(self.dtype) else self.backend.float_dtype
+    def _statistic_dtype(self) -> DType:
+        dtype = self.dtype if dtypes.is_float(self.dtype) else self.backend.float_dtype
+        return self.backend._dtype_for(ops.SUM, dtype)
 
     def _precise(self) -> tuple[Tensor, DType]:
         """Values in which statistics do not overflow, and the dtype of the result."""
-        dtype = self._float_dtype()
+        dtype = self._statistic_dtype()
         return self.astype(dtypes.working(dtype)), dtype
 
     def _count(self, name: str, axis: Axes) -> int:
@@ -428,7 +429,7 @@ class Tensor:
         if self.dtype.kind == "f" and self.dtype.itemsize > 2:
             count = sizes.as_float(self._count("mean", axis))
             return self.sum(axis, keepdims) / count
-        op, dtype = composites.reductions.SUM_AS, self._float_dtype()
+        op, dtype = composites.reductions.SUM_AS, self._statistic_dtype()
         return self._reduce_widened("mean", op, axis, keepdims, dtype=dtype, is_mean=True)
 
     def var(self, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
@@ -753,7 +754,8 @@ class Tensor:
         return interop.wrapper_for(self)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        return interop.exported(self, is_shared=copy is False).__dlpack__(**options)
+        array = interop.exported(self, copy is False, options.get("dl_device"))
+        return array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self.backend._export(self).__dlpack_device__()

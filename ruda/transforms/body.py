@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from ..kernel.forms import Like, results_like
-from ..tensor import Backend, Op, Tensor
+from ..tensor import Backend, Op, Tensor, ops
 from ..tensor.composites.scan import Body, Step, Value
 from ..tensor.decorator import on_base
 from ..tensor.dispatch import all_results, map_results
@@ -70,6 +70,8 @@ class BodyTrace(Backend):
 
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         self._check_open()
+        if op is ops.CAST and inputs[0]._value in self.constants:  # once, as for a weight
+            return self.constant(self.constants[inputs[0]._value].astype(attrs["dtype"]))
         operands = tuple([self._operand(x) for x in inputs])
         results = map_results(self._new, results_like(op, self.float_dtype, inputs, attrs))
         values = tuple([x._value for x in all_results(results)])
@@ -162,6 +164,8 @@ class Scope(LoopScope):
                 return outside
             if outside.backend.depth > self.backend.depth:
                 raise OtherBackend(outside.backend)
+            if self.backend._lift(outside) is None:  # it has other decorators
+                return outside
             values = self.trace.constant(on_base(outside))
             stand_in = (
                 self.leaf(values, outside._node is not None) if outside.backend.depth else values

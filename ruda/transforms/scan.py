@@ -8,7 +8,7 @@ import numpy as np
 from .. import trees
 from ..autodiff.tape import joint_nodes
 from ..kernel.forms import Like
-from ..tensor import Backend, Tensor, dispatch, random, stack
+from ..tensor import Backend, Tensor, dispatch, ops, random, stack
 from ..tensor.composites.scan import apply_scan
 from ..tensor.decorator import on_base
 from ..tensor.observer import thread
@@ -101,6 +101,12 @@ def _tensors(what: str, tree: Any, backend: Backend) -> list[Tensor]:
     return list(dispatch.unify("scan", [anchor, *tensors])[1][1:])
 
 
+def _cast_back(new: Tensor, old: Tensor) -> Tensor:
+    """A carry in its old dtype, if that is one of those between which `Autocast` casts."""
+    dtypes = {new.backend._dtype_for(ops.CONTRACT, x.dtype) for x in (new, old)}
+    return new.astype(old.dtype) if len(dtypes) == 1 else new
+
+
 class _FlatStep:
     """`f` on lists of tensors, with its results checked. `y` is its latest output."""
 
@@ -116,6 +122,8 @@ class _FlatStep:
             raise TypeError("scan: f must return a pair (carry, y); y may be None")
         carry = _in_order_of(self._init, result[0])
         new = _tensors("the carry", carry, xs[0].backend)
+        if len(new) == len(carries):
+            new = list(map(_cast_back, new, carries))
         before, after = ([(x.shape, x.dtype.name) for x in side] for side in (carries, new))
         if _outline(carry) != _outline(self._init) or before != after:
             raise TypeError(
@@ -135,7 +143,7 @@ def _run(
             _, ys = step(carries, [x.sum(0).astype(x.dtype) for x in sequences])
         return carries, [y.expand_dims(0)[:0] for y in ys]
     is_watched = any(observer.needs_eager for observer in thread.observers)
-    if length > 1 and backend.depth == backend.tapes <= 1 and not is_watched:
+    if length > 1 and backend.tapes == backend.is_autodiff and not is_watched:  # none, or on top
         return _traced(step, carries, sequences, backend, reverse)
     rows, order = [], -1 if reverse else 1
     for at in range(length)[::order]:
@@ -176,7 +184,12 @@ def _traced(
     own = [x._move(backend, x.dtype) for x in results[: len(values)]]
     if gradient:
         stacks = given | dict(zip(saved, results[len(values) :]))
-        nodes = joint_nodes(own, parents, lambda grads: gradient.run(grads, stacks, reverse))
+
+        def pullback(grads: list[Tensor | None]) -> list[Tensor | None]:
+            found = gradient.run([x if x is None else on_base(x) for x in grads], stacks, reverse)
+            return [x if x is None else x._move(backend.inner, x.dtype) for x in found]
+
+        nodes = joint_nodes(own, parents, pullback)
         own = [
             make(backend, x._value, x.shape, x.dtype, y._node and node)
             for x, y, node in zip(own, outputs, nodes)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..autodiff.tape import TapeNode, ancestors, backward
 from ..tensor import Tensor, dispatch, dtypes, ops
 from ..tensor.composites.scan import Value, apply_scan
+from ..tensor.decorator import on_base
 from .body import BodyTrace, Scope
 
 Stacks = dict[Value, Tensor]  # what each value was in every step
@@ -45,9 +46,11 @@ class Gradient:
 
     def _trace(self, live: list[int]) -> _Pass:
         seeds = [self._scope.trace.input(self._outputs[at].inner()) for at in live]
+        given = [x._move(self._scope.inside.inner, x.dtype) for x in seeds]
         parents = [self._outputs[at]._node for at in live]
-        grads = backward(TapeNode((), dtypes.FLOAT32, parents, lambda _: seeds), seeds[0], True)
-        found = [grads[x._node]._value if x._node in grads else None for x in self._sources]
+        grads = backward(TapeNode((), dtypes.FLOAT32, parents, lambda _: given), given[0], True)
+        nodes = [x._node for x in self._sources]
+        found = [on_base(grads[node])._value if node in grads else None for node in nodes]
         return _Pass({at: seed._value for at, seed in zip(live, seeds)}, found)
 
     def saved(self, sequences: Stacks) -> list[Value]:
@@ -122,7 +125,8 @@ class _Loop:
         if step is not None and not self._is_stacked(value) and self._varying.issuperset(tensors):
             op, attrs = step.op, dict(step.attrs)
             is_sum = op is ops.ADD and [self._trace.tensor(x).shape for x in tensors] == [shape] * 2
-            if is_sum or op in (ops.RESHAPE, ops.TRANSPOSE, ops.SUM, ops.ASSEMBLE):
+            widens = op is ops.CAST and dtypes.is_half(self._trace.tensor(tensors[0]).dtype)
+            if is_sum or widens or op in (ops.RESHAPE, ops.TRANSPOSE, ops.SUM, ops.ASSEMBLE):
                 parts = [self.total(x) for x in tensors]
                 return lambda: dispatch.apply(op, *(part() for part in parts), **attrs)
             if len(tensors) == 2 and op in (ops.CONTRACT, ops.ADD_ROWS):

@@ -1,7 +1,5 @@
 """GPU tensors, over the stand-in for CuPy: staged through the host, and through a fake NCCL."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -30,8 +28,6 @@ def train(collective, backend):
 
 def check_gpu_tensors_over_the_stand_in(collective, folder):
     with pytest.MonkeyPatch.context() as patch:
-        stream = SimpleNamespace(ptr=fake_nccl.STREAM)
-        patch.setattr(stand_in.cuda, "get_current_stream", lambda: stream, raising=False)
         patch.setattr(gpu, "library", lambda: stand_in.cupy)
         patch.setattr(nccl, "library", lambda: fake_nccl)
         backend, direct = Autodiff(CupyBackend(collective.local_rank)), NcclCollective()

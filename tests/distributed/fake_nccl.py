@@ -8,7 +8,6 @@ import numpy as np
 
 from tests.gpu import stand_in
 
-STREAM = 77
 calls = collections.Counter()
 NCCL_SUM, NCCL_UINT8, NCCL_INT64, NCCL_FLOAT32, NCCL_FLOAT64 = 0, 1, 4, 7, 8
 _DTYPES = {NCCL_UINT8: "u1", NCCL_INT64: "i8", NCCL_FLOAT32: "f4", NCCL_FLOAT64: "f8"}
@@ -30,7 +29,7 @@ class NcclCommunicator:
         self._device = stand_in._current.device
 
     def _run(self, name, combine, source, target, count, datatype, stream):
-        assert stream == STREAM and self._device == stand_in._current.device
+        assert stream == stand_in.Stream.null.ptr and self._device == stand_in._current.device
         calls[name] += 1
         dtype = np.dtype(_DTYPES[datatype])
         sent = stand_in._bytes(source, count * dtype.itemsize, self._device).view(dtype)

@@ -1,7 +1,10 @@
 """What work costs on a GPU, in counts that need none. `python -m tests.gpu.costs` prints them.
 
-Each case takes a backend, makes its inputs, and returns the function whose costs count.
+Small cases run on the stand-in: each takes a backend, makes its inputs, and returns the function
+whose costs count. Large cases are only planned.
 """
+
+import math
 
 import numpy as np
 
@@ -9,17 +12,20 @@ import ruda
 from benchmarks.harness import print_table
 from ruda import Autodiff, Tensor, nn
 from ruda.kernel.cuda import gpu
+from ruda.kernel.cuda.kernels import CudaGraph
+from ruda.kernel.fusion import Launch
+from ruda.kernel.plan import Plan
+from ruda.nn import functional
+from ruda.tensor import dtypes
 from tests.gpu import stand_in
 
-random = np.random.default_rng
+
+def normal(backend, *shape):
+    return Tensor(np.random.default_rng(0).standard_normal(shape), backend)
 
 
-def normal(backend, *shape, dtype=None):
-    return Tensor(random(0).standard_normal(shape), backend, dtype)
-
-
-def long_sum(device):
-    return normal(device, 1_000_003).sum
+def long_sum(device, size=1_000_003):
+    return normal(device, size).sum
 
 
 def column_sums(device):
@@ -27,24 +33,9 @@ def column_sums(device):
     return lambda: x.sum(0)
 
 
-def attention(device):
-    q, k, v = (
-        normal(Autodiff(device), 1, 1024, 1, 16, dtype="bfloat16").swapaxes(1, 2).require_grad()
-        for _ in range(3)
-    )
-    return lambda: nn.attention(q, k, v, causal=True).backward()
-
-
-def depthwise(device):
-    layer = nn.Conv2d(32, 32, 7, padding=3, groups=32, backend=Autodiff(device))
-    x = normal(Autodiff(device), 2, 14, 14, 32).moveaxis(3, 1).require_grad()
-    gradient = normal(device, 2, 14, 14, 32).moveaxis(3, 1)
-    return lambda: layer(x).backward(gradient=gradient)
-
-
-def embedding(device):
+def embedding(device, count=16_384):
     layer = nn.Embedding(100, 16, backend=Autodiff(device))
-    tokens = Tensor(np.zeros(16_384, "int64"), device)
+    tokens = Tensor(np.zeros(count, "int64"), device)
     return lambda: layer(tokens).backward()
 
 
@@ -63,31 +54,81 @@ def top_k(device):
     return lambda: x.topk(50)
 
 
-CASES = {
-    "sum of 1,000,003": long_sum,
-    "column sums of [10,007, 32]": column_sums,
-    "causal attention on 1,024 tokens in bfloat16, with gradients": attention,
-    "depthwise 7x7 on [2, 32, 14, 14], with gradients": depthwise,
-    "embedding of 16,384 equal tokens, with gradient": embedding,
-    "copy of a slice of [16, 64, 3, 64]": sliced_copy,
-    "copy of [256, 384], transposed": transposed_copy,
-    "top 50 of [2, 50,257]": top_k,
-}
-
-
-def costs_of(case, device):
-    work = case(device)
+def costs_of(work):
     with stand_in.metered() as costs:
         work()
     return costs
 
 
+def planned(device, function, dtype, *shapes):
+    """The costs of a compiled function and its gradient, for inputs in C order. A launch is taken
+    to move each element that it uses once."""
+
+    def with_gradients(*xs):
+        xs = [Tensor.from_inner(x).require_grad() for x in xs]
+        y = function(*xs)
+        grads = y.backward(gradient=y.inner())
+        return [x.grad(grads) for x in xs]
+
+    dtype = dtypes.resolve(dtype)
+    forms = [(shape, dtype, gpu.byte_strides(shape, dtype.itemsize)) for shape in shapes]
+    plan = Plan(CudaGraph(device.float_dtype, device._gpu, False), with_gradients, forms)
+    used = [x.operands if isinstance(x, Launch) else [x, *x.inputs] for x in plan.steps]
+    return {
+        "launches": len(plan.steps),
+        "bytes moved": sum(_bytes(x) for nodes in used for x in nodes if x.base.kind != "index"),
+        "peak bytes": plan.arena_bytes + sum(map(_bytes, plan.results)),
+    }
+
+
+def _bytes(node):
+    size = math.prod(size for size, stride in zip(node.shape, node.strides) if stride)
+    return min(size, node.base.size) * node.dtype.itemsize
+
+
+def attention(device, tokens=8192, causal=True):
+    def function(*xs):
+        return nn.attention(*(x.swapaxes(1, 2) for x in xs), causal=causal)
+
+    return planned(device, function, "bfloat16", *[(4, tokens, 32, 128)] * 3)
+
+
+def depthwise(device, size=7, stride=1, channels=256):
+    geometry = functional.Geometry((stride,) * 2, ((size // 2,) * 2,) * 2, (1, 1), channels)
+
+    def function(x, weight):
+        return functional.conv(x.moveaxis(3, 1), weight, None, geometry)
+
+    return planned(device, function, "float32", (64, 56, 56, channels), (channels, 1, size, size))
+
+
+RUN = {
+    "sum of 1,000,003": long_sum,
+    "column sums of [10,007, 32]": column_sums,
+    "embedding of 16,384 equal tokens, with its gradient": embedding,
+    "copy of a slice of [16, 64, 3, 64]": sliced_copy,
+    "copy of [256, 384], transposed": transposed_copy,
+    "top 50 of [2, 50,257]": top_k,
+}
+PLANNED = {
+    "causal attention on [4, 32, 8192, 128] in bfloat16": attention,
+    "the same on 16,384 tokens": lambda device: attention(device, 16384),
+    "depthwise 7x7 on [64, 256, 56, 56]": depthwise,
+}
+
+
 def main():
     gpu.library = lambda: stand_in.cupy
-    columns, rows = ["launches", "most blocks", *stand_in.COSTS, "peak bytes"], []
-    for name, case in CASES.items():
-        costs = costs_of(case, ruda.CupyBackend())
-        rows.append({"work": name} | {column: f"{costs[column]:,}" for column in columns})
+    device, rows = ruda.CupyBackend(), []
+    for name, case in RUN.items():
+        costs, columns = costs_of(case(device)), ["launches", "most blocks", *stand_in.COSTS]
+        rows.append({"run": name} | {column: f"{costs[column]:,}" for column in columns})
+    print_table(rows)
+    rows = []
+    for name, case in PLANNED.items():
+        launches, moved, peak = case(device).values()
+        sizes = {"GB moved": f"{moved / 1e9:.1f}", "peak GB": f"{peak / 1e9:.1f}"}
+        rows.append({"planned, with gradients": name, "launches": f"{launches:,}"} | sizes)
     print_table(rows)
 
 

@@ -9,6 +9,7 @@ from ruda.kernel.cuda.prelude import PRELUDE
 
 ARCHITECTURES = ("sm_80", "sm_90")
 BATCH = 50  # kernels to a program, which saves parsing the prelude for each
+_IN_CUPY = "--device-as-default-execution-space"  # which CuPy adds, with the architecture
 
 
 @functools.cache
@@ -30,8 +31,7 @@ def _complaint(bodies, architecture):
         for at, body in enumerate(bodies)
     ]
     program = nvrtc.createProgram(PRELUDE + "".join(parts), "batch.cu", (), ())
-    # CuPy adds the last two options itself.
-    options = (*OPTIONS, f"-arch={architecture}", "--device-as-default-execution-space")
+    options = (*OPTIONS, f"-arch={architecture}", _IN_CUPY)
     try:
         nvrtc.compileProgram(program, options)
         code = nvrtc.getCUBIN(program)
@@ -41,6 +41,15 @@ def _complaint(bodies, architecture):
         return f"{architecture}: {nvrtc.getProgramLog(program)}"
     finally:
         nvrtc.destroyProgram(program)
+
+
+def ptx(body):
+    """The instructions of one kernel, before they are fitted to a GPU."""
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(PRELUDE + body, "kernel.cu", (), ())
+    nvrtc.compileProgram(program, (*OPTIONS, "-arch=compute_80", _IN_CUPY))
+    return nvrtc.getPTX(program).decode()
 
 
 def complaints(sources):

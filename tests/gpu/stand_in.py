@@ -15,7 +15,7 @@ import numpy as np
 
 from tests.gpu import host_build
 
-__version__ = "13.6.0"
+__version__ = "13.6.0"  # the last without bfloat16, which NumPy could not take from it either
 DEVICES = 2
 # Of uploads, downloads, waits, peer copies, loads, launches and products.
 counts = collections.Counter()
@@ -37,8 +37,23 @@ def metered():
         _meters.pop()
 
 
+contexts = set()  # the devices on which the process has opened one
+
+
+class Stream:
+    def __init__(self, null=False, non_blocking=False):
+        self.ptr = 0 if null else id(self)
+
+    def use(self):
+        _current.streams[_current.device] = self
+
+
+Stream.null = Stream(null=True)
+
+
 class _Current(threading.local):
-    device = 0
+    def __init__(self):
+        self.device, self.has_context, self.streams = 0, False, [Stream.null] * DEVICES
 
 
 _current = _Current()
@@ -46,6 +61,37 @@ _current = _Current()
 
 class CUDARuntimeError(RuntimeError):
     pass
+
+
+def getDevice():
+    return _current.device
+
+
+def setDevice(device):
+    """As it has since CUDA 12, this opens a context."""
+    if not 0 <= device < DEVICES:
+        raise CUDARuntimeError("cudaErrorInvalidDevice")
+    _current.device, _current.has_context = device, True
+    contexts.add(device)
+
+
+def ctxGetCurrent():
+    return 2000 + _current.device if _current.has_context else 0
+
+
+def get_current_stream(device_id=-1):
+    return _current.streams[_current.device if device_id < 0 else device_id]
+
+
+def _queue(stream=None):
+    """Work on one stream is in order. Between two, ruda would need events, and it has none."""
+    setDevice(_current.device)
+    if (stream or get_current_stream()).ptr:
+        raise CUDARuntimeError("this is not ordered with the work on the default stream")
+
+
+def deviceSynchronize():
+    counts["waits"] += 1
 
 
 def _bytes(address, size, device):
@@ -57,23 +103,14 @@ def _bytes(address, size, device):
 
 class Device:
     def __init__(self, device):
-        if not 0 <= device < DEVICES:
-            raise CUDARuntimeError("cudaErrorInvalidDevice")
         self._number = device
 
     @property
     def compute_capability(self):
+        before = getDevice()
+        setDevice(self._number)
+        setDevice(before)
         return "80"
-
-    def synchronize(self):
-        counts["waits"] += 1
-
-    def __enter__(self):
-        self._before, _current.device = _current.device, self._number
-        return self
-
-    def __exit__(self, *args):
-        _current.device = self._before
 
 
 class BaseMemory:
@@ -100,11 +137,17 @@ class MemoryPointer:
     def __init__(self, mem, offset):
         self.mem, self.ptr = mem, mem.ptr + offset
 
+    def copy_from_host(self, mem, size):
+        counts.update(["uploads", "waits"])
+        _bytes(self.ptr, size, _current.device)[:] = bytearray(ctypes.string_at(mem, size))
+
     def memset_async(self, value, size):
+        _queue()
         _bytes(self.ptr, size, _current.device)[:] = value
 
 
 def alloc(size):
+    _queue()  # the pool has a list of free blocks for each stream
     return MemoryPointer(BaseMemory(size), 0)
 
 
@@ -121,6 +164,7 @@ class ndarray:
         return np.ndarray(self.shape, self.dtype, memory._data, offset, self.strides)
 
     def get(self):
+        _queue()
         counts.update(["downloads", "waits"])
         return self._view().copy()
 
@@ -193,7 +237,8 @@ class Function:
         self._entry = ctypes.cast(library.enter, ctypes.c_void_p), library.image
         self._bytes = ctypes.c_int.in_dll(library, "argument_bytes").value
 
-    def __call__(self, grid, block, args):
+    def __call__(self, grid, block, args, shared_mem=0, stream=None):
+        _queue(stream)
         (blocks,), (threads,), (words,) = grid, block, args
         if self._device != _current.device:
             raise CUDARuntimeError("the kernel was loaded on another device")
@@ -237,6 +282,7 @@ def gemmStridedBatchedEx(
     handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
     beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
 ):  # fmt: skip
+    _queue()
     if handle != get_cublas_handle() or algo != -1:
         raise CUDARuntimeError("CUBLAS_STATUS_INVALID_VALUE")
     if Atype != Btype or (Atype, Ctype, computeType) not in _PRODUCTS:
@@ -257,17 +303,39 @@ def gemmStridedBatchedEx(
         result[...] = alpha * (a @ b) + (beta * result if beta else 0)
 
 
+def _cublas_version(handle):
+    return 130000
+
+
+def getDeviceProperties(device):
+    return {"name": b"the stand-in for a GPU", "totalGlobalMem": 2**33}
+
+
+def driverGetVersion():
+    return 13000
+
+
+def runtimeGetVersion():
+    return 13000
+
+
 def _namespace(*members, **more):
     return SimpleNamespace(**{member.__name__: member for member in members}, **more)
 
 
 cuda = _namespace(
-    *(Device, BaseMemory, MemoryPointer, Module, Function, alloc, get_cublas_handle),
-    runtime=_namespace(CUDARuntimeError, getDeviceCount, memcpyPeer),
+    *(Device, BaseMemory, MemoryPointer, Module, Function, Stream),
+    *(alloc, get_cublas_handle, get_current_stream),
+    driver=_namespace(ctxGetCurrent),
+    runtime=_namespace(
+        *(CUDARuntimeError, getDeviceCount, getDevice, setDevice, deviceSynchronize, memcpyPeer),
+        *(getDeviceProperties, driverGetVersion, runtimeGetVersion),
+    ),
     nvrtc=_namespace(getVersion),
     compiler=_namespace(compile_using_nvrtc),
     cublas=_namespace(
         gemmStridedBatchedEx,
+        getVersion=_cublas_version,
         CUBLAS_COMPUTE_32F=68,
         CUBLAS_COMPUTE_64F=70,
         CUBLAS_COMPUTE_32F_FAST_TF32=77,

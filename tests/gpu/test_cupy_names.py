@@ -51,7 +51,7 @@ def check(ours, real, path):
         (names, required, keywords), theirs = parameters(ours), parameters(real)
         assert names == theirs[0][: len(names)], path
         assert required >= theirs[1] and keywords <= theirs[2], path
-    elif not isinstance(ours, property):
+    elif not isinstance(ours, property | stand_in.Stream):
         for name in members(ours):
             theirs = real if name == "__init__" else getattr(real, name)
             check(getattr(ours, name), theirs, f"{path}.{name}")

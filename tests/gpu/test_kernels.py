@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ruda
-from ruda import Distribution, Tensor
-from ruda.kernel.cuda import launches
+from ruda import Autodiff, Distribution, NumpyBackend, Tensor, nn
+from ruda.kernel.cuda import attention, launches
 from ruda.tensor import dispatch, dtypes, ops
 from tests.gpu import nvrtc, stand_in
 
@@ -131,8 +131,11 @@ def test_products_are_rounded_before_they_are_added(gpu):
     [
         *[((301, length), (1,)) for length in (2, 5, 33)],  # parts of a warp, and a warp
         ((5, 2500), (1,)),  # a block
-        ((70001,), (0,)),  # the largest block
-        ((2**16,), (0,)),  # two stages
+        ((32749,), (0,)),  # the largest block
+        ((70001,), (0,)),  # ragged runs along memory
+        ((1201, 31), (0,)),  # and across it
+        ((3, 211, 5, 13), (1, 2)),  # of an axis that merges with a whole one
+        ((67, 3, 7, 29), (0, 2)),  # and of one that does not
         ((640, 37), (0,)),  # a thread for each column
         ((1009, 3), (0,)),  # a team across memory
         ((6, 5, 70), (0, 2)),
@@ -164,6 +167,58 @@ def test_wide_offsets_and_a_grid_that_loops(gpu, monkeypatch):
         assert_same(result, expected)
 
 
+@pytest.mark.parametrize("bits", [32, 64])
+def test_a_quotient_by_magic_is_exact(bits):
+    top = 2 ** (bits - 1) - 1
+    divisors = [1, 2, 3, 7, 641, 2**16 + 1, top // 2, top // 2 + 1, top // 2 + 2, top]
+    for divisor in divisors + random(0).integers(1, top, 200).tolist():
+        magic, shift = launches.magic_and_shift(divisor, bits)
+        for n in (0, divisor - 1, divisor, top // divisor * divisor - 1, top):
+            assert (((n * (magic % 2**bits) >> bits) + n) % 2**bits) >> shift == n // divisor
+
+
+VIEWS = {
+    "whole": lambda x: x,
+    "an unaligned start": lambda x: x[..., 1:],
+    "a ragged end of each row": lambda x: x[..., :37],
+    "one row with a ragged end": lambda x: x.reshape(-1)[:1003],
+    "every other": lambda x: x[:, ::2],
+    "transposed": lambda x: x.swapaxes(1, 2),
+    "transposed and flipped": lambda x: x[:, ::-1, ::-1].swapaxes(1, 2),
+    "transposed across an axis": lambda x: x.swapaxes(0, 1).swapaxes(0, 2),
+}
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+def test_vectors_and_tiles_on_every_kind_of_view(gpu, dtype, is_wide, monkeypatch):
+    if is_wide:
+        monkeypatch.setattr(launches, "NARROW_LIMIT", 0)
+        monkeypatch.setattr(launches, "MOST_BLOCKS", 2)
+    array = random(0).integers(-9, 9, (2, 35, 48)).astype(dtype)
+
+    def function(dense, x, column):
+        return [dense + x * column + Tensor.arange(x.shape[-1], x.backend, dtype)]
+
+    for name, view in VIEWS.items():
+        x = view(array)
+        dense, column = np.ascontiguousarray(x[::-1]), np.ascontiguousarray(x[..., :1])
+        (got,) = gpu._fuse(function)(
+            Tensor(dense, gpu, dtype), view(Tensor(array, gpu, dtype)), Tensor(column, gpu, dtype)
+        )
+        assert_same(got, dense + x * column + np.arange(x.shape[-1]).astype(dtype), name, False)
+
+
+def test_the_gpus_compiler_makes_one_access_of_a_vector(gpu, counts):
+    if nvrtc.why_unavailable():
+        pytest.skip(nvrtc.why_unavailable())
+    form = (6, 5, 64), np.dtype("float32")
+    plan = gpu._compile(lambda x, y: [x + y], [(*form, (1280, 256, 4)), (*form, (256, 1536, 4))])
+    code = nvrtc.ptx(launches.launch_call(*plan.plan.steps, None).source)
+    assert (code.count("ld.global.v4.f32"), code.count("st.global.v4.f32")) == (2, 1)
+    assert "div." not in code and "rem." not in code and ".local" not in code
+
+
 def test_a_view_that_reaches_far_gets_wide_offsets(gpu, counts):
     """Three elements, 2**31 apart: only the source is looked at, and nothing is launched."""
     before = set(stand_in.compiled)
@@ -181,8 +236,53 @@ def test_sort_scan_and_argmax(gpu, shape, axis):
     assert_same(Tensor(whole, gpu).cumsum(axis), whole.cumsum(axis))
 
 
-def test_repeated_rows_add_up_in_order(gpu):
-    rows, values = random(0).integers(-5, 5, 300), random(1).standard_normal((300, 7), "float32")
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8"])
+def test_top_k_is_the_start_of_a_stable_sort(gpu, dtype, largest):
+    dtype = resolve(dtype)
+    for length, k in [(8, 2), (65, 1), (67, 4), (200, 199), (1009, 7), (1500, 90)]:
+        few = random(k).choice(edge_values(dtype), length)
+        rising = np.sort(random(k).integers(0, 250, length)).astype(dtype)
+        rows = np.stack([few, rising, rising[::-1], random(k).permutation(rising)], 1)
+        _, wanted = Tensor(rows, NumpyBackend(), dtype).topk(k, 0, largest)
+        assert_same(Tensor(rows, gpu, dtype).topk(k, 0, largest)[1], wanted.numpy())
+
+
+@pytest.mark.parametrize("mask", [None, "padding", "learned"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_in_several_blocks(gpu, monkeypatch, causal, mask):
+    monkeypatch.setattr(attention, "BLOCK", 4)
+    monkeypatch.setattr(attention, "SCORES", 1)
+    shapes = [(2, 9, 4, 8), (2, 11, 2, 8), (2, 11, 2, 6), (1, 9, 4, 11)][: 3 + (mask == "learned")]
+
+    def results(device):
+        ruda.seed(0)
+        xs = [
+            Tensor(random(at).normal(size=shape), Autodiff(device), "float64").require_grad()
+            for at, shape in enumerate(shapes)
+        ]
+        given = [x.swapaxes(1, 2) for x in xs]
+        given += [Tensor(random(0).random((2, 1, 1, 11)) < 0.7, device)] * (mask == "padding")
+        y = nn.attention(*given, causal=causal, dropout=0.25)
+        grads = y.sin().backward()
+        return y.detach(), *(x.grad(grads) for x in xs)
+
+    monkeypatch.setattr(gpu, "_op_plans", type(gpu._op_plans)(gpu))  # no plan of another size
+    for got, wanted in zip(results(gpu), results(NumpyBackend()), strict=True):
+        np.testing.assert_allclose(got.numpy(), wanted.numpy(), rtol=1e-11, atol=1e-13)
+
+
+def test_a_bad_index_inside_a_scan_raises_at_the_next_read(gpu):
+    table, places = Tensor([1.0, 2.0], gpu), Tensor([0, 2, 1], gpu)
+    total, _ = ruda.scan(lambda total, at: (total + table[at] * 0.5, None), 0.0, places)
+    with pytest.raises(IndexError, match="index 2 is out of range for size 2"):
+        total.item()
+
+
+@pytest.mark.parametrize("count", [1, 64, 65, 128, 300, 5000])
+def test_repeated_rows_add_up_in_order(gpu, count):
+    rows = random(0).choice([-5, -1, 0, 2, 3], count, p=[0.01, 0.6, 0.3, 0.04, 0.05])
+    values = random(1).standard_normal((count, 7), "float32")
     table = Tensor.zeros((9, 7), ruda.Autodiff(gpu)).require_grad()
     expected = np.zeros((9, 7), "float64")
     np.add.at(expected, rows, values)

@@ -36,7 +36,7 @@ class Product:
     """result[batch, m, n] = a[batch, m, k] @ b[batch, k, n], computed as its transpose."""
 
     def __init__(self, gpu: Gpu, sizes: Shape, a: Matrix, b: Matrix, dtype: str, tf32: bool):
-        self._cuda, self._blas = gpu.cupy.cuda, gpu.cupy.cuda.cublas
+        self._cuda, self._blas = gpu.cupy.cuda, gpu.cublas
         self._sizes, self._a, self._b, self._type = sizes, a, b, _DATA_TYPES[dtype]
         self._one = _ONE_AND_ZERO[dtype].ctypes.data
         self._zero = self._one + _ONE_AND_ZERO[dtype].itemsize

@@ -6,11 +6,13 @@ itself, so every dtype works and no array function can wait for the host or prom
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import math
+import textwrap
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +21,16 @@ from ...tensor import ops
 from ...tensor.dtypes import INT64, DType
 from ...tensor.protocol import Array
 from ...tensor.shapes import Shape
+from ...transaction import Transaction
 from .. import disk
 from .. import strides as layout
 from .prelude import PRELUDE
 
 # Every product is rounded, as on the CPU. CuPy's RawKernel would also flush subnormals to zero.
 OPTIONS = ("--std=c++17", "--fmad=false")
+# CuPy pins the host memory for an upload, and keeps it for the next. Above this, the driver copies.
+LARGEST_PINNED = 2**26
+_INSTALL = "install ruda with its extra `cuda` (for CUDA 13) or `cuda12`"
 
 
 @functools.cache
@@ -32,11 +38,15 @@ def library() -> Any:
     try:
         import cupy
     except ImportError as error:
-        raise ImportError(
-            "CupyBackend: CuPy is missing; install ruda with its extra `cuda` (for CUDA 13) or "
-            "`cuda12`, or run: pip install cupy-cuda13x"
-        ) from error
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        cause = "is missing" if is_missing else f"cannot be loaded ({_summary(error)})"
+        raise ImportError(f"CupyBackend: CuPy {cause}; {_INSTALL}") from error
     return cupy
+
+
+def _summary(error: Exception) -> str:
+    """On one line. CuPy's messages can fill a page."""
+    return textwrap.shorten(str(error).replace("=" * 10, ""), 300) or type(error).__name__
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,6 +91,36 @@ class DeviceArray:
         return self.strides == byte_strides(self.shape, self.dtype.itemsize)
 
 
+class _Current:
+    """Makes a device and its default stream the thread's current ones, for a `with` block.
+
+    One stream orders all of ruda's work: that of every thread, copies between devices, and the
+    reuse of freed memory.
+    """
+
+    __slots__ = ("_cuda", "_device", "_number", "_stream")
+
+    def __init__(self, cuda: Any, number: int) -> None:
+        self._cuda, self._number = cuda, number
+
+    def __enter__(self) -> None:
+        cuda = self._cuda
+        # A thread without a context reports device 0. Going back to it would open a context there,
+        # which takes about 0.5 GB, and fails if another process has that GPU to itself.
+        self._device = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else None
+        if self._device != self._number:
+            cuda.runtime.setDevice(self._number)
+        self._stream = cuda.get_current_stream(self._number)
+        if self._stream.ptr:
+            cuda.Stream.null.use()
+
+    def __exit__(self, *error: object) -> None:
+        if self._stream.ptr:
+            self._stream.use()
+        if self._device not in (None, self._number):
+            self._cuda.runtime.setDevice(self._device)
+
+
 class Gpu:
     """Allocating and launching need this to be the current device: `with gpu.current():`."""
 
@@ -95,18 +135,33 @@ class Gpu:
         if number >= count:
             raise ValueError(f"CupyBackend: there is no device {number}; CUDA sees {count}")
         self.cupy, self.number = cupy, number
-        self.current: Callable[[], Any] = functools.partial(cupy.cuda.Device, number)
-        self.capability = int(self.current().compute_capability)
+        self.current = functools.partial(_Current, cupy.cuda, number)
         self.kernel = functools.cache(self._load)
-        self.index_errors = IndexErrors(self)
+        with _needed("NVRTC, NVIDIA's compiler, cannot be loaded", _INSTALL, ImportError):
+            self.nvrtc_version: tuple[int, int] = cupy.cuda.nvrtc.getVersion()
+        with _needed("cuBLAS cannot be loaded", _INSTALL, ImportError):
+            self.cublas = cupy.cuda.cublas
+        remedy = "see whether it is free, and whether its driver fits CuPy's CUDA version"
+        with _needed(f"GPU {number} cannot be used", remedy), self.current():
+            self.capability = int(cupy.cuda.Device(number).compute_capability)
+            self.cublas_version: int = self.cublas.getVersion(cupy.cuda.get_cublas_handle())
+            self.index_errors = IndexErrors(self)
+        remedy = "before sm_75 a GPU needs the extra `cuda12`, and a new one needs a new NVRTC"
+        with _needed(f"no kernel can be built for sm_{self.capability}", remedy), self.current():
+            self.kernel("KERNEL(1) {}")
 
     def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> DeviceArray:
         pointer = self.cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
         return DeviceArray(pointer.mem, pointer.ptr, shape, dtype, strides)
 
     def upload(self, array: Array) -> DeviceArray:
-        """CuPy stages the bytes in pinned memory, so the host does not wait for the GPU."""
-        pointer = self.cupy.array(array.ravel().view(np.uint8)).data
+        """The host does not wait for the GPU, unless the array is larger than `LARGEST_PINNED`."""
+        data = array.ravel().view(np.uint8)
+        if data.size > LARGEST_PINNED:
+            pointer = self.cupy.cuda.alloc(data.size)
+            pointer.copy_from_host(data.ctypes.data, data.size)
+        else:
+            pointer = self.cupy.array(data).data
         return DeviceArray(pointer.mem, pointer.ptr, array.shape, array.dtype)
 
     def download(self, array: DeviceArray) -> Array:
@@ -124,15 +179,40 @@ class Gpu:
         if blocks:
             self.kernel(source)((blocks,), (threads,), (by_value(np.array(words, INT64)),))
 
+    def add_launch(
+        self, transaction: Transaction, kernel: Any, words: Array, blocks: int, threads: int
+    ) -> None:
+        """A launch for this thread to commit. It is all native calls, which `current` is not."""
+        cuda = self.cupy.cuda
+        before = cuda.runtime.getDevice()  # which has a context, if the thread has used `current`
+        if before != self.number:
+            transaction.add(cuda.runtime.setDevice, self.number)
+        transaction.add(kernel, (blocks,), (threads,), (by_value(words),), 0, cuda.Stream.null)
+        if before != self.number:
+            transaction.add(cuda.runtime.setDevice, before)
+
+    def synchronize(self) -> None:
+        with self.current():
+            self.cupy.cuda.runtime.deviceSynchronize()
+
     def _load(self, source: str) -> Any:
         cuda, source = self.cupy.cuda, PRELUDE + source
-        facts = repr((cuda.nvrtc.getVersion(), self.capability, OPTIONS, source))
+        facts = repr((self.nvrtc_version, self.capability, OPTIONS, source))
         name = "cuda_" + hashlib.sha256(facts.encode()).hexdigest()[:32]
         module = cuda.Module()
         module.load(
             disk.cached(name, lambda: cuda.compiler.compile_using_nvrtc(source, OPTIONS)[0])
         )
         return module.get_function("kernel")
+
+
+@contextlib.contextmanager
+def _needed(problem: str, remedy: str, kind: type[Exception] = RuntimeError) -> Iterator[None]:
+    """CuPy raises errors of many classes. A program that falls back to the CPU catches two."""
+    try:
+        yield
+    except Exception as error:
+        raise kind(f"CupyBackend: {problem} ({_summary(error)}); {remedy}") from error
 
 
 @functools.cache
@@ -159,8 +239,7 @@ class IndexErrors:
         self.is_pending = False  # whether a check has run since the last read
         # Those of the devices that sent tensors here since then.
         self.inherited: set[IndexErrors] = set()
-        with gpu.current():
-            self.status = gpu.upload(np.zeros(2, INT64))  # the number of a check, and the index
+        self.status = gpu.upload(np.zeros(2, INT64))  # the number of a check, and the index
 
     def register(self, name: str, lowest: int, size: int, is_unsigned: bool) -> int:
         with self._lock:

@@ -157,10 +157,7 @@ class MultiTensorRunner:
             [pieces.address, table.address, sums, *scale, *self._traced.constants], INT64
         )
         if pieces.size:
-            device = gpu.current()
-            transaction.add(device.__enter__)
-            transaction.add(kernel, pieces.shape[:1], (BLOCK,), (by_value(words),))
-            transaction.add(device.__exit__, None, None, None)
+            gpu.add_launch(transaction, kernel, words, pieces.shape[0], BLOCK)
             transaction.keep_alive(tensors, scales, pieces, table)
 
     def sums(self, tensors: Sequence[Tensor], numbers: Array) -> Tensor:

@@ -87,6 +87,7 @@ def _max_pool_backward(grad: Tensor, first: Tensor, shape: Shape, **window: Shap
 
 
 SUM_AS, ANY = composite(_sum_as), composite(_any)
+SUM_AS.widens = False  # it does so itself, and its result may stay wide
 CUMPROD, CUMPROD_BACKWARD = composite(_cumprod), composite(_cumprod_backward)
 TOP_PLACES = composite(_top_places)
 MAX_POOL, MAX_POOL_BACKWARD = composite(_max_pool), composite(_max_pool_backward)

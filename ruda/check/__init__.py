@@ -1,0 +1,3 @@
+"""`ruda check`: whether an installation computes the right values on its device."""
+
+__all__: list[str] = []

@@ -1,0 +1,49 @@
+"""What a bug report needs to know of the software and the hardware."""
+
+import os
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+from .. import __version__
+from ..backend import CupyBackend, num_threads
+from ..kernel import disk
+from ..kernel.cpu.isolation import KernelError
+from ..kernel.cpu.machine import cpu, lanes
+
+_PACKAGES = "numpy", "numba", "llvmlite", "ml_dtypes"
+_GPU_PACKAGES = "cupy", "nvidia-cublas", "nvidia-cuda-nvrtc"  # each with any suffix, as "-cuda13x"
+
+
+def software(with_gpu: bool) -> Iterator[str]:
+    """It imports none of the packages, so that it also describes an installation that is broken."""
+    yield f"ruda {__version__}, Python {platform.python_version()}, {platform.platform()}"
+    wanted, found = _PACKAGES + _GPU_PACKAGES * with_gpu, set()
+    for package in metadata.distributions():
+        name = package.name or ""
+        if any(name.lower() == x or (x in _GPU_PACKAGES and name.startswith(x)) for x in wanted):
+            found.add(f"{name} {package.version}")
+    yield ", ".join(sorted(found))
+    yield f"kernel cache: {disk.folder()}"
+
+
+def processor() -> Iterator[str]:
+    if os.environ.get("RUDA_JIT") == "0":
+        raise KernelError("RUDA_JIT=0 turns the kernels off, so there are none to check; unset it")
+    yield f"CPU: {cpu()[1]}, {num_threads()} threads, vectors of {lanes()}"
+
+
+def card(backend: CupyBackend) -> Iterator[str]:
+    gpu = backend._gpu
+    runtime = gpu.cupy.cuda.runtime
+    facts = runtime.getDeviceProperties(gpu.number)
+    name, memory = facts["name"].decode(errors="replace"), facts["totalGlobalMem"] / 2**30
+    count = runtime.getDeviceCount()
+    yield f"GPU {gpu.number} of {count}: {name}, sm_{gpu.capability}, {memory:.0f} GiB"
+    driver, own = (_dotted(x) for x in (runtime.driverGetVersion(), runtime.runtimeGetVersion()))
+    nvrtc = ".".join(map(str, gpu.nvrtc_version))
+    yield f"CUDA: driver {driver}, runtime {own}, NVRTC {nvrtc}, cuBLAS {gpu.cublas_version}"
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"

@@ -1,0 +1,90 @@
+"""Compares ops and their gradients with the reference. Each kind of kernel has a case."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import nn
+from ..autodiff import Autodiff
+from ..capture import compile
+from ..nn import functional
+from ..tensor import Backend, Tensor, dtypes, random, where
+from ..tensor.protocol import Array
+from ..tensor.shapes import Shape
+from ..transforms import scan
+from .reference import Reference, compare
+
+
+class Case(NamedTuple):
+    """A function of normal draws of `shapes`. Sizes are odd, which is where kernels go wrong."""
+
+    function: Callable[..., Tensor]
+    shapes: list[Shape]
+
+
+def _element_wise(x: Tensor, y: Tensor) -> Tensor:
+    return where(x > y, x.exp() / (y * y + 1.0).sqrt(), nn.gelu(x) * y.tanh() + x.sin())
+
+
+def _conv(stride: int, groups: int) -> Callable[[Tensor, Tensor], Tensor]:
+    geometry = functional.Geometry((stride, stride), ((1, 1), (1, 1)), (1, 1), groups)
+    return lambda x, weight: functional.conv(x, weight, None, geometry)
+
+
+def _integers(x: Tensor, count: int) -> Tensor:
+    """One below `count` for each row of `x`, with many repeats."""
+    return Tensor.arange(len(x), x.backend) ** 2 % count
+
+
+def _recurrence(xs: Tensor, weight: Tensor) -> Tensor:
+    states: Tensor = scan(lambda h, x: ((h @ weight * 0.2 + x).tanh(), h), xs[0], xs)[1]
+    return states
+
+
+CASES = {
+    "element-wise ops": Case(_element_wise, [(37, 128), (128,)]),
+    "strided copies": Case(lambda x, y: x.T + y[::-1, 1:], [(67, 45), (45, 68)]),
+    "long sums": Case(lambda x: x * x.mean() + x.sum(0), [(1999, 37)]),
+    "running sums": Case(lambda x: x.cumsum(1), [(3, 301)]),
+    "products": Case(lambda a, b: a @ b.swapaxes(1, 2), [(3, 35, 67), (3, 41, 67)]),
+    "convolution": Case(_conv(2, 1), [(2, 7, 11, 13), (9, 7, 3, 3)]),
+    "depthwise convolution": Case(_conv(1, 19), [(2, 19, 9, 7), (19, 1, 3, 3)]),
+    "max pooling": Case(nn.MaxPool2d(2), [(2, 5, 9, 11)]),
+    "layer norm": Case(
+        lambda x, gamma: functional.normalize(x, (1,), gamma, None, 1e-5, center=True)[0],
+        [(33, 131), (131,)],
+    ),
+    "cross-entropy": Case(lambda x: nn.cross_entropy(x, _integers(x, 1031)), [(9, 1031)]),
+    "attention": Case(
+        lambda q, k, v: nn.attention(q, k, v, causal=True),
+        [(2, 4, 37, 24), (2, 2, 37, 24), (2, 2, 37, 24)],
+    ),
+    "embedding": Case(lambda table, x: table[_integers(x, 11)] * x, [(11, 19), (301, 19)]),
+    "top k": Case(lambda x: x.topk(7)[0], [(3, 1009)]),
+    "dropout": Case(lambda x: functional.dropout(x, 0.3), [(31, 67)]),
+    "scan": Case(_recurrence, [(9, 5, 17), (17, 17)]),
+}
+
+
+def check(case: Case, backend: Backend, tolerance: float = 1e-4) -> None:
+    """Compiled, since the CPU would otherwise leave small tensors to NumPy."""
+    generator = np.random.default_rng(0)
+    arrays = [generator.standard_normal(shape, "float32") for shape in case.shapes]
+
+    def with_gradients(*xs: Tensor) -> list[Tensor | None]:
+        tracked = [x.require_grad() for x in xs]
+        y = case.function(*tracked)
+        y = y.astype(dtypes.working(y.dtype))
+        grads = (y * y).sum().backward()
+        return [y.inner(), *(x.grad(grads) for x in tracked)]
+
+    def results(function: Callable[..., list[Tensor | None]], on: Backend) -> list[Array]:
+        with random.using(random.Stream(0)):
+            found = function(*(Tensor(x, Autodiff(on)) for x in arrays))
+        return [np.zeros(0) if x is None else x.numpy() for x in found]
+
+    names = ["the result", *(f"the gradient of input {at}" for at in range(len(arrays)))]
+    wanted = results(with_gradients, Reference())
+    for name, *pair in zip(names, results(compile(with_gradients), backend), wanted):
+        compare(name, pair[0], pair[1], tolerance)
