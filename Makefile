@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RUN := $(BIN)/python -m
 PYTEST := $(RUN) pytest -q -n auto --maxprocesses 4
+# The GPU's targets use a Python that has CuPy as it is, since its machine may have no network.
+HAS_CUPY := $(shell $(PYTHON) -c "import importlib.util as u; print('yes' * bool(u.find_spec('cupy')))")
+GPU_RUN := $(if $(HAS_CUPY),$(PYTHON) -m,$(RUN))
 
 .PHONY: demo test test-no-jit test-slow test-stand-in test-gpu test-platforms record-oracles
 .PHONY: lint bench bench-gpu
@@ -23,8 +26,8 @@ test-slow: $(VENV)/has-test
 test-stand-in: $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) --backend stand-in
 
-test-gpu: $(VENV)/has-test $(VENV)/has-cuda
-	$(RUN) pytest -q --backend cuda
+test-gpu: $(if $(HAS_CUPY),,$(VENV)/has-test $(VENV)/has-cuda)
+	$(GPU_RUN) pytest -q -n auto --maxprocesses 8 --backend cuda
 
 test-platforms:
 	tests/platforms/run
@@ -43,9 +46,8 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 bench: $(VENV)/has-bench
 	$(RUN) benchmarks.training users main odd --cold --rounds 7 --chart docs/speed.png
 
-bench-gpu: $(VENV)/has-bench $(VENV)/has-cuda
-	$(RUN) benchmarks.optimizer --device cuda
-	$(RUN) benchmarks.training --device cuda main large
+bench-gpu: $(if $(HAS_CUPY),,$(VENV)/has-bench $(VENV)/has-cuda)
+	$(GPU_RUN) benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 """Times contenders in processes of their own, in turns, so that their thread pools never meet."""
 
+import functools
 import json
 import os
 import platform
@@ -17,15 +18,25 @@ TURN_SECONDS, SETTLE_SECONDS = 0.4, 0.15
 
 
 class Worker:
-    """`python -m MODULE --worker ARGS...`, which calls `serve`. `ready` is what it said first."""
+    """`python -m MODULE --worker ARGS...`, which calls `serve`."""
 
     def __init__(
-        self, module: str, args: Sequence[object], environment: Mapping[str, str] = {}
+        self,
+        module: str,
+        args: Sequence[object],
+        environment: Mapping[str, str] = {},
+        waits: bool = True,
     ) -> None:
         command = [sys.executable, "-m", module, "--worker", *map(str, args)]
         pipe, env = subprocess.PIPE, os.environ | dict(environment)
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env)
-        self.ready = self._answer()
+        if waits:  # so that its start has the machine to itself
+            _ = self.ready
+
+    @functools.cached_property
+    def ready(self) -> Any:
+        """What it said first."""
+        return self._answer()
 
     def _answer(self) -> Any:
         line = self._process.stdout.readline()
@@ -76,6 +87,8 @@ def alternate(
     average: Callable[[Iterable[float]], float] = statistics.median,
 ) -> dict[str, float]:
     """Each worker's average over the rounds, in seconds."""
+    for worker in workers.values():
+        _ = worker.ready
     turns = [{name: worker.turn() for name, worker in workers.items()} for _ in range(rounds)]
     return {name: average(turn[name] for turn in turns) for name in workers}
 

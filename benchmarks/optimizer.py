@@ -105,14 +105,19 @@ def work(form: str, rule: str, layout: str, device: str) -> None:
     serve(timed, (first()[:64] - value[:64] * 0.01).tolist())
 
 
-def measure(rule: str, layout: str, args: argparse.Namespace) -> dict[str, str]:
+def seconds_of(rule: str, layout: str, args: argparse.Namespace) -> dict[str, float]:
     forms = ["ruda", "fused"] if RULES[rule][3] else ["ruda", "foreach", "loop"]
     workers = {form: Worker(__spec__.name, [form, rule, layout, args.device]) for form in forms}
     times = alternate(workers, args.rounds)
     for worker in workers.values():
         np.testing.assert_allclose(worker.ready, workers["ruda"].ready, rtol=1e-2, atol=1e-7)
         worker.close()
-    best = min(forms[1:], key=times.get)
+    return times
+
+
+def measure(rule: str, layout: str, args: argparse.Namespace) -> dict[str, str]:
+    times = seconds_of(rule, layout, args)
+    best = min(times.keys() - {"ruda"}, key=times.get)
     return {
         f"{layout}: ruda, ms": milliseconds(times["ruda"]),
         f"PyTorch, ms ({LAYOUTS[layout][0]})": f"{milliseconds(times[best])} {best}",

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from .harness import Worker, alternate, machine, milliseconds, peak_megabytes, print_table, serve
-from .workloads.specs import MAIN, SETS, SPECS
+from .workloads.specs import MAIN, PRECISIONS, SETS, SPECS
 
 CONTENDERS = {
     "ruda eager": ("ruda", False),
@@ -35,7 +35,7 @@ COMPARED = {"deep": 2, "mobile": 2}
 RAGGED_STEPS = 40  # in a turn. Their mean counts, since the stalls at new lengths are the cost
 
 
-def work(contender: str, workload: str, weights_file: str, device: str) -> None:
+def work(contender: str, workload: str, weights_file: str, device: str, precision: str) -> None:
     (library, compiled), spec = CONTENDERS[contender], SPECS[workload]
     models = importlib.import_module(f"{__package__}.workloads.{library}_models")
     # Several batches, so that the model does not memorize one and reach denormal gradients.
@@ -43,7 +43,7 @@ def work(contender: str, workload: str, weights_file: str, device: str) -> None:
     if spec.is_ragged:
         batches = map(spec.data, itertools.count())
     imported, start = peak_megabytes(), time.perf_counter()
-    train = models.trainer(spec, np.load(weights_file), device, compiled)
+    train = models.trainer(spec, np.load(weights_file), device, compiled, precision)
     losses = [train(*next(batches))]
     first_call = time.perf_counter() - start
     losses += [train(*next(batches)) for _ in range(3)]
@@ -73,7 +73,8 @@ def measure(workload: str, contenders: list[str], args: argparse.Namespace) -> d
         def start(name: str) -> Worker:
             variables = ("RUDA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR") * args.cold
             caches = dict.fromkeys(variables, f"{folder}/{name.replace(' ', '')}")
-            return Worker(__spec__.name, [name, workload, weights, args.device], caches)
+            arguments = [name, workload, weights, args.device, args.precision]
+            return Worker(__spec__.name, arguments, caches, waits=not args.together)
 
         results: dict[str, Any] = {name: {} for name in contenders}
         for name in contenders if args.cold else ():
@@ -88,7 +89,8 @@ def measure(workload: str, contenders: list[str], args: argparse.Namespace) -> d
     count = COMPARED.get(SPECS[workload].kind)
     for name in contenders:
         pair = (results[x]["losses"][:count] for x in (name, contenders[0]))
-        np.testing.assert_allclose(*pair, rtol=1e-3, err_msg=f"{workload}: {name} disagrees")
+        problem = f"{workload}: {name} disagrees"
+        np.testing.assert_allclose(*pair, rtol=PRECISIONS[args.precision], err_msg=problem)
     return results
 
 
@@ -166,16 +168,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["main"], help=", ".join([*SETS, *SPECS]))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="of products")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cold", action="store_true", help="also time first calls on empty caches")
     parser.add_argument("--chart", help="an image file to draw the times in")
+    parser.set_defaults(together=False)  # whether the contenders start at the same time
     args = parser.parse_args()
+    if (args.device, args.precision) == ("cpu", "tf32"):
+        parser.error("tf32 needs --device cuda")
     workloads = [name for given in args.workloads for name in SETS.get(given, [given])]
     if unknown := set(workloads) - set(SPECS):
         parser.error(f"unknown workload {min(unknown)}")
-    has_jax = args.device == "cpu" and importlib.util.find_spec("optax")
-    rate = peak_flops() if args.device == "cpu" else None
+    is_plain = (args.device, args.precision) == ("cpu", "float32")
+    has_jax = is_plain and importlib.util.find_spec("optax")
+    rate = peak_flops() if is_plain else None
     print(machine(args.device) + (f", floor at {rate / 1e9:.0f} GFLOP/s\n" if rate else "\n"))
     results = {}
     for workload in workloads:

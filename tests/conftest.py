@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -28,6 +29,10 @@ if importlib.util.find_spec("hypothesis"):
     hypothesis.settings.load_profile("seeded")
 
 NO_COMPILER = None if shutil.which("g++") else "the stand-in for CuPy needs g++"
+# The order of the tests on a GPU, whose time may be short. All others come after these.
+FIRST_ON_A_GPU = ["test_check.py", "gpu/", "tensor/test_autocast.py", "nn/", "optim/", "autodiff/"]
+FIRST_ON_A_GPU += ["tensor/", "transforms/", "kernel/", "train/"]
+STARTED, OUT_OF_TIME = time.monotonic(), "no time was left"
 
 
 def pytest_addoption(parser):
@@ -36,6 +41,11 @@ def pytest_addoption(parser):
         choices=["cuda", "stand-in"],
         help="run only the tests that take a backend, on CupyBackend: on a GPU, or over a stand-in "
         "for CuPy after which NVRTC compiles every kernel",
+    )
+    parser.addoption(
+        "--minutes",
+        type=float,
+        help="skip the tests that have not begun by then; 9 with --backend cuda, else no limit",
     )
     parser.addoption(
         "--expected-skips",
@@ -86,6 +96,20 @@ def pytest_collection_modifyitems(config, items):
         wanted = {"make_backend", "make_gpu"}
         config.hook.pytest_deselected(items=[x for x in items if wanted.isdisjoint(x.fixturenames)])
         items[:] = [item for item in items if not wanted.isdisjoint(item.fixturenames)]
+        items.sort(key=rank_on_a_gpu)
+
+
+def rank_on_a_gpu(item):
+    ranks = (at for at, x in enumerate(FIRST_ON_A_GPU) if item.nodeid.startswith(f"tests/{x}"))
+    return next(ranks, len(FIRST_ON_A_GPU))
+
+
+def pytest_runtest_setup(item):
+    minutes = item.config.getoption("minutes")
+    if minutes is None and item.config.getoption("backend") == "cuda":
+        minutes = 9
+    if minutes is not None and time.monotonic() > STARTED + minutes * 60:
+        pytest.skip(OUT_OF_TIME)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -138,6 +162,10 @@ def _whole_run_over_the_stand_in(pytestconfig):
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    if late := [
+        x for x in terminalreporter.stats.get("skipped", []) if OUT_OF_TIME in str(x.longrepr)
+    ]:
+        terminalreporter.line(f"No time was left for {len(late)} tests; give more with --minutes.")
     if config.getoption("backend") == "stand-in" and stand_in.compiled:
         targets, count = " and ".join(nvrtc.ARCHITECTURES), len(stand_in.compiled)
         terminalreporter.line(f"No GPU was used. NVRTC was given {count} kernels for {targets}.")

@@ -41,6 +41,11 @@ def test_a_skip_that_is_not_expected_fails(tmp_path):
     assert "1 failed, 1 skipped, 2 errors" in output
 
 
+def test_tests_for_which_no_time_is_left_are_counted(tmp_path):
+    (tmp_path / "test_late.py").write_text("def test_one(): 1 / 0\ndef test_two(): 1 / 0")
+    assert "No time was left for 2 tests" in run_pytest(tmp_path, "--minutes=0")
+
+
 SIGNALS = """
 import signal, subprocess, sys
 import pytest

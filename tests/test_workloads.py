@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import gpu
 from benchmarks.workloads import ruda_models
 from benchmarks.workloads.specs import Spec
 from ruda import Autodiff, NumpyBackend, Tensor
@@ -41,3 +42,13 @@ def test_against_torch_in_float64(torch, spec):
     found = ruda_models.pytorch_weights(model.with_values(by_id))
     for path, param in peer.named_parameters():
         assert_close(found[path], param.grad, 1e-9)
+
+
+@pytest.mark.slow
+def test_the_gpus_benchmarks_run_on_the_cpu_and_keep_to_their_time(torch, capsys):
+    trial = ["--device", "cpu", "--only", "tiny", "--precisions", "bfloat16"]
+    assert gpu.main(trial) == 0
+    name, precision, *figures = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert (name, precision, len(figures)) == ("tiny", "bfloat16", 5) and min(map(float, figures))
+    assert gpu.main([*trial, "--minutes", "0.001"]) == 0
+    assert "No time was left for: tiny in bfloat16." in capsys.readouterr().out

@@ -89,8 +89,9 @@ def _own_layout(path: str, array: np.ndarray) -> Array:
 
 
 def trainer(
-    spec: Spec, weights: Mapping[str, np.ndarray], device: str, compiled: bool
+    spec: Spec, weights: Mapping[str, np.ndarray], device: str, compiled: bool, precision: str
 ) -> Callable[..., float]:
+    assert precision == "float32", "JAX is a peer only in float32"
     model = {"mlp": mlp, "cnn": cnn, "gpt": gpt, "resnet": resnet, "lstm": lstm}[spec.kind]
     params = {path: _own_layout(path, weights[path]) for path in weights if "running" not in path}
     optim = optax.adamw(LR, eps=EPSILON, weight_decay=WEIGHT_DECAY)

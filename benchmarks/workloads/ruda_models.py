@@ -250,9 +250,13 @@ def train_step(model: Module, optim: Any, lr: float, x: Tensor, y: Tensor) -> tu
     return optim.step(lr, model, GradientsParams.from_grads(loss.backward(), model)), loss
 
 
-def trainer(spec: Spec, weights: Any, device: str, compiled: bool) -> Callable[..., float]:
+def trainer(
+    spec: Spec, weights: Any, device: str, compiled: bool, precision: str = "float32"
+) -> Callable[..., float]:
     """`weights` came from `build`, which gives the same ones again."""
-    base = ruda.CupyBackend() if device == "cuda" else ruda.NumpyBackend()
+    base = ruda.CupyBackend(tf32=precision == "tf32") if device == "cuda" else ruda.NumpyBackend()
+    if precision == "bfloat16":
+        base = ruda.Autocast(base, precision)
     backend = base if spec.is_inference else Autodiff(base)
     model, optim = build(spec, backend), AdamW(epsilon=EPSILON, weight_decay=WEIGHT_DECAY).init()
     step = ruda.compile(train_step) if compiled else train_step

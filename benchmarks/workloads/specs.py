@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 LR, WEIGHT_DECAY, EPSILON = 1e-3, 0.01, 1e-8
+# The precisions of products, with how far apart the first losses of two contenders may be.
+PRECISIONS = {"float32": 1e-3, "tf32": 1e-2, "bfloat16": 5e-2}
 # For each block of `mobile`: the expansion, the output width over the stem's, kernel and stride.
 MOBILE_BLOCKS = ((1, 1, 3, 1), (4, 2, 3, 2), (4, 2, 3, 1), (4, 3, 5, 2), (4, 3, 5, 1), (4, 4, 3, 2))
 
@@ -103,6 +105,8 @@ LARGE = {  # enough to fill a GPU
     "mlp-large": Spec("mlp", 8192, (4096, 4096, 4096, 1000)),
     "cnn-large": Spec("cnn", 512, (64, 64, 128, 512, 100)),
     "gpt-large": Spec("gpt", 32, (12, 768, 12, 8192, 512)),
+    "long-large": Spec("gpt", 2, (4, 1024, 8, 8192, 8192)),
+    "mobile-large": Spec("mobile", 32, (224, 32, 1000)),
 }
 SETS = {
     "main": MAIN,

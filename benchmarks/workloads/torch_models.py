@@ -216,9 +216,13 @@ def build(spec: Spec, weights: Mapping[str, np.ndarray]) -> nn.Module:
 
 
 def trainer(
-    spec: Spec, weights: Mapping[str, np.ndarray], device: str, compiled: bool
+    spec: Spec,
+    weights: Mapping[str, np.ndarray],
+    device: str,
+    compiled: bool,
+    precision: str = "float32",
 ) -> Callable[..., float]:
-    torch.backends.cudnn.allow_tf32 = False  # float32 on both sides
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     model = build(spec, weights).to(device, memory_format=torch.channels_last)
     optim = torch.optim.AdamW(
         model.parameters(), LR, eps=EPSILON, weight_decay=WEIGHT_DECAY, fused=True
@@ -231,6 +235,8 @@ def trainer(
 
     function = model if spec.is_inference else loss_of
     forward = torch.compile(function) if compiled else function
+    if precision == "bfloat16":
+        forward = torch.autocast(device, torch.bfloat16)(forward)
 
     def tensor(array: np.ndarray) -> Tensor:
         layout = torch.channels_last if array.ndim == 4 else torch.preserve_format
@@ -245,9 +251,9 @@ def trainer(
 
     def infer(x: np.ndarray, y: np.ndarray) -> float:
         with torch.inference_mode():
-            if device == "cpu":
+            if (device, precision) == ("cpu", "float32"):
                 return forward(torch.from_numpy(x)).numpy().item(0)
-            return forward(tensor(x)).cpu().numpy().item(0)
+            return forward(tensor(x)).float().cpu().numpy().item(0)
 
     return infer if spec.is_inference else train
 

@@ -32,7 +32,7 @@ def attention(
     group of q's. `dropout` is always applied to the weights, so pass 0 outside training.
 
     A key and value that a bool mask hides from every query are never read, so padding may be NaN.
-    Half precision is computed in float32 and rounded once. A GPU also rounds the weights to it.
+    Half precision is computed in float32 and rounded once, except under `Autocast`.
     """
     name = "attention"
     q, k, v = checks.operands(name, q, *(checks.tensor(name, x) for x in (k, v)), is_product=True)

@@ -83,12 +83,16 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, settings: Settings
 ) -> Tensor:
     """On [batch, heads, seq, dim], with a `mask` of four axes. Only `length` keys exist."""
+    dtype, wide = q.dtype, dtypes.working(q.dtype)
+    q = q.astype(q.backend._dtype_for(ATTENTION, wide))  # only `Autocast` keeps it narrow
+    if q.backend.tapes:  # otherwise a kernel widens only the keys and values that it reads
+        k, v = k.astype(q.dtype), v.astype(q.dtype)
     if mask is not None and mask.dtype != bool:
-        mask = mask.astype(dtypes.working(q.dtype))
+        mask = mask.astype(wide)
     key = random.key_on(q.backend) if settings.p else (None, None)
     inputs = dispatch.unify("attention", (q, k, v, mask, length, *key))[1]
     y: Tensor = dispatch.apply_all(ATTENTION, *inputs, settings=settings)[0]
-    return y
+    return y.astype(dtype)
 
 
 def attention_dtype(x: Tensor) -> DType:

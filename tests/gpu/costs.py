@@ -10,13 +10,14 @@ import numpy as np
 
 import ruda
 from benchmarks.harness import print_table
-from ruda import Autodiff, Tensor, nn
+from ruda import Autocast, Autodiff, Tensor, nn
 from ruda.kernel.cuda import gpu
 from ruda.kernel.cuda.kernels import CudaGraph
 from ruda.kernel.fusion import Launch
 from ruda.kernel.plan import Plan
 from ruda.nn import functional
 from ruda.tensor import dtypes
+from ruda.tensor.decorator import on_base
 from tests.gpu import stand_in
 
 
@@ -60,15 +61,16 @@ def costs_of(work):
     return costs
 
 
-def planned(device, function, dtype, *shapes):
+def planned(device, function, dtype, *shapes, autocast=False):
     """The costs of a compiled function and its gradient, for inputs in C order. A launch is taken
     to move each element that it uses once."""
 
     def with_gradients(*xs):
-        xs = [Tensor.from_inner(x).require_grad() for x in xs]
+        backend = Autodiff(Autocast(xs[0].backend, dtype) if autocast else xs[0].backend)
+        xs = [x.to_device(backend).require_grad() for x in xs]
         y = function(*xs)
         grads = y.backward(gradient=y.inner())
-        return [x.grad(grads) for x in xs]
+        return [on_base(x.grad(grads)) for x in xs]
 
     dtype = dtypes.resolve(dtype)
     forms = [(shape, dtype, gpu.byte_strides(shape, dtype.itemsize)) for shape in shapes]
@@ -86,11 +88,11 @@ def _bytes(node):
     return min(size, node.base.size) * node.dtype.itemsize
 
 
-def attention(device, tokens=8192, causal=True):
+def attention(device, tokens=8192, causal=True, autocast=True):
     def function(*xs):
         return nn.attention(*(x.swapaxes(1, 2) for x in xs), causal=causal)
 
-    return planned(device, function, "bfloat16", *[(4, tokens, 32, 128)] * 3)
+    return planned(device, function, "bfloat16", *[(4, tokens, 32, 128)] * 3, autocast=autocast)
 
 
 def depthwise(device, size=7, stride=1, channels=256):
@@ -111,8 +113,9 @@ RUN = {
     "top 50 of [2, 50,257]": top_k,
 }
 PLANNED = {
-    "causal attention on [4, 32, 8192, 128] in bfloat16": attention,
+    "causal attention on [4, 32, 8192, 128] under `Autocast`": attention,
     "the same on 16,384 tokens": lambda device: attention(device, 16384),
+    "on 8,192 tokens in bfloat16 without it": lambda device: attention(device, autocast=False),
     "depthwise 7x7 on [64, 256, 56, 56]": depthwise,
 }
 

@@ -23,8 +23,8 @@ def kernel(args, arrays, task):
         store(add(negative(value), number_float32(1)), second + at * 4, left)
 """
 ON_GPU = """KERNEL(4) {
-    T *first = (T *)words.at[1], *second = (T *)words.at[2];
-    const T *x = (T *)words.at[3];
+    T *first = (T *)words.at[1], *second = (T *)words.at[3];
+    const T *x = (T *)words.at[2];
     EACH(at, words.at[0]) { first[at] = x[at] + x[at]; second[at] = 1 - x[at]; }
 }"""
 
@@ -44,9 +44,9 @@ def op(monkeypatch, kernels):
     def on_gpu(graph, x):
         if x.dtype != "float32":
             return None
-        first, calls = graph.launches(op, x.shape, x.dtype, x)
+        first = handwritten.launch(graph, op, ON_GPU, x.shape, x.dtype, x)
         second = graph.add_result(first, x.shape, x.dtype)
-        calls.append(handwritten.call(ON_GPU, x.dtype, x.size, first, second, *first.inputs))
+        first.attrs["calls"][0].words.append(second)
         return first, second
 
     monkeypatch.setitem(cpu.KERNELS, op, on_cpu)

@@ -148,9 +148,12 @@ def test_products_and_their_gradients_follow_pytorch(device, torch, name, dtype,
     y, grads = run(*(Tensor(x, backend) for x in (seed, *arrays)))
     assert (y.dtype.name, {x.dtype.name for x in grads}) == (dtype, {"float32"})
     for got, theirs, best in zip((y, *grads), autocast, exact, strict=True):
-        # Some of PyTorch's kernels round their partial sums, and attention rounds inside.
+        # Some of PyTorch's kernels round their partial sums. Attention rounds its weights and their
+        # gradients, which takes PyTorch's own results 0.4 to 1.0 roundings from the exact ones.
         assert distance(got.numpy(), theirs) < 1.5 * ROUNDING[dtype]
-        assert distance(got.numpy(), best) < (1 if name == "attention" else 0.15) * ROUNDING[dtype]
+        assert (
+            distance(got.numpy(), best) < (1.5 if name == "attention" else 0.15) * ROUNDING[dtype]
+        )
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -34,7 +34,9 @@ class _Attention(Attention):
         return graph.tensor(graph.add_in_place(total._value, region, part._value))
 
 
-def forward(graph: Graph, *inputs: Node | None, settings: Settings) -> tuple[Node, ...]:
+def forward(graph: Graph, *inputs: Node | None, settings: Settings) -> tuple[Node, ...] | None:
+    if len({x.dtype for x in inputs[:3] if x}) > 1:
+        return None  # it comes again with k and v widened
     return tuple(x._value for x in _Attention(graph, *inputs, settings=settings).forward())
 
 

@@ -48,7 +48,7 @@ class _Block(NamedTuple):
 
 
 class Attention:
-    """A target that takes half precision whole rounds both factors of each product to it."""
+    """If q is in half precision, both factors of each product are rounded to that."""
 
     block_size = BLOCK
 
@@ -80,7 +80,7 @@ class Attention:
 
     def product(self, equation: str, a: Tensor, b: Tensor) -> Tensor:
         """A contraction in which `g` splits the heads into the groups that share keys."""
-        factors, dtype = [], self.k.dtype
+        factors, dtype = [], self.q.dtype
         for x, term in zip((a, b), equation.split("->")[0].split(",")):
             grouped = (len(x), self.shared, x.shape[1] // self.shared, *x.shape[2:])
             x = x.astype(dtype)._reshape(grouped if "g" in term else x.shape)
