@@ -27,7 +27,8 @@ test-stand-in: $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) --backend stand-in
 
 test-gpu: $(if $(HAS_CUPY),,$(VENV)/has-test $(VENV)/has-cuda)
-	$(GPU_RUN) pytest -q -n auto --maxprocesses 8 --backend cuda
+	-$(GPU_RUN) ruda check --backend cuda
+	$(GPU_RUN) pytest -q -n auto --maxprocesses 8 --maxschedchunk 4 --backend cuda
 
 test-platforms:
 	tests/platforms/run

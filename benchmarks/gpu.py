@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 from . import optimizer, training
@@ -22,6 +23,8 @@ COLUMNS = ["work", "products", *(f"{x}, ms" for x in CONTENDERS), "eager ratio",
 FIRST = ["gpt-large", "mlp-large", "cnn-large"]
 LATER = ["gpt", "long-large", "mobile-large", "resnet", "lstm", "vocabulary", "tiny", "table"]
 UPDATE = "AdamW"  # the optimizer's step alone
+LONGEST_JOB = 150  # seconds, so that one that hangs leaves time for others
+PROBE_GPU = ", ruda; ruda.CupyBackend(); torch.cuda.init()"
 JOBS = [
     *((name, precision) for name in FIRST for precision in ("bfloat16", "float32")),
     (UPDATE, "float32"),
@@ -44,7 +47,10 @@ def seconds_of(name: str, precision: str, device: str) -> dict[str, float]:
 def run(name: str, precision: str, device: str, limit: float) -> list[str]:
     """The cells of a row. The job has a process group, so that its workers end with it."""
     command = [sys.executable, "-m", __spec__.name, "--job", name, precision, device]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as job:
+    folder = tempfile.TemporaryDirectory()  # a job that is killed cannot remove its own files
+    variables = os.environ | {"TMPDIR": folder.name}
+    job = subprocess.Popen(command, stdout=subprocess.PIPE, env=variables, start_new_session=True)
+    with folder, job:
         try:
             output, _ = job.communicate(timeout=limit)
         finally:
@@ -70,14 +76,12 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--minutes", type=float, default=9, help="for all jobs; default: 9")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu: a trial")
     args = parser.parse_args(arguments)
-    deadline, failed, left = time.monotonic() + args.minutes * 60, [], []
-    if args.device == "cuda":
-        import ruda
-
-        try:
-            ruda.CupyBackend()
-        except (ImportError, RuntimeError) as error:
-            parser.exit(1, f"{error}\n")
+    deadline, failed, left, has_rows = time.monotonic() + args.minutes * 60, [], [], False
+    # In a process of its own, so that this one holds no memory on the GPU.
+    probe = "import torch" + PROBE_GPU * (args.device == "cuda")
+    found = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
+    if found.returncode:
+        parser.exit(1, "".join(found.stderr.splitlines(keepends=True)[-1:]))
     print(machine(args.device) + "\n")
     print_row(*COLUMNS)
     print_row(*["---"] * len(COLUMNS))
@@ -85,18 +89,19 @@ def main(arguments: list[str] | None = None) -> int:
         is_possible = (args.device, precision) != ("cpu", "tf32")
         if name not in args.only or precision not in args.precisions or not is_possible:
             continue
-        try:
-            if (limit := deadline - time.monotonic()) <= 0:
-                raise subprocess.TimeoutExpired(name, 0)
-            print_row(name, precision, *run(name, precision, args.device, limit))
-        except subprocess.TimeoutExpired:
+        if (limit := deadline - time.monotonic()) <= 0:
             left.append(f"{name} in {precision}")
-        except subprocess.CalledProcessError:
-            failed.append(f"{name} in {precision}")
+            continue
+        try:
+            print_row(name, precision, *run(name, precision, args.device, min(limit, LONGEST_JOB)))
+            has_rows = True
+        except subprocess.SubprocessError as error:
+            is_late = isinstance(error, subprocess.TimeoutExpired) and limit < LONGEST_JOB
+            (left if is_late else failed).append(f"{name} in {precision}")
     for title, jobs in (("Failed", failed), ("No time was left for", left)):
         if jobs:
             print(f"\n{title}: {', '.join(jobs)}.")
-    return 1 if failed else 0
+    return 0 if has_rows and not failed else 1
 
 
 if __name__ == "__main__":

@@ -38,6 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         # Python would try to flush the rest again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if options.command == "check":
+            print(f"ruda check: not finished, since it cannot write: {error}", file=sys.stderr)
+            return 1
         if not isinstance(error, BrokenPipeError):  # which means that `head` has read enough
             print(f"ruda: cannot write the listing: {error.strerror}", file=sys.stderr)
             return 1

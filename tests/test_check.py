@@ -11,7 +11,7 @@ import ruda
 from ruda.__main__ import main
 from ruda.check import ops, training
 from ruda.check.reference import Mismatch, compare
-from ruda.kernel.cuda import gpu
+from ruda.kernel.cuda import emitter, gpu
 from tests.gpu import stand_in
 
 
@@ -58,6 +58,26 @@ def test_a_wrong_product_fails_and_the_other_checks_still_run(make_gpu, monkeypa
     assert (verdicts["running sums"], verdicts["eager training"]) == ("ok", "FAILED")
 
 
+def test_an_update_that_misses_one_element_is_found(make_gpu, monkeypatch):
+    def one_short(*arguments):
+        return real(*arguments).replace("n0 = piece[2]", "n0 = piece[2] - (piece[2] == 10)")
+
+    real = emitter.multi_tensor_source
+    monkeypatch.setattr(emitter, "multi_tensor_source", one_short)
+    monkeypatch.setattr(gpu, "find_gpu", gpu.Gpu)  # one for which no kernel is cached
+    with pytest.raises(Mismatch):
+        training.check_steps(make_gpu(), is_compiled=False)
+
+
+def test_output_that_nobody_reads_is_no_pass():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "ruda", "check"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode == 1 and done.stderr.startswith("ruda check: not finished")
+
+
 def test_a_resume_that_differs_is_found(monkeypatch):
     monkeypatch.setattr(training, "_loss", lambda m, x: m(x[0]).sum() * np.random.rand())
     with pytest.raises(Mismatch, match="a resumed run ends with other bits"):
@@ -76,9 +96,13 @@ def test_without_cupy():
 
 
 @pytest.mark.parametrize(
-    ("before", "switch", "cause"),
-    [("sys.modules['llvmlite'] = None", "1", "cannot build or load"), ("", "0", "RUDA_JIT=0")],
+    ("before", "switches", "cause"),
+    [
+        ("sys.modules['llvmlite'] = None", {"RUDA_JIT": "1"}, "cannot build or load"),
+        ("", {"RUDA_JIT": "0"}, "RUDA_JIT=0"),
+        ("", {"RUDA_COMPILE": "0"}, "RUDA_COMPILE=0"),
+    ],
 )
-def test_without_kernels_there_is_nothing_to_pass(before, switch, cause):
-    done = in_a_process(before=before, RUDA_JIT=switch)
+def test_without_kernels_there_is_nothing_to_pass(before, switches, cause):
+    done = in_a_process(before=before, **switches)
     assert done.returncode == 1 and cause in done.stderr

@@ -50,5 +50,5 @@ def test_the_gpus_benchmarks_run_on_the_cpu_and_keep_to_their_time(torch, capsys
     assert gpu.main(trial) == 0
     name, precision, *figures = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
     assert (name, precision, len(figures)) == ("tiny", "bfloat16", 5) and min(map(float, figures))
-    assert gpu.main([*trial, "--minutes", "0.001"]) == 0
+    assert gpu.main([*trial, "--minutes", "0.001"]) == 1
     assert "No time was left for: tiny in bfloat16." in capsys.readouterr().out

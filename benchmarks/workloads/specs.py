@@ -101,8 +101,8 @@ TENFOLD = {
     for name in ("tiny", "mlp", "cnn", "gpt")
 }
 LENGTHS = {f"long-{n}": Spec("gpt", 1, (2, 128, 4, 256, n)) for n in (1600, 16000)}
-LARGE = {  # enough to fill a GPU
-    "mlp-large": Spec("mlp", 8192, (4096, 4096, 4096, 1000)),
+LARGE = {  # enough to fill a GPU, with batches whose upload is a small part of a step
+    "mlp-large": Spec("mlp", 8192, (256, 4096, 4096, 4096, 1000)),
     "cnn-large": Spec("cnn", 512, (64, 64, 128, 512, 100)),
     "gpt-large": Spec("gpt", 32, (12, 768, 12, 8192, 512)),
     "long-large": Spec("gpt", 2, (4, 1024, 8, 8192, 8192)),

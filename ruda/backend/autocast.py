@@ -35,6 +35,8 @@ class Autocast(Decorator):
         self.dtype = dtypes.resolve(dtype)
         if not dtypes.is_half(self.dtype):
             raise ValueError(f'Autocast: dtype must be "bfloat16" or "float16", got {self.dtype}')
+        if inner.tapes:
+            raise ValueError("Autocast: it goes under the tape: Autodiff(Autocast(device, dtype))")
         if inner._dtype_for(ops.CONTRACT, inner.float_dtype) != FLOAT32:
             raise ValueError(f"Autocast: expected a backend that computes in float32, got {inner}")
 

@@ -1,6 +1,7 @@
 """Runs the checks, and prints a line for each."""
 
 import importlib.util
+import os
 import sys
 import time
 import warnings
@@ -20,6 +21,9 @@ _TOLERANCES = {"tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}
 def run(name: str) -> int:
     """Check the backend "cpu" or "cuda", and return the exit status."""
     _say(*machine.software(with_gpu=name == "cuda"))
+    for switch in ["RUDA_COMPILE"] if name == "cuda" else ["RUDA_COMPILE", "RUDA_JIT"]:
+        if os.environ.get(switch) == "0":
+            return _failed(f"{switch}=0 turns off what is to be checked; unset it")
     with warnings.catch_warnings(), random.using(random.Stream(0)):
         # It would go on with NumPy, and compare that with itself.
         warnings.filterwarnings("error", "ruda cannot build or load a CPU kernel")
@@ -72,7 +76,7 @@ def _attempt(title: str, check: Check) -> str | None:
 
 def _cause(error: Exception) -> str:
     text = " ".join(str(error).split())
-    is_own = isinstance(error, Mismatch) or text.startswith(("CupyBackend", "RUDA_JIT", "ruda "))
+    is_own = isinstance(error, Mismatch) or text.startswith(("CupyBackend", "ruda "))
     return text if is_own else f"{type(error).__name__}: {text}"
 
 

@@ -1,6 +1,6 @@
 """What a bug report needs to know of the software and the hardware."""
 
-import os
+import contextlib
 import platform
 from collections.abc import Iterator
 from importlib import metadata
@@ -8,28 +8,25 @@ from importlib import metadata
 from .. import __version__
 from ..backend import CupyBackend, num_threads
 from ..kernel import disk
-from ..kernel.cpu.isolation import KernelError
 from ..kernel.cpu.machine import cpu, lanes
 
-_PACKAGES = "numpy", "numba", "llvmlite", "ml_dtypes"
-_GPU_PACKAGES = "cupy", "nvidia-cublas", "nvidia-cuda-nvrtc"  # each with any suffix, as "-cuda13x"
+_PACKAGES = ["numpy", "numba", "llvmlite", "ml_dtypes"]
+_GPU_PACKAGES = ["cupy", "cupy-cuda13x", "nvidia-cublas", "nvidia-cuda-nvrtc"]
+_GPU_PACKAGES += ["cupy-cuda12x", "nvidia-cublas-cu12", "nvidia-cuda-nvrtc-cu12"]
 
 
 def software(with_gpu: bool) -> Iterator[str]:
     """It imports none of the packages, so that it also describes an installation that is broken."""
     yield f"ruda {__version__}, Python {platform.python_version()}, {platform.platform()}"
-    wanted, found = _PACKAGES + _GPU_PACKAGES * with_gpu, set()
-    for package in metadata.distributions():
-        name = package.name or ""
-        if any(name.lower() == x or (x in _GPU_PACKAGES and name.startswith(x)) for x in wanted):
-            found.add(f"{name} {package.version}")
-    yield ", ".join(sorted(found))
+    found = []
+    for name in _PACKAGES + _GPU_PACKAGES if with_gpu else _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found.append(f"{name} {metadata.version(name)}")
+    yield ", ".join(found)
     yield f"kernel cache: {disk.folder()}"
 
 
 def processor() -> Iterator[str]:
-    if os.environ.get("RUDA_JIT") == "0":
-        raise KernelError("RUDA_JIT=0 turns the kernels off, so there are none to check; unset it")
     yield f"CPU: {cpu()[1]}, {num_threads()} threads, vectors of {lanes()}"
 
 

@@ -1,4 +1,4 @@
-"""Compares ops and their gradients with the reference. Each kind of kernel has a case."""
+"""Compares ops and their gradients with the reference."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -37,6 +37,12 @@ def _integers(x: Tensor, count: int) -> Tensor:
     return Tensor.arange(len(x), x.backend) ** 2 % count
 
 
+def _cache(old: Tensor, new: Tensor) -> Tensor:
+    """The cache of generation has no gradient, so the inputs get theirs past it."""
+    length, places = Tensor(3, old.backend), Tensor([3, 4], old.backend)
+    return functional.append("cache", old.detach(), new.detach(), length, places) * old + new.sum()
+
+
 def _recurrence(xs: Tensor, weight: Tensor) -> Tensor:
     states: Tensor = scan(lambda h, x: ((h @ weight * 0.2 + x).tanh(), h), xs[0], xs)[1]
     return states
@@ -50,7 +56,7 @@ CASES = {
     "products": Case(lambda a, b: a @ b.swapaxes(1, 2), [(3, 35, 67), (3, 41, 67)]),
     "convolution": Case(_conv(2, 1), [(2, 7, 11, 13), (9, 7, 3, 3)]),
     "depthwise convolution": Case(_conv(1, 19), [(2, 19, 9, 7), (19, 1, 3, 3)]),
-    "max pooling": Case(nn.MaxPool2d(2), [(2, 5, 9, 11)]),
+    "max pooling": Case(nn.MaxPool2d(3, 2), [(2, 5, 9, 11)]),
     "layer norm": Case(
         lambda x, gamma: functional.normalize(x, (1,), gamma, None, 1e-5, center=True)[0],
         [(33, 131), (131,)],
@@ -60,6 +66,7 @@ CASES = {
         lambda q, k, v: nn.attention(q, k, v, causal=True),
         [(2, 4, 37, 24), (2, 2, 37, 24), (2, 2, 37, 24)],
     ),
+    "key-value cache": Case(_cache, [(2, 7, 3, 5), (2, 2, 3, 5)]),
     "embedding": Case(lambda table, x: table[_integers(x, 11)] * x, [(11, 19), (301, 19)]),
     "top k": Case(lambda x: x.topk(7)[0], [(3, 1009)]),
     "dropout": Case(lambda x: functional.dropout(x, 0.3), [(31, 67)]),
@@ -67,7 +74,7 @@ CASES = {
 }
 
 
-def check(case: Case, backend: Backend, tolerance: float = 1e-4) -> None:
+def check(case: Case, backend: Backend, tolerance: float = 2e-5) -> None:
     """Compiled, since the CPU would otherwise leave small tensors to NumPy."""
     generator = np.random.default_rng(0)
     arrays = [generator.standard_normal(shape, "float32") for shape in case.shapes]

@@ -1,5 +1,6 @@
 """Trains a small model: beside the reference, across a resume, and against the clock."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -52,21 +53,24 @@ def _step(model: Module, optim: OptimizerAdaptor, x: Tensor, y: Tensor) -> tuple
     return optim.step(LR, model, GradientsParams.from_grads(loss.backward(), model)), loss
 
 
-def _losses(backend: Backend, is_compiled: bool) -> Iterator[float]:
+def _steps(backend: Backend, is_compiled: bool) -> Iterator[tuple[Module, float]]:
     """Every backend starts from the same weights, and draws the same dropout."""
     model, optim, data = _model(Reference()).fork(Autodiff(backend)), _optimizer(), _data()
     step: Callable[..., tuple[Module, Tensor]] = compile(_step, enabled=is_compiled)
     while True:
         model, loss = step(model, optim, *(Tensor(x, backend) for x in data))
-        yield loss.item()
+        yield model, loss.item()
 
 
-def check_steps(backend: Backend, is_compiled: bool, tolerance: float = 1e-3) -> None:
-    def first(losses: Iterator[float]) -> Array:
-        return np.fromiter(losses, float, STEPS)
-
-    wanted = first(_losses(Reference(), is_compiled=False))
-    compare("the loss", first(_losses(backend, is_compiled)), wanted, tolerance)
+def check_steps(backend: Backend, is_compiled: bool) -> None:
+    start = _model(Reference()).into_record()
+    wanted = list(itertools.islice(_steps(Reference(), is_compiled=False), STEPS))
+    got = list(itertools.islice(_steps(backend, is_compiled), STEPS))
+    compare("the loss", np.array([x for _, x in got]), np.array([x for _, x in wanted]), 1e-4)
+    ends = got[-1][0].into_record(), wanted[-1][0].into_record()
+    for path in start:  # AdamW magnifies the rounding of a gradient that is nearly 0
+        own, exact = (end[path] - start[path] for end in ends)
+        compare(f"the change of {path}", own, exact, 1e-2)
 
 
 def check_resume(backend: Backend) -> None:
@@ -84,10 +88,10 @@ def check_resume(backend: Backend) -> None:
 
 def time_step(backend: Backend) -> str:
     def milliseconds(is_compiled: bool) -> float:
-        losses, times = _losses(backend, is_compiled), []
+        steps, times = _steps(backend, is_compiled), []
         for _ in range(STEPS + TIMED_STEPS):
             start = time.perf_counter()
-            next(losses)
+            next(steps)
             times.append(time.perf_counter() - start)
         return statistics.median(times[STEPS:]) * 1e3
 

@@ -164,13 +164,17 @@ class Graph(Backend):
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         values = [value._value if type(value) is Tensor else value for value in inputs]
         key = (op, *[repr(x) if type(x) is float else x for x in values], *attrs.items())
-        if key not in self._known:
-            self._known[key] = (
-                self._from_table(op, inputs, values, attrs)
-                or map_results(_node_of, dispatch.decomposed(self, op, inputs, attrs))
-                or self._lower(op, inputs, values, attrs)
-            )
-        return map_results(self.tensor, self._known[key])
+        if key not in (known := self._known):
+            self._known = known if op.shares_work else {}
+            try:
+                known[key] = (
+                    self._from_table(op, inputs, values, attrs)
+                    or map_results(_node_of, dispatch.decomposed(self, op, inputs, attrs))
+                    or self._lower(op, inputs, values, attrs)
+                )
+            finally:
+                self._known = known
+        return map_results(self.tensor, known[key])
 
     def _from_table(self, op: Op, inputs: Sequence[Any], values: list[Any], attrs: Any) -> Any:
         if op not in self.kernels or any(type(x) is Node and not x.size for x in values):

@@ -16,7 +16,7 @@ FEW_ROWS = 4  # a reduction of fewer leaves cores idle
 SHORT_ROW = 16  # elements, fewer than which are not worth a vector
 SHARED_FROM, COLUMNS_OF_A_TASK, TASKS = 2**16, 256, 32
 # On a GPU: the rows that fill it with blocks or with threads, and the elements that are not worth a
-# second launch. A run along memory is for one block.
+# second launch. A run is never longer than `GPU_RUN`, which also bounds the error of a float32 sum.
 GPU_BLOCKS, GPU_THREADS, GPU_SMALL, GPU_RUN = 256, 2**17, 2**15, 4096
 
 
@@ -53,8 +53,8 @@ def in_ragged_runs(shape: Shape, order: list[int], axes: Shape) -> Stage:
     if order[-1] in axes:
         is_whole, limit = count <= GPU_SMALL or size >= GPU_BLOCKS * count, GPU_RUN
     else:
-        is_whole = size <= GPU_SMALL or size >= GPU_THREADS * count
-        limit = max(ACROSS_LIMIT, size // (2 * GPU_THREADS))
+        is_whole = size <= GPU_SMALL or (size >= GPU_THREADS * count and count <= GPU_RUN)
+        limit = min(max(ACROSS_LIMIT, size // (2 * GPU_THREADS)), GPU_RUN)
     if is_whole:
         return Stage(shapes.reduced(shape, axes))
     result = list(shape)

@@ -26,20 +26,18 @@ def _reduced(name: str, losses: Tensor, reduction: str, dtype: DType) -> Tensor:
     return (losses.sum() if reduction == "sum" else losses).astype(dtype)
 
 
-def _loss_dtype(x: Tensor) -> DType:
-    return x.backend._dtype_for(ops.SUM, x.dtype)
-
-
 def _paired(name: str, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, DType]:
     """Both in the dtype to compute in, and the dtype of the loss."""
-    predictions, targets = checks.operands(name, predictions, dispatch.expect_tensor(name, targets))
+    predictions, targets = checks.floats(name, predictions), dispatch.expect_tensor(name, targets)
+    dtype = dtypes.promote(predictions.dtype, targets.dtype)
+    # Widened first, since an integer target would be rounded to half precision.
+    predictions, targets = checks.operands(name, predictions.astype(dtypes.working(dtype)), targets)
     if predictions.shape != targets.shape:
         raise ValueError(
             f"{name}: predictions of shape {predictions.shape} and targets of shape "
             f"{targets.shape} differ; reshape one, since broadcasting would compare every pair"
         )
-    wide = dtypes.working(predictions.dtype)
-    return predictions.astype(wide), targets.astype(wide), _loss_dtype(predictions)
+    return predictions, targets, predictions.backend._sum_dtype(dtype)
 
 
 def _beside(name: str, weights: Any, like: Tensor) -> Tensor:
@@ -115,7 +113,7 @@ def _by_class(
     targets = indexing.checked(name, targets, classes, wrap=False)
     _, inputs = dispatch.unify(name, (logits, targets))
     losses: Tensor = dispatch.apply_all(CROSS_ENTROPY, *inputs)[0]
-    counts = None
+    counts, dtype = None, losses.backend._sum_dtype(logits.dtype)
     if factors is not None:
         counts = dispatch.apply(ops.TAKE, factors, targets)
         losses = losses * counts
@@ -127,10 +125,10 @@ def _by_class(
         losses = where(kept, losses, 0.0)
         counts = kept if counts is None else where(kept, counts, 0.0)
     if counts is None or reduction != "mean":
-        return _reduced(name, losses, reduction, _loss_dtype(logits))
+        return _reduced(name, losses, reduction, dtype)
     wide = dtypes.working(losses.dtype)
     total = counts.astype(wide).sum()
-    return (losses.astype(wide).sum() / where(total == 0.0, 1.0, total)).astype(_loss_dtype(logits))
+    return (losses.astype(wide).sum() / where(total == 0.0, 1.0, total)).astype(dtype)
 
 
 def binary_cross_entropy_with_logits(

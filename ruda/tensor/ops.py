@@ -30,6 +30,7 @@ class Op:
     ) -> None:
         self.name, self.kind, self.infer, self.decompose = name, kind, infer, decompose
         self.widens = kind not in ("view", "movement")  # half precision, for its arithmetic
+        self.shares_work = True  # whether a plan may reuse the values inside it for other ops
 
     def __repr__(self) -> str:
         return self.name

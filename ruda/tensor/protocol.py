@@ -10,7 +10,7 @@ import numpy as np
 
 from ..transaction import Transaction
 from .dtypes import DType
-from .ops import Op
+from .ops import SUM, Op
 
 if TYPE_CHECKING:
     from .tensor import Tensor
@@ -79,6 +79,10 @@ class Backend(ABC):
     def base(self) -> Backend:
         """The backend under every decorator."""
         return self
+
+    def _sum_dtype(self, dtype: DType) -> DType:
+        """The dtype of a sum, a loss or a carry of such values: float32 under `Autocast`."""
+        return self._dtype_for(SUM, dtype)
 
     def with_autodiff(self) -> Backend:
         """`Autodiff(self)`."""

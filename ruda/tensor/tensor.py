@@ -381,7 +381,9 @@ class Tensor:
         axes = shapes.axes_of(op.name, axis, self.shape)
         if op is not ops.SUM and 0 in self.shape and any(self.shape[at] == 0 for at in axes):
             raise ValueError(f"{op.name}: shape {self.shape} has no values along axes {axes}")
-        result = self._apply(op, axes=axes) if axes else self
+        if not axes:
+            return self.astype(self.backend._dtype_for(op, self.dtype))
+        result = self._apply(op, axes=axes)
         return result if keepdims else result._reshape(shapes.without(self.shape, axes))
 
     def _reduce_widened(
@@ -399,7 +401,7 @@ class Tensor:
 
     def _statistic_dtype(self) -> DType:
         dtype = self.dtype if dtypes.is_float(self.dtype) else self.backend.float_dtype
-        return self.backend._dtype_for(ops.SUM, dtype)
+        return self.backend._sum_dtype(dtype)
 
     def _precise(self) -> tuple[Tensor, DType]:
         """Values in which statistics do not overflow, and the dtype of the result."""

@@ -131,6 +131,10 @@ class BodyTrace(Backend):
         return Body(*parts, len(carries), len(sequences)), [self.constants[x] for x in constants]
 
 
+def _decorates(outer: Backend, inner: Backend) -> bool:
+    return outer.depth > inner.depth and (outer.inner == inner or _decorates(outer.inner, inner))
+
+
 class Scope(LoopScope):
     """The `tracing.Capture` while the function runs. `outer` is the one around it, if any."""
 
@@ -151,25 +155,25 @@ class Scope(LoopScope):
         finally:
             current.capture, self.trace.is_open = self.outer, False
 
-    def leaf(self, values: Tensor, is_tracked: bool) -> Tensor:
+    def leaf(self, values: Tensor, backend: Backend, is_tracked: bool) -> Tensor:
+        """A tensor of the trace, under the decorators of `backend`."""
+        inside = backend._on_device(lambda _: self.trace)
         is_tracked = is_tracked and values.dtype.kind in "fV"
-        return self.inside._leaf(values) if is_tracked else values._move(self.inside, values.dtype)
+        return inside._leaf(values) if is_tracked else values._move(inside, values.dtype)
 
     def adopt(self, tensor: Tensor) -> Tensor:
         if tensor.backend.base is self.trace:
             return tensor
         if id(tensor) not in self.adopted:
             outside = self.outer.adopt(tensor) if self.outer else tensor
-            if outside.backend.base != self.backend.base:
+            own = outside.backend
+            if own.base != self.backend.base:
                 return outside
-            if outside.backend.depth > self.backend.depth:
-                raise OtherBackend(outside.backend)
-            if self.backend._lift(outside) is None:  # it has other decorators
-                return outside
-            values = self.trace.constant(on_base(outside))
-            stand_in = (
-                self.leaf(values, outside._node is not None) if outside.backend.depth else values
-            )
+            if _decorates(own, self.backend):
+                raise OtherBackend(own)
+            if own.tapes > self.backend.tapes:
+                raise OtherBackend(self.backend.with_autodiff())
+            stand_in = self.leaf(self.trace.constant(on_base(outside)), own, bool(outside._node))
             self.adopted[id(tensor)] = outside, stand_in
             self._originals.append(tensor)
         return self.adopted[id(tensor)][1]

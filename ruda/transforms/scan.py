@@ -8,7 +8,7 @@ import numpy as np
 from .. import trees
 from ..autodiff.tape import joint_nodes
 from ..kernel.forms import Like
-from ..tensor import Backend, Tensor, dispatch, ops, random, stack
+from ..tensor import Backend, Tensor, dispatch, random, stack
 from ..tensor.composites.scan import apply_scan
 from ..tensor.decorator import on_base
 from ..tensor.observer import thread
@@ -101,10 +101,9 @@ def _tensors(what: str, tree: Any, backend: Backend) -> list[Tensor]:
     return list(dispatch.unify("scan", [anchor, *tensors])[1][1:])
 
 
-def _cast_back(new: Tensor, old: Tensor) -> Tensor:
-    """A carry in its old dtype, if that is one of those between which `Autocast` casts."""
-    dtypes = {new.backend._dtype_for(ops.CONTRACT, x.dtype) for x in (new, old)}
-    return new.astype(old.dtype) if len(dtypes) == 1 else new
+def _as_carries(tensors: list[Tensor]) -> list[Tensor]:
+    """Under `Autocast` a carry may be narrow in one step and wide in the next, so it stays wide."""
+    return [x.astype(x.backend._sum_dtype(x.dtype)) for x in tensors]
 
 
 class _FlatStep:
@@ -121,9 +120,7 @@ class _FlatStep:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("scan: f must return a pair (carry, y); y may be None")
         carry = _in_order_of(self._init, result[0])
-        new = _tensors("the carry", carry, xs[0].backend)
-        if len(new) == len(carries):
-            new = list(map(_cast_back, new, carries))
+        new = _as_carries(_tensors("the carry", carry, xs[0].backend))
         before, after = ([(x.shape, x.dtype.name) for x in side] for side in (carries, new))
         if _outline(carry) != _outline(self._init) or before != after:
             raise TypeError(
@@ -137,7 +134,7 @@ class _FlatStep:
 def _run(
     step: _Step, carries: list[Tensor], sequences: list[Tensor], backend: Backend, reverse: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
-    length = len(sequences[0])
+    carries, length = _as_carries(carries), len(sequences[0])
     if length == 0:  # one step on zeros shows what the outputs would be like
         with random.using(random.Stream(0)):
             _, ys = step(carries, [x.sum(0).astype(x.dtype) for x in sequences])
@@ -159,9 +156,10 @@ def _traced(
     trace = scope.trace
     with scope.active():
         # Any carry may come to depend on what is tracked.
-        inner_carries = [scope.leaf(trace.input(x), backend.is_autodiff) for x in carries]
+        inner_carries = [scope.leaf(trace.input(x), backend, backend.is_autodiff) for x in carries]
         slices = [
-            scope.leaf(trace.input(Like(x.shape[1:], x.dtype)), bool(x._node)) for x in sequences
+            scope.leaf(trace.input(Like(x.shape[1:], x.dtype)), backend, bool(x._node))
+            for x in sequences
         ]
         outputs = [scope.adopt(x) for side in step(inner_carries, slices) for x in side]
         outputs = [x._move(scope.inside, x.dtype) for x in outputs]
@@ -184,10 +182,11 @@ def _traced(
     own = [x._move(backend, x.dtype) for x in results[: len(values)]]
     if gradient:
         stacks = given | dict(zip(saved, results[len(values) :]))
+        homes = [x.backend.inner for x, _ in pairs]  # where each source has its gradient
 
         def pullback(grads: list[Tensor | None]) -> list[Tensor | None]:
             found = gradient.run([x if x is None else on_base(x) for x in grads], stacks, reverse)
-            return [x if x is None else x._move(backend.inner, x.dtype) for x in found]
+            return [x if x is None else x._move(on, x.dtype) for x, on in zip(found, homes)]
 
         nodes = joint_nodes(own, parents, pullback)
         own = [

@@ -40,6 +40,12 @@ def embedding(device, count=16_384):
     return lambda: layer(tokens).backward()
 
 
+def small_depthwise(device):
+    layer = nn.Conv2d(64, 64, 7, padding=3, groups=64, backend=device)
+    x = normal(device, 1, 14, 14, 64).moveaxis(3, 1)
+    return lambda: layer(x)
+
+
 def sliced_copy(device):
     x = normal(device, 16, 64, 3, 64)
     return lambda: device._contiguous(x[:, :, 1].swapaxes(0, 1))
@@ -108,6 +114,7 @@ RUN = {
     "sum of 1,000,003": long_sum,
     "column sums of [10,007, 32]": column_sums,
     "embedding of 16,384 equal tokens, with its gradient": embedding,
+    "depthwise 7x7 on [1, 64, 14, 14]": small_depthwise,
     "copy of a slice of [16, 64, 3, 64]": sliced_copy,
     "copy of [256, 384], transposed": transposed_copy,
     "top 50 of [2, 50,257]": top_k,

@@ -44,7 +44,32 @@ def test_attention_needs_memory_in_proportion_to_the_tokens(gpu):
     assert long["bytes moved"] < 0.55 * unmasked["bytes moved"]
 
 
-@pytest.mark.parametrize(("size", "stride", "channels"), [(7, 1, 256), (3, 2, 96), (31, 1, 3)])
+@pytest.mark.parametrize("shares_scores", [False, True])
+def test_attention_layers_keep_nothing_of_their_blocks_for_each_other(gpu, shares_scores):
+    def twice(x):
+        y = nn.attention(x, x, x, causal=True, dropout=0.1)
+        return nn.attention(*[x if shares_scores else y] * 2, y, causal=True, dropout=0.1)
+
+    short, long = (costs.planned(gpu, twice, "float32", (4, 32, n, 64)) for n in (1024, 4096))
+    assert long["peak bytes"] < 4.3 * short["peak bytes"]
+
+
+def test_a_block_of_attention_shrinks_when_there_are_many_keys(gpu):
+    shapes = (8, 32, 256, 16), (8, 32, 65_536, 16)
+    seen = costs.planned(gpu, lambda q, k: nn.attention(q, k, k), "float32", *shapes)
+    all_scores = 8 * 32 * 256 * 65_536 * 4  # of which a single block's gradient would need two
+    assert seen["peak bytes"] < 1.5 * all_scores
+
+
+def test_a_direct_product_reads_both_factors_in_whole_sectors(gpu):
+    a = Tensor.ones((64, 64), gpu, "int32")
+    for work, terms in [(costs.small_depthwise(gpu), 64 * 14 * 14 * 49), (lambda: a @ a, 64**3)]:
+        assert costs_of(work)["bytes requested"] < 1.2 * terms * 2 * 4
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "channels"), [(7, 1, 256), (3, 2, 96), (31, 1, 3), (7, 1, 1)]
+)
 def test_a_depthwise_convolution_writes_no_patches(gpu, size, stride, channels):
     padded = 64 * (55 + size) ** 2 * channels * 4
     seen = costs.depthwise(gpu, size, stride, channels)

@@ -12,7 +12,7 @@ LAYERS = {
     "patches": lambda on: (nn.Conv2d(6, 5, 2, stride=2, backend=on), (2, 6, 4, 4)),
     "overlapping": lambda on: (nn.Conv1d(6, 5, 20, stride=17, backend=on), (2, 6, 60)),
     "transposed": lambda on: (nn.ConvTranspose2d(6, 5, 4, 2, 1, backend=on), (2, 6, 3, 3)),
-    "groups": lambda on: (nn.Conv2d(12, 12, 3, groups=2, backend=on), (2, 12, 5, 5)),
+    "groups": lambda on: (nn.Conv2d(20, 20, 3, groups=2, backend=on), (2, 20, 5, 5)),
     "transformer": lambda on: (nn.TransformerEncoder(16, 24, 2, 1, backend=on), (2, 7, 16)),
     "lstm": lambda on: (nn.Lstm(6, 5, backend=on), (2, 4, 6)),
 }

@@ -252,7 +252,7 @@ def test_top_k_is_the_start_of_a_stable_sort(gpu, dtype, largest):
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_in_several_blocks(gpu, monkeypatch, causal, mask):
     monkeypatch.setattr(attention, "BLOCK", 4)
-    monkeypatch.setattr(attention, "SCORES", 1)
+    monkeypatch.setattr(attention, "FEWEST_SCORES", 1)
     shapes = [(2, 9, 4, 8), (2, 11, 2, 8), (2, 11, 2, 6), (1, 9, 4, 11)][: 3 + (mask == "learned")]
 
     def results(device):

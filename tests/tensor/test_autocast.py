@@ -66,7 +66,15 @@ def test_the_dtype_of_each_kind_of_op(device, dtype):
     narrow += [nn.ConvTranspose2d(4, 3, 2, **on)(x), nn.LoraLinear(nn.Linear(4, 3, **on), 2)(x)]
     narrow += [nn.gelu(half), half * 2, half.max(), nn.MaxPool2d(2)(half), nn.Dropout(0.5)(half)]
     assert [y.dtype for y in narrow] == [half.dtype] * len(narrow)
-    wide = [half.sum(), half.mean(1), half.var(), half.std(), half.norm(), half.logsumexp()]
+    wide = [
+        half.sum(),
+        half.sum(()),
+        half.mean(1),
+        half.var(),
+        half.std(),
+        half.norm(),
+        half.logsumexp(),
+    ]
     wide += [half.cumsum(1), half.prod(1), ruda.einsum("abcd->a", half), half + x, x.exp()]
     wide += [nn.softmax(half), nn.log_softmax(half), nn.LayerNorm(4, **on)(half)]
     wide += [nn.InstanceNorm(4, affine=False, **on)(half), nn.BatchNorm(4, **on).valid()(half)]
@@ -83,6 +91,13 @@ def test_a_sum_and_a_loss_are_never_rounded(device):
     assert x.sum(1).tolist() == [80_002] * 2  # which float16 cannot hold
     loss = nn.cross_entropy(x, Tensor([0, 1], device))
     assert loss.item() == pytest.approx(np.log(40_001), rel=1e-6)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_loss_does_not_round_integer_targets(device, is_mixed):
+    x = Tensor([2048, 60_000], Autocast(device, "float16") if is_mixed else device, "float16")
+    losses = nn.l1_loss(x, Tensor([2049, 70_000], device), reduction="none")
+    assert losses.tolist() == [1, 10_000]
 
 
 def in_torch(torch, name, xs):
@@ -186,12 +201,10 @@ def test_training_follows_pytorch(device, torch, dtype):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("is_outermost", [False, True])
-def test_gradients_are_near_those_of_float32(device, compiled, is_outermost):
-    backend = Autocast(Autodiff(device)) if is_outermost else Autodiff(Autocast(device))
+def test_gradients_are_near_those_of_float32(device, mixed, compiled):
     exact = Everything(Autodiff(device))
     run = ruda.compile(lambda m, x, y: gradients(nn.cross_entropy(m(x), y), m), enabled=compiled)
-    got, wanted = run(exact.to_device(backend), *batch(device)), run(exact, *batch(device))
+    got, wanted = run(exact.to_device(mixed), *batch(device)), run(exact, *batch(device))
     for path, param in exact.named_params():
         assert got.get(param.id).dtype == "float32"
         assert 0 < distance(got.get(param.id).numpy(), wanted.get(param.id).numpy()) < 0.04, path
@@ -265,7 +278,7 @@ def test_the_tape_keeps_no_float32_copy_of_a_narrow_input(mixed):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_scan_is_traced_once_and_keeps_the_dtype_of_its_carry(device, mixed, compiled):
+def test_a_scan_is_traced_once_and_has_a_float32_carry(device, mixed, compiled):
     calls = []
 
     @ruda.compile(enabled=compiled)
@@ -286,17 +299,38 @@ def test_a_scan_is_traced_once_and_keeps_the_dtype_of_its_carry(device, mixed, c
         assert 0 < distance(got.numpy(), wanted.numpy()) < 0.02
 
 
-def test_a_scan_refuses_a_weight_with_other_decorators(device):
-    w, xs = normal(Autodiff(device), 2, 2).require_grad(), normal(Autocast(device), 3, 2)
-    with pytest.raises(ValueError, match="move one with to_device"):
-        ruda.scan(lambda h, x: (h @ w + x, None), xs[0], xs)
+def test_a_carry_that_starts_narrow_is_not_rounded(mixed):
+    xs, w = Tensor.ones((1000, 1, 1), mixed), Tensor.ones((1, 1), mixed)
+    assert ruda.scan(lambda total, x: (total + x @ w, None), xs[0] @ w * 0, xs)[0].item() == 1000
 
 
-def test_one_product_can_run_in_float32(device, mixed):
-    x = Tensor([[1 + 2.0**-12]], mixed).require_grad()
-    exact = x.to_device(Autodiff(device))
-    y = (exact @ exact).to_device(mixed)
-    assert (y.item(), x.grad(y.backward()).item()) == (np.float32(x.item() ** 2), 2 * x.item())
+@pytest.mark.parametrize("are_swapped", [False, True])
+def test_a_scan_refuses_to_mix_backends_as_a_loop_does(device, mixed, are_swapped):
+    for pair in [(Autodiff(device), Autocast(device)), (Autodiff(device), mixed)]:
+        for_w, for_xs = pair[::-1] if are_swapped else pair
+        w, xs = normal(for_w, 2, 2), normal(for_xs, 3, 2)
+        with pytest.raises(ValueError, match="move one with to_device"):
+            ruda.scan(lambda h, x, w=w: (h @ w + x, None), xs[0], xs)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("where", ["outside", "in a scan", "in a scan without a tape"])
+def test_one_product_can_run_in_float32(device, mixed, where, compiled):
+    plain, near_one = Autodiff(device), 1 + 2.0**-10
+
+    @ruda.compile(enabled=compiled)
+    def run(w, xs):
+        w = w.require_grad()
+
+        def step(h, _):
+            return (h.to_device(plain) @ w.to_device(plain)).to_device(mixed), None
+
+        y = step(step(xs[0], 0)[0], 0)[0] if where == "outside" else ruda.scan(step, xs[0], xs)[0]
+        return y.inner(), w.grad(y.backward())
+
+    xs = Tensor.ones((2, 1, 1), mixed.inner if "without" in where else mixed)
+    y, grad = run(Tensor([[near_one]], mixed), xs)
+    assert (y.item(), grad.item(), grad.backend) == (near_one**2, 2 * near_one, mixed.inner)
 
 
 def test_a_second_derivative(device):
@@ -337,6 +371,7 @@ def test_the_optimizers_state_loads_onto_it(mixed):
         ((NumpyBackend(), "bf16"), TypeError, "dtype bf16 is not supported"),
         ((NumpyBackend(0, "float64"), "float16"), ValueError, "computes in float32"),
         ((Autocast(NumpyBackend(), "float16"),), ValueError, "computes in float32"),
+        ((Autodiff(NumpyBackend()),), ValueError, "goes under the tape"),
         (("cuda",), TypeError, "Autocast: expected a backend"),
     ],
 )

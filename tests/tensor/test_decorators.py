@@ -65,6 +65,18 @@ def test_a_custom_gradient_and_a_second_derivative(device, stack):
     assert x.grad(slope.backward()).item() == pytest.approx(np.exp(2) / (1 + np.exp(2)) ** 2, 1e-5)
 
 
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_scan_gives_the_same_through_a_decorator(device, stack):
+    def results(backend):
+        ruda.seed(0)
+        layer, x = nn.Gru(2, 3, backend=backend), Tensor(np.ones((2, 5, 2)), backend).require_grad()
+        y, _ = layer(x)
+        return y.numpy(), x.grad(y.backward()).numpy()
+
+    for got, wanted in zip(results(STACKS[stack](device)), results(Autodiff(device))):
+        np.testing.assert_allclose(got, wanted, atol=1e-6)
+
+
 def test_profiles_of_two_threads_may_overlap(device):
     x, turns = Tensor([1.0], device), threading.Barrier(2, timeout=60)
 

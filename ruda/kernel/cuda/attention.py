@@ -1,14 +1,14 @@
 """Attention on a GPU: the composite's own blocks, sized for cuBLAS and added up in place."""
 
-import math
-
 from ...tensor import Tensor
 from ...tensor.composites.attention import BLOCK, Attention, Settings
 from ...tensor.shapes import Region, Shape
 from .. import strides as layout
 from ..graph import Graph, Node
 
-SCORES = 2**24  # of a block, unless `BLOCK` queries have more. Fewer are not worth the launches
+# The scores of a block of `BLOCK` queries. With fewer it takes more queries, to be worth its
+# launches. With more it takes fewer, down to what still suits tensor cores.
+FEWEST_SCORES, MOST_SCORES, SMALLEST_BLOCK = 2**24, 2**30, 16
 
 
 class _Attention(Attention):
@@ -17,7 +17,10 @@ class _Attention(Attention):
             *(None if x is None else graph.tensor(x) for x in inputs), settings=settings
         )
         self._graph, (batch, heads, _, keys) = graph, self.shape
-        self.block_size = BLOCK * max(SCORES // math.prod((batch, heads, BLOCK, keys)), 1)
+        per_query = batch * heads * keys
+        self.block_size = BLOCK * max(FEWEST_SCORES // (per_query * BLOCK), 1)
+        while self.block_size * per_query > MOST_SCORES and self.block_size > SMALLEST_BLOCK:
+            self.block_size //= 2
         self.q, self.k, self.v = (self.in_one_batch(x._value) for x in (self.q, self.k, self.v))
 
     def in_one_batch(self, x: Node) -> Tensor:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tensor import dtypes, ops
-from ...tensor.composites.convolution import NARROW
 from ...tensor.dtypes import FLOAT64, DType
 from ...tensor.shapes import Shape
 from .. import strides as layout
@@ -19,6 +18,9 @@ from .gpu import Gpu
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 _INT_LIMIT = 2**31
+# An element with up to so many uses, as in the patches of a depthwise convolution, is multiplied in
+# about the time of its copy. A single small product is left to cuBLAS.
+_FEW_USES, _SMALL = 8, 2**16
 # cuBLAS reads its two factors through pointers.
 _ONE_AND_ZERO = {name: np.array([1, 0], name) for name in ("float32", "float64")}
 
@@ -72,8 +74,7 @@ def lower(
     counts = tuple(math.prod(map(sizes.__getitem__, x)) for x in (batch, rows, columns, depth))
     halves = [_before_widening(graph, x) for x in (a, b)]
     groups = (batch, rows, depth), (batch, depth, columns)
-    # In a depthwise convolution each patch has one use, and its copy would be all of the work.
-    is_thin = counts[0] > 1 and min(counts[1:3]) <= NARROW
+    is_thin = min(counts[1:3]) <= _FEW_USES and (counts[0] > 1 or larger.size > _SMALL)
     side = 0 if larger is a else 1
     if not dtypes.is_float(dtype) or (is_thin and not _matrix(halves[side], term, groups[side])):
         result = _sum_of_products(graph, halves, (left, right), depth, out, dtype)
@@ -99,9 +100,16 @@ def _sum_of_products(
     # Of two axes with one stride, threads then lie along the one that is kept.
     both = [_arranged(graph, x, term, depth + out) for x, term in zip(factors, terms)]
     shape = tuple(map(max, *(x.shape for x in both)))
-    wide = [x if x.dtype == dtype else graph.map(ops.CAST, [x], x.shape, dtype) for x in both]
-    products = graph.map(ops.MULTIPLY, wide, shape, dtype)
-    products.strides = layout.dense(shape, layout.order_of(max(both, key=lambda x: x.size).strides))
+    order = layout.order_of(max(both, key=lambda x: x.size).strides)
+    innermost = next((axis for axis in reversed(order) if shape[axis] > 1), None)
+    for at, x in enumerate(both):
+        is_scattered = innermost is not None and abs(x.strides[innermost]) > 1
+        if is_scattered and x.size < math.prod(shape) and x.size <= x.base.size:
+            # A copy of what is read many times lets the reads coalesce. A view keeps it unfused.
+            x = graph.view(graph.copy(x, order), x.shape, layout.dense(x.shape, order))
+        both[at] = x if x.dtype == dtype else graph.map(ops.CAST, [x], x.shape, dtype)
+    products = graph.map(ops.MULTIPLY, both, shape, dtype)
+    products.strides = layout.dense(shape, order)
     total = graph.reduce(ops.SUM, products, tuple(range(len(depth))), accumulator=dtype)
     return graph.view(total, shape[len(depth) :], total.strides[len(depth) :])
 

@@ -28,8 +28,9 @@ from .prelude import PRELUDE
 
 # Every product is rounded, as on the CPU. CuPy's RawKernel would also flush subnormals to zero.
 OPTIONS = ("--std=c++17", "--fmad=false")
-# CuPy pins the host memory for an upload, and keeps it for the next. Above this, the driver copies.
-LARGEST_PINNED = 2**26
+# CuPy pins the host memory for an upload, and keeps it for the next. That suits a batch. What is
+# larger goes through the driver, which stages it in pieces while the host waits.
+LARGEST_PINNED = 2**28
 _INSTALL = "install ruda with its extra `cuda` (for CUDA 13) or `cuda12`"
 
 

@@ -8,6 +8,7 @@ from ...tensor.dtypes import INT64
 from .. import strides as layout
 from ..graph import Graph, Node
 from . import handwritten
+from .launches import FULL_GPU
 
 FIRST_RUN = 64  # the elements that one thread ranks in the first pass of a sort
 SMALLEST_PIECE, LARGEST_PIECE = 4, 256  # in a selection, where one thread reads each
@@ -24,7 +25,7 @@ def top_places(graph: Graph, x: Node, k: int, axis: int, largest: bool) -> Node 
         return None
     keys, length, candidates = _rows(graph, x, axis), x.shape[axis], None
     size = min(math.isqrt(length // k), LARGEST_PIECE)
-    if length > FIRST_RUN and size >= SMALLEST_PIECE:
+    if (length > FIRST_RUN or x.size > FULL_GPU // 2) and size >= SMALLEST_PIECE:
         pieces, lead = -(-length // size), keys.shape[:-1]
         shape, words = (*lead, pieces), (length, largest, pieces)
         winners = handwritten.launch(

@@ -140,7 +140,6 @@ class Attention:
         """The gradients of q, k and v, and with `for_mask` that of the mask. `saved` are the
         results of `forward`."""
         (y, peak, share), k, v, mask = saved, self.k, self.v, self.mask
-        self.places = _apart(self.places)  # or a plan would keep the forward pass's masks
         q = where(share == 0.0, 0.0, self.q)
         mean = (grad.astype(share.dtype) * y).sum(-1, keepdims=True)
         for_q: list[Tensor] = []
@@ -177,7 +176,7 @@ def _joined(blocks: list[Tensor]) -> Tensor:
 
 
 def _apart(x: Tensor) -> Tensor:
-    """A new view of `x`. A plan neither shares work nor puts it off across one."""
+    """A new view of `x`. A plan puts off no work across one."""
     return x._apply(ops.BROADCAST, shape=x.shape)
 
 
@@ -208,4 +207,6 @@ def _append(old: Tensor, new: Tensor, length: Tensor, places: Tensor) -> Tensor:
 
 
 ATTENTION, ATTENTION_BACKWARD = composite(_attention), composite(_attention_backward)
+# A plan would keep the masks and scores of all blocks, for the gradient or for the next layer.
+ATTENTION.shares_work = ATTENTION_BACKWARD.shares_work = False
 APPEND = composite(_append)
