@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from benchmarks import gpu
 from benchmarks.workloads import ruda_models
 from benchmarks.workloads.specs import Spec
 from ruda import Autodiff, NumpyBackend, Tensor
@@ -46,6 +45,8 @@ def test_against_torch_in_float64(torch, spec):
 
 @pytest.mark.slow
 def test_the_gpus_benchmarks_run_on_the_cpu_and_keep_to_their_time(torch, capsys):
+    from benchmarks import gpu
+
     trial = ["--device", "cpu", "--only", "tiny", "--precisions", "bfloat16"]
     assert gpu.main(trial) == 0
     name, precision, *figures = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")

@@ -16,7 +16,7 @@ FEW_ROWS = 4  # a reduction of fewer leaves cores idle
 SHORT_ROW = 16  # elements, fewer than which are not worth a vector
 SHARED_FROM, COLUMNS_OF_A_TASK, TASKS = 2**16, 256, 32
 # On a GPU: the rows that fill it with blocks or with threads, and the elements that are not worth a
-# second launch. A run is never longer than `GPU_RUN`, which also bounds the error of a float32 sum.
+# second launch. The length of a run is limited, and with it the error of a sum in float32.
 GPU_BLOCKS, GPU_THREADS, GPU_SMALL, GPU_RUN = 256, 2**17, 2**15, 4096
 
 

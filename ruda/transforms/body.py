@@ -184,6 +184,8 @@ class Scope(LoopScope):
 
     def destination(self, tensor: Tensor, backend: Backend) -> Backend:
         if tensor.backend.base is not self.trace:
+            if backend.base is self.trace:  # it moves outside, and keeps its tape until it is used
+                backend = backend._on_device(lambda _: self.backend.base)
             outer = self.outer
             return outer.destination(tensor, backend) if isinstance(outer, Scope) else backend
         return self.trace.standing_for(backend)

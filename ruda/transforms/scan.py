@@ -56,6 +56,8 @@ def scan(
         try:
             carries, stacks = _run(step, carries, sequences, backend, bool(reverse))
         except OtherBackend as other:
+            if other.backend.base != backend.base:  # it is for a scan around this one
+                raise
             backend = other.backend
             carries, sequences = (
                 [x._move(backend, x.dtype) for x in xs] for xs in (carries, sequences)
@@ -121,7 +123,8 @@ class _FlatStep:
             raise TypeError("scan: f must return a pair (carry, y); y may be None")
         carry = _in_order_of(self._init, result[0])
         new = _as_carries(_tensors("the carry", carry, xs[0].backend))
-        before, after = ([(x.shape, x.dtype.name) for x in side] for side in (carries, new))
+        dtype = (new or xs)[0].backend._sum_dtype  # `f` may have brought in `Autocast`
+        before, after = ([(x.shape, dtype(x.dtype).name) for x in side] for side in (carries, new))
         if _outline(carry) != _outline(self._init) or before != after:
             raise TypeError(
                 f"scan: f must return a carry like the one that it gets, but turns "

@@ -9,7 +9,6 @@ import math
 import numpy as np
 
 import ruda
-from benchmarks.harness import print_table
 from ruda import Autocast, Autodiff, Tensor, nn
 from ruda.kernel.cuda import gpu
 from ruda.kernel.cuda.kernels import CudaGraph
@@ -128,6 +127,8 @@ PLANNED = {
 
 
 def main():
+    from benchmarks.harness import print_table  # which Windows cannot import
+
     gpu.library = lambda: stand_in.cupy
     device, rows = ruda.CupyBackend(), []
     for name, case in RUN.items():

@@ -304,6 +304,13 @@ def test_a_carry_that_starts_narrow_is_not_rounded(mixed):
     assert ruda.scan(lambda total, x: (total + x @ w, None), xs[0] @ w * 0, xs)[0].item() == 1000
 
 
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_a_narrow_carry_may_come_from_the_plain_device(device, mixed, length):
+    w, xs = Tensor.eye(2, mixed), Tensor.ones((length, 2), device, "bfloat16")
+    last, _ = ruda.scan(lambda h, x: (h @ w + x, None), xs.sum(0), xs)
+    assert last.tolist() == [2 * length] * 2
+
+
 @pytest.mark.parametrize("are_swapped", [False, True])
 def test_a_scan_refuses_to_mix_backends_as_a_loop_does(device, mixed, are_swapped):
     for pair in [(Autodiff(device), Autocast(device)), (Autodiff(device), mixed)]:

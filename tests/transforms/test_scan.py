@@ -281,3 +281,21 @@ def test_errors(backend, function, error, message):
     with pytest.raises(error, match=message):
         function(xs)
     assert math.isfinite((xs + 1).sum().item())  # no trace is left open
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_weight_that_is_first_met_inside_gets_its_gradient(backend, compiled, is_nested, moves):
+    @ruda.compile(enabled=compiled)
+    def run(w, xs):
+        w = w.require_grad()
+
+        def step(h, x):
+            return h * (w.to_device(h.backend) if moves else w), None
+
+        outer = (lambda h, x: ruda.scan(step, h, x)) if is_nested else step
+        return w.grad(ruda.scan(outer, xs[0, 0], xs)[0].backward())
+
+    steps, xs = 6 if is_nested else 2, Tensor.ones((2, 3), backend if moves else backend.inner)
+    assert run(Tensor(2.0, backend), xs).item() == steps * 2.0 ** (steps - 1)
