@@ -12,7 +12,7 @@ import math
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -74,6 +74,10 @@ class Stream:
         self.seed, self.lane, self.draws = seed, lane, draws
         self._lock = threading.Lock()
 
+    def __copy__(self) -> Stream:
+        """With a lock of its own, so that a copy which is dropped in a draw blocks nobody."""
+        return Stream(self.seed, self.lane, self.draws)
+
     def next_key(self) -> tuple[float, float]:
         """Two 32-bit words. They are floats because plans take floats as inputs."""
         with self._lock:
@@ -99,6 +103,13 @@ _override: ContextVar[Stream | None] = ContextVar("stream", default=None)
 
 def stream() -> Stream:
     return _override.get() or _process_stream
+
+
+def context_using(other: Stream) -> Context:
+    """For calls that draw from another stream. No interrupt can leave that one in force."""
+    context = copy_context()
+    context.run(_override.set, other)
+    return context
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ from ruda.optim import (
     ParamGroup,
 )
 from ruda.record import MsgpackRecorder
+from ruda.tensor.random import Stream
 from ruda.transaction import Transaction
 from tests.module.helpers import Net, batch
 from tests.optim.helpers import gradients
@@ -151,6 +152,13 @@ def test_an_interrupt_on_any_line_of_a_step_with_every_option(steps, factor):
             assert own_optim.step(own_lr, own, grads) is own_optim.last_module
         assert state(own_optim, own_lr, own_optim.last_module, own) == after
     assert outcomes == {False, True}
+
+
+def test_a_copy_of_the_stream_that_is_dropped_in_a_draw_leaves_the_stream_free():
+    stream = Stream(0)
+    for position in range(5):
+        interrupted_at(position, copy.copy(stream).next_key)
+        assert not stream._lock.locked()
 
 
 def test_an_interrupt_on_any_line_of_a_steady_run():
