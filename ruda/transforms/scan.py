@@ -13,7 +13,7 @@ from ..tensor.composites.scan import apply_scan
 from ..tensor.decorator import on_base
 from ..tensor.observer import thread
 from ..tensor.tensor import make
-from ..tensor.tracing import Placeholder, inlined
+from ..tensor.tracing import Placeholder, current, inlined
 from .body import OtherBackend, Scope
 from .scan_gradient import Gradient
 
@@ -42,7 +42,7 @@ def scan(
         raise TypeError(f"scan: expected a function f(carry, x), got {type(f).__name__}")
     if not isinstance(reverse, bool | np.bool_):
         raise TypeError(f"scan: reverse must be True or False, got {reverse!r}")
-    backend, _ = dispatch.unify("scan", _leaves((init, xs)))
+    backend = _backend_of(_leaves((init, xs)))
     carries, sequences = _tensors("init", init, backend), _tensors("xs", xs, backend)
     lengths = {x.shape[:1] for x in sequences}
     if len(lengths) != 1 or () in lengths:
@@ -64,6 +64,13 @@ def scan(
             )
         else:
             return _filled(init, carries), _filled(step.y, stacks)
+
+
+def _backend_of(leaves: list[Any]) -> Backend:
+    """Inside a trace the loop joins it even if no leaf has, since `f` may use traced tensors."""
+    if capture := current.capture:
+        leaves = [capture.adopt(x) if type(x) is Tensor else x for x in leaves]
+    return dispatch.unify("scan", leaves)[0]
 
 
 def _leaves(tree: Any) -> list[Any]:

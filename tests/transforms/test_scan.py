@@ -299,3 +299,32 @@ def test_a_weight_that_is_first_met_inside_gets_its_gradient(backend, compiled, 
 
     steps, xs = 6 if is_nested else 2, Tensor.ones((2, 3), backend if moves else backend.inner)
     assert run(Tensor(2.0, backend), xs).item() == steps * 2.0 ** (steps - 1)
+
+
+@compiled_or_not
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize("moves", [False, True])
+def test_an_inner_scan_may_start_from_new_tensors(backend, compiled, is_plain, moves):
+    home = backend.inner if is_plain else backend
+
+    def run(scan, w):
+        w = w.require_grad()
+
+        def outer(h, x):
+            def inner(c, _):
+                return c * w + h + (w.detach().to_device(c.backend) if moves else 1), None
+
+            return scan(inner, Tensor(1.0, home), Tensor.arange(2, home))[0], None
+
+        last, _ = scan(outer, Tensor(0.0, home), Tensor.arange(3, home))
+        return last, w.grad(last.backward())
+
+    w = Tensor(2.0, backend)
+    got = ruda.compile(lambda w: run(ruda.scan, w), enabled=compiled)(w)
+    assert [x.item() for x in got] == [x.item() for x in run(loop, w)]
+
+
+def test_a_compiled_scan_may_start_from_tensors_that_are_no_arguments(backend):
+    start, xs = Tensor(1.0, backend), Tensor.arange(3, backend)
+    cube = ruda.compile(lambda w: ruda.scan(lambda c, _: (c * w, None), start, xs)[0])
+    assert [cube(Tensor(w, backend)).item() for w in (2.0, 3.0)] == [8, 27]
