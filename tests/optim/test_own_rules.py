@@ -74,6 +74,21 @@ def test_noise_is_fresh_on_each_step_and_resumes_exactly(backend):
     assert_identical(step(resumed, 0.1, model, w=[1.0, 1.0]), wanted)
 
 
+@pytest.mark.parametrize("draws", [0, 1])
+def test_a_rule_that_seeds_leaves_the_stream_as_its_step_does(backend, draws):
+    class Seeding(SimpleOptimizer):
+        def step(self, lr, tensor, grad, state):
+            ruda.seed(state := (state or 100) + 1)
+            for _ in range(draws):
+                grad = Tensor.random(grad.shape, Distribution.normal(), grad.backend)
+            return tensor - lr * grad, state
+
+    model, optim = weights(backend, w=[0.0]), Seeding().init()
+    for seed in (101, 102, 103):
+        model = step(optim, 0.1, model, w=[1.0])
+        assert (ruda.random_state()["seed"], ruda.random_state()["draws"]) == (seed, draws)
+
+
 @pytest.mark.parametrize(
     "draw",
     [

@@ -87,7 +87,7 @@ class UpdateQueue:
             factors.append(self.scale.clip_scales([state.id], grad.backend).reshape(()))
         value, grad = rule_inputs(group, value, grad, state.master, factors)
         self.stream = self.stream or copy.copy(random.stream())
-        draws, lr = self.stream.draws, self.lr * group.lr_factor
+        before, lr = self.stream.to_tree(), self.lr * group.lr_factor
         try:  # on a copy of the containers, in case the rule assigns to them and then fails
             context, old_state = random.context_using(self.stream), trees.copied(state.state)
             result, new_state = context.run(group.rule.step, lr, value, grad, old_state)
@@ -104,8 +104,10 @@ class UpdateQueue:
             self.transaction.add(setattr, state, "state", new_state)
         if state.master is not None:
             self.transaction.add(setattr, state, "master", result)
-        if self.stream.draws != draws:
-            self.transaction.add(setattr, random.stream(), "draws", self.stream.draws)
+        if (after := self.stream.to_tree()) != before:
+            # The copy may be another rank's, so a seed or lane is taken only if the rule set it.
+            changed = {name: x for name, x in after.items() if x != before[name] or name == "draws"}
+            self.transaction.add(vars(random.stream()).update, changed)
         return result.astype(dtype)
 
     def finish(self, module: M) -> M:
