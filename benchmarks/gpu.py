@@ -61,7 +61,7 @@ def run(name: str, precision: str, device: str, limit: float) -> list[str]:
     times = json.loads(output)
     cells = [milliseconds(times[x]) if x in times else "" for x in CONTENDERS]
     peer = times["PyTorch eager"]
-    return cells + [f"{times[x] / peer:.2f}" if x in times else "" for x in CONTENDERS[:2]]
+    return cells + [f"{times[x] / peer:.3g}" if x in times else "" for x in CONTENDERS[:2]]
 
 
 def print_row(*cells: str) -> None:
