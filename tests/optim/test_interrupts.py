@@ -40,6 +40,17 @@ BACKEND = Autodiff(NumpyBackend())
 needs_timer = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a POSIX timer")
 
 
+@contextlib.contextmanager
+def without_collections():
+    """A garbage collection runs Hypothesis's callback, which would swallow an interrupt."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@without_collections()
 def ctrl_c_after(seconds, function, *args):
     """What `function` returned, or None, with Python's own handler of Ctrl-C on a timer."""
     previous, result = signal.signal(signal.SIGALRM, signal.default_int_handler), None
@@ -55,6 +66,7 @@ def ctrl_c_after(seconds, function, *args):
     pytest.fail("the interrupt was swallowed")
 
 
+@without_collections()
 def interrupted_at(position, function):
     """Whether `function` reached its line number `position`, where it is then interrupted."""
     lines = itertools.count()
@@ -66,14 +78,12 @@ def interrupted_at(position, function):
 
     tracer = sys.gettrace()
     try:
-        gc.disable()  # a collection runs callbacks, which would swallow the interrupt
         sys.settrace(trace)
         function()
     except KeyboardInterrupt:
         return True
     finally:
         sys.settrace(tracer)
-        gc.enable()
     return False
 
 
