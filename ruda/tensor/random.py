@@ -12,7 +12,7 @@ import math
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import Context, ContextVar, copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -27,6 +27,7 @@ from .shapes import Axes, Shape
 from .tensor import Tensor
 
 Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -105,11 +106,12 @@ def stream() -> Stream:
     return _override.get() or _process_stream
 
 
-def context_using(other: Stream) -> Context:
-    """For calls that draw from another stream. No interrupt can leave that one in force."""
+def call_using(other: Stream, function: Callable[..., Result], *args: Any) -> Result:
+    """A call that draws from another stream. No interrupt can leave that one in force, since the
+    call has a context of its own. What else it sets there, such as `np.seterr`, ends with it."""
     context = copy_context()
     context.run(_override.set, other)
-    return context
+    return context.run(function, *args)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """What `backward` reports, and how long the tape lives."""
 
-import gc
 import math
 import tracemalloc
 
@@ -11,6 +10,7 @@ import ruda
 from ruda import Autodiff, Tensor
 from ruda.tensor.composites import activations, softmax
 from ruda.tensor.dispatch import apply
+from tests.garbage import without_collections
 from tests.oracles import assert_close
 
 
@@ -66,14 +66,14 @@ def test_unused_forward_passes_are_freed_without_the_cycle_collector(backend):
             (w @ w).tanh().max(0).exp()[1:].sum()
         return tracemalloc.get_traced_memory()[0]
 
-    gc.disable()
     tracemalloc.start()
     try:
-        warm = memory_after(100)
-        assert memory_after(1000) - warm < 200_000  # one pass that stayed would hold 5,000 bytes
+        with without_collections():
+            warm = memory_after(100)
+            # One pass that stayed would hold 5,000 bytes.
+            assert memory_after(1000) - warm < 200_000
     finally:
         tracemalloc.stop()
-        gc.enable()
 
 
 def test_only_tensors_that_asked_get_a_gradient(backend):

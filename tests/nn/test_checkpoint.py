@@ -1,6 +1,5 @@
 import collections
 import dataclasses
-import gc
 import weakref
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 import ruda
 from ruda import Autodiff, Module, RunningState, Tensor, nn
 from ruda.module import checkpoint
+from tests.garbage import without_collections
 from tests.nn.helpers import gradients
 from tests.oracles import assert_close, normal
 
@@ -95,14 +95,11 @@ def test_activations_are_freed_without_the_cycle_collector(backend):
         seen.append(weakref.ref(hidden.inner()._value))
         return hidden.sin()
 
-    gc.disable()
-    try:
+    with without_collections():
         plain, checkpointed = function(x), checkpoint(function, x)
         assert [ref() is None for ref in seen] == [False, True]
         assert_close(x.grad(checkpointed.backward()), x.grad(plain.backward()))
         assert [ref() is None for ref in seen] == [True] * 3
-    finally:
-        gc.enable()
 
 
 def test_second_derivatives(backend):

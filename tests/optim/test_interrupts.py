@@ -30,8 +30,9 @@ from ruda.optim import (
     ParamGroup,
 )
 from ruda.record import MsgpackRecorder
-from ruda.tensor.random import Stream
+from ruda.tensor.random import Stream, call_using, stream
 from ruda.transaction import Transaction
+from tests.garbage import without_collections
 from tests.module.helpers import Net, batch
 from tests.optim.helpers import gradients
 from tests.optim.test_own_rules import Noisy
@@ -40,17 +41,7 @@ BACKEND = Autodiff(NumpyBackend())
 needs_timer = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a POSIX timer")
 
 
-@contextlib.contextmanager
-def without_collections():
-    """A garbage collection runs Hypothesis's callback, which would swallow an interrupt."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-@without_collections()
+@without_collections()  # which run Hypothesis's callback, and that would swallow the interrupt
 def ctrl_c_after(seconds, function, *args):
     """What `function` returned, or None, with Python's own handler of Ctrl-C on a timer."""
     previous, result = signal.signal(signal.SIGALRM, signal.default_int_handler), None
@@ -165,10 +156,20 @@ def test_an_interrupt_on_any_line_of_a_step_with_every_option(steps, factor):
 
 
 def test_a_copy_of_the_stream_that_is_dropped_in_a_draw_leaves_the_stream_free():
-    stream = Stream(0)
+    original = Stream(0)
     for position in range(5):
-        interrupted_at(position, copy.copy(stream).next_key)
-        assert not stream._lock.locked()
+        interrupted_at(position, copy.copy(original).next_key)
+        assert not original._lock.locked()
+
+
+def test_an_interrupt_on_any_line_of_a_call_with_another_stream_leaves_the_runs_in_force():
+    own, other = stream(), Stream(0)
+    for position in itertools.count():
+        was_hit = interrupted_at(position, lambda: call_using(other, stream))
+        assert stream() is own
+        if not was_hit:
+            break
+    assert position > 3 and call_using(other, stream) is other
 
 
 def test_an_interrupt_on_any_line_of_a_steady_run():

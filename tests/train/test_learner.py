@@ -13,6 +13,7 @@ from ruda.data import DataLoader
 from ruda.optim import AdamW, ExponentialLr, GradientsParams, LossScaler, PlateauLr, Sgd
 from ruda.record import RecorderError
 from ruda.train import Learner, accuracy, display
+from tests.garbage import without_collections
 from tests.train.helpers import Scalar, bits, linear_loss, noisy_run, regression
 from tests.train.test_checkpoints import fill_disk
 
@@ -247,12 +248,9 @@ def test_memory_is_flat_over_10_000_steps(tmp_path, compile):
     learner = Learner(model, AdamW().init(), 1e-3, regression, **options)
     learner.fit(train, epochs=1)
     gc.collect()
-    gc.disable()  # so that cycles count as a leak
-    try:
+    with without_collections():  # so that cycles count as a leak
         before = sys.getallocatedblocks()
         learner.fit(train, epochs=11)
         grown = sys.getallocatedblocks() - before
-    finally:
-        gc.enable()
     assert learner.history[-1]["step"] == 11_000
     assert grown < 5_000  # one object kept by each update, let alone each batch, would exceed it

@@ -89,8 +89,8 @@ class UpdateQueue:
         self.stream = self.stream or copy.copy(random.stream())
         before, lr = self.stream.to_tree(), self.lr * group.lr_factor
         try:  # on a copy of the containers, in case the rule assigns to them and then fails
-            context, old_state = random.context_using(self.stream), trees.copied(state.state)
-            result, new_state = context.run(group.rule.step, lr, value, grad, old_state)
+            arguments = lr, value, grad, trees.copied(state.state)
+            result, new_state = random.call_using(self.stream, group.rule.step, *arguments)
         except ValueError as error:
             raise ValueError(f"step: {state.path}: {error}") from error
         fits = isinstance(result, Tensor) and result.shape == value.shape

@@ -5,7 +5,7 @@ from typing import Any
 from ...record import RecorderError
 from ...tensor import Backend, Tensor, dtypes
 from ...tensor.dtypes import DType
-from ...tensor.random import Stream, using
+from ...tensor.random import Stream, call_using
 from ..base import map_tensors, tensors_in
 from ..options.groups import ResolvedGroup
 from .record import AdaptorRecord, BranchMismatchError, from_plain, tagged, untagged
@@ -36,8 +36,8 @@ def restored(record: AdaptorRecord, group: ResolvedGroup, value: Tensor) -> Any:
 def _example(group: ResolvedGroup, value: Tensor) -> Any:
     """The state that the rule makes for a tensor like `value`."""
     ones = Tensor.ones(value.shape, value.backend, dtypes.working(value.dtype))
-    with using(Stream(0)):  # a rule with noise must not move the run's stream
-        return group.inner.step(0.0, ones, ones, None)[1]
+    # A rule with noise must not move the run's stream.
+    return call_using(Stream(0), group.inner.step, 0.0, ones, ones, None)[1]
 
 
 def _is_by_design(group: ResolvedGroup, value: Tensor, trait: str, found: Any) -> bool:

@@ -104,8 +104,7 @@ def _trace(
     row = [dtype, grad_dtype, dtype, *(working for _ in group.state_names), *masters]
     scalars, probe = len(names) + group.unscales + group.clips_by_norm, random.Stream(0)
     try:
-        with random.using(probe):
-            return multi_tensor.trace(update, row, scalars, shape)
+        return random.call_using(probe, multi_tensor.trace, update, row, scalars, shape)
     except TypeError:
         if not probe.draws:
             if shape == _ANY_SHAPE:
