@@ -5,7 +5,9 @@ BIN := $(VENV)/bin
 RUN := $(BIN)/python -m
 PYTEST := $(RUN) pytest -q -n auto --maxprocesses 4
 # The GPU's targets use a Python that has CuPy as it is, since its machine may have no network.
+ifneq ($(filter %-gpu,$(MAKECMDGOALS)),)
 HAS_CUPY := $(shell $(PYTHON) -c "import importlib.util as u; print('yes' * bool(u.find_spec('cupy')))")
+endif
 GPU_RUN := $(if $(HAS_CUPY),$(PYTHON) -m,$(RUN))
 
 .PHONY: demo test test-no-jit test-slow test-stand-in test-gpu test-platforms record-oracles

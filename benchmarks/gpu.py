@@ -15,7 +15,7 @@ import tempfile
 import time
 
 from . import optimizer, training
-from .harness import machine, milliseconds
+from .harness import machine, milliseconds, print_row
 from .workloads.specs import PRECISIONS
 
 CONTENDERS = ["ruda eager", "ruda.compile", "PyTorch eager"]
@@ -62,10 +62,6 @@ def run(name: str, precision: str, device: str, limit: float) -> list[str]:
     cells = [milliseconds(times[x]) if x in times else "" for x in CONTENDERS]
     peer = times["PyTorch eager"]
     return cells + [f"{times[x] / peer:.3g}" if x in times else "" for x in CONTENDERS[:2]]
-
-
-def print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main(arguments: list[str] | None = None) -> int:

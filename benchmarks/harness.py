@@ -102,11 +102,17 @@ def machine(device: str) -> str:
     return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}"
 
 
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:
     """As Markdown."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, ["---"] * len(columns), *([row.get(x, "") for x in columns] for row in rows)]
-    print("\n".join(f"| {' | '.join(line)} |" for line in lines) + "\n", flush=True)
+    for line in lines:
+        print_row(*line)
+    print(flush=True)
 
 
 def milliseconds(seconds: float) -> str:

@@ -283,7 +283,7 @@ def test_errors(backend, function, error, message):
     assert math.isfinite((xs + 1).sum().item())  # no trace is left open
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@compiled_or_not
 @pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize("moves", [False, True])
 def test_a_weight_that_is_first_met_inside_gets_its_gradient(backend, compiled, is_nested, moves):

@@ -174,7 +174,8 @@ class _Writer(KernelWriter):
             self.hoist(0, [last])
             self.line(f"const bool is_whole = are_aligned && {start} + {lanes} <= n{last};")
             self.line(f"const offset i{last} = {start};")
-            loads = {f"loaded{at}": operand for at, operand in self.loads().items()}
+            pending = self.loads()
+            loads = {f"loaded{at}": operand for at, operand in pending.items()}
             stores = {f"stored{operand}": operand for _, operand in self.kernel.stores}
             for name, k in (loads | stores).items():
                 self.line(f"Vector<{operands[k].dtype}, {lanes}> {name};")
@@ -187,7 +188,7 @@ class _Writer(KernelWriter):
                     self.line(f"{name}.at[lane] = {self.element(k)};")
             with self.block(each_lane):
                 self.line(f"const offset i{last} = {start} + lane;")
-                self.compute_stored({at: f"loaded{at}.at[lane]" for at in self.loads()})
+                self.compute_stored({at: f"loaded{at}.at[lane]" for at in pending})
                 for at, k in self.kernel.stores:
                     self.line(f"stored{k}.at[lane] = {operands[k].dtype}(v{at});")
             with self.block("if (is_whole)"):
