@@ -35,7 +35,14 @@ RULES: dict[str, tuple[dict[str, Any], str | None, dict[str, Any], bool]] = {
 Step = tuple[Callable[[], float], Callable[[], Any]]  # a timed step, and the first parameter
 
 
-def ruda_step(rule: str, values: list[Any], grad: Any, device: str) -> Step:
+def ruda_optimizer(rule: str) -> Any:
+    from ruda import optim
+
+    clipping = optim.GradientClipping.global_norm(1.0) if "clip" in rule else None
+    return getattr(optim, rule.split(",")[0])(**RULES[rule][0]).init(grad_clipping=clipping)
+
+
+def ruda_step(optimizer: Any, values: list[Any], grad: Any, device: str) -> Step:
     import ruda
     from ruda import Module, Param, Tensor, optim
 
@@ -45,8 +52,6 @@ def ruda_step(rule: str, values: list[Any], grad: Any, device: str) -> Step:
         def __init__(self) -> None:
             self.params = [Param(Tensor(value, backend)) for value in values]
 
-    clipping = optim.GradientClipping.global_norm(1.0) if "clip" in rule else None
-    optimizer = getattr(optim, rule.split(",")[0])(**RULES[rule][0]).init(grad_clipping=clipping)
     model, source = Bag(), Tensor(grad, backend)
     wait = backend.inner.synchronize
 
@@ -98,8 +103,11 @@ def torch_step(rule: str, values: list[Any], grad: Any, device: str, form: str) 
 def work(form: str, rule: str, layout: str, device: str) -> None:
     (count, size), generator = LAYOUTS[layout], np.random.default_rng(0)
     value, grad = generator.standard_normal((2, size), np.float32)
-    arguments = rule, [value * 0.01] * count, grad, device
-    timed, first = ruda_step(*arguments) if form == "ruda" else torch_step(*arguments, form)
+    arguments = [value * 0.01] * count, grad, device
+    if form == "ruda":
+        timed, first = ruda_step(ruda_optimizer(rule), *arguments)
+    else:
+        timed, first = torch_step(rule, *arguments, form)
     for _ in range(7):  # also past the steps in which RAdam does less
         timed()
     serve(timed, (first()[:64] - value[:64] * 0.01).tolist())

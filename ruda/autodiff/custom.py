@@ -29,7 +29,8 @@ def custom_gradient(function: Callable[..., tuple[Tensor, Any]]) -> Callable[...
     def wrapper(*args: Any, **options: Any) -> Tensor:
         if any(isinstance(value, Tensor) and value._node for value in options.values()):
             raise TypeError(f"{name}: pass tensors that need a gradient by position")
-        backend, inputs = dispatch.unify(name, args)
+        at_hand = [x.backend._at_hand(x) if isinstance(x, Tensor) else x for x in args]
+        backend, inputs = dispatch.unify(name, at_hand)
         if isinstance(backend, Decorator) and backend.tapes and not backend.is_autodiff:
             inner = [value._value if isinstance(value, Tensor) else value for value in inputs]
             return backend._wrap(wrapper(*inner, **options))  # the tape is further in

@@ -13,11 +13,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..tensor import Tensor, ops, random, where
-from ..tensor.composites import activations, attention, convolution, norms, reductions, softmax
+from ..tensor.composites import (
+    activations,
+    attention,
+    convolution,
+    lookup,
+    norms,
+    reductions,
+    softmax,
+)
 from ..tensor.dispatch import all_results, apply, apply_all
 from ..tensor.dtypes import FLOAT32, DType, working
 from ..tensor.linalg import contract
 from ..tensor.ops import Op
+from ..tensor.partial import Rows
 from ..tensor.shapes import Shape
 from .tape import Patch
 
@@ -127,6 +136,16 @@ def _attention(outputs: Any, *inputs: Any, settings: attention.Settings) -> Any:
     return pullback
 
 
+def _sparse_take(y: Tensor, table: Tensor, rows: Tensor, padding: int | None) -> Any:
+    shape = table.shape
+
+    def pullback(g: Tensor) -> Rows:
+        indices = rows if padding is None else where(rows == padding, shape[0], rows)
+        return Rows(g._reshape((rows.size, *shape[1:])), shape, indices._reshape((rows.size,)))
+
+    return (pullback,)
+
+
 def _by(op: Op, *saved: Any, **attrs: Any) -> tuple[Callable[[Tensor], Tensor]]:
     """The first input's gradient is `op` applied to the output's gradient and `saved`."""
     return (lambda g: apply(op, g, *saved, **attrs),)
@@ -180,6 +199,7 @@ RULES: dict[Op, Callable[..., Any]] = {
     softmax.LOG_SOFTMAX: lambda y, x, axis: _by(softmax.LOG_SOFTMAX_BACKWARD, y, axis=axis),
     softmax.CROSS_ENTROPY: lambda ys, *xs: _by(softmax.CROSS_ENTROPY_BACKWARD, *xs, *ys[1:]),
     attention.ATTENTION: _attention,
+    lookup.SPARSE_TAKE: _sparse_take,
     norms.NORMALIZE: _normalize,
     reductions.SUM_AS: _sum_as,
     reductions.CUMPROD: lambda y, x, axis: _by(reductions.CUMPROD_BACKWARD, x, axis=axis),

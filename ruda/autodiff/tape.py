@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from ..tensor import Tensor
 from ..tensor.dtypes import FLOAT32, DType
 from ..tensor.functions import assemble, sum_to
+from ..tensor.partial import Gradient, Rows, whole
 from ..tensor.shapes import Region, Shape
 from ..tensor.tracing import ON_TAPE, current
 
@@ -83,7 +84,7 @@ def reaches_inner_tape(root: TapeNode) -> bool:
 def joint_nodes(
     results: Sequence[Tensor],
     parents: Sequence[TapeNode | None],
-    pullback: Callable[[list[Tensor | None]], Sequence[Tensor | None]],
+    pullback: Callable[[list[Tensor | None]], Sequence[Gradient | None]],
 ) -> list[TapeNode]:
     """A node for each of several results. `pullback` gets all their gradients at once."""
     # A node has one gradient, so each result notes its own and hands the hub only a token.
@@ -109,19 +110,29 @@ class Patch(NamedTuple):
 class Gradients:
     """What `backward` returns: the gradient of each tensor that asked with `require_grad`."""
 
-    def __init__(self, by_node: dict[TapeNode, Tensor], is_partial: bool = False) -> None:
+    def __init__(self, by_node: dict[TapeNode, Gradient], is_partial: bool = False) -> None:
         self._is_partial = is_partial  # whether terms that an inner tape tracks were held constant
-        self._by_node: dict[TapeNode, Tensor] | None = by_node
+        self._by_node: dict[TapeNode, Gradient] | None = by_node
 
     def get(self, tensor: Tensor) -> Tensor | None:
         """The gradient of `tensor`, or None."""
-        return self._live().get(self._find(tensor))
+        grad = self._live().get(self._find(tensor))
+        return None if grad is None else whole(grad)
 
     def remove(self, tensor: Tensor) -> Tensor | None:
         """Take the gradient of `tensor` out, or return None."""
+        grad = self._take(tensor)
+        return None if grad is None else whole(grad)
+
+    def _take(self, tensor: Tensor) -> Gradient | None:
         return self._live().pop(self._find(tensor), None)
 
     def _find(self, tensor: Tensor) -> Any:
+        if tensor.backend._is_deferred:
+            raise ValueError(
+                "grad: a sharded parameter's gradient is in pieces; "
+                "use GradientsParams.from_grads(grads, model).get(param.id)"
+            )
         if current.capture is not None and tensor._node is not None:
             current.capture.check_owned(tensor, ON_TAPE)
         # Under nested Autodiff these gradients may belong to an inner level of the tensor.
@@ -129,7 +140,7 @@ class Gradients:
             tensor = tensor._value
         return tensor._node
 
-    def _live(self) -> dict[TapeNode, Tensor]:
+    def _live(self) -> dict[TapeNode, Gradient]:
         if self._by_node is None:
             raise RuntimeError(
                 "these gradients were consumed by GradientsParams.from_grads; "
@@ -144,17 +155,27 @@ class Gradients:
         return len(self._live())
 
 
-def backward(root: TapeNode, seed: Tensor, keep_tape: bool) -> dict[TapeNode, Tensor]:
-    """The gradients of the reported nodes, given the gradient `seed` of `root`."""
-    reported: dict[TapeNode, Tensor] = {}
+def backward(root: TapeNode, seed: Tensor, keep_tape: bool) -> dict[TapeNode, Gradient]:
+    """The gradients of the reported nodes, given the gradient `seed` of `root`.
+
+    That of a leaf which only sparse embeddings have used is `Rows`.
+    """
+    reported: dict[TapeNode, Gradient] = {}
     sums: dict[TapeNode, Tensor | None] = {root: seed}
     patches: dict[TapeNode, list[Patch]] = {}
+    rows: dict[TapeNode, list[Rows]] = {}
     waiting = [(root.order, root)]
     while waiting:
         node = heapq.heappop(waiting)[1]
         grad = sums.pop(node)
         if node in patches:
             grad = _add_patches(grad, patches.pop(node), node.shape)
+        if node in rows:
+            total = Rows.summed(rows.pop(node))
+            if grad is None and node.parents == ():
+                reported[node] = total
+                continue
+            grad = total.whole() if grad is None else grad + total.whole()
         assert grad is not None
         if node.is_reported:
             reported[node] = grad
@@ -175,6 +196,9 @@ def backward(root: TapeNode, seed: Tensor, keep_tape: bool) -> dict[TapeNode, Te
                 heapq.heappush(waiting, (parent.order, parent))
             if type(share) is Patch:
                 patches.setdefault(parent, []).append(share)
+                continue
+            if type(share) is Rows:
+                rows.setdefault(parent, []).append(share)
                 continue
             if share.shape != parent.shape:
                 share = sum_to(share, parent.shape)

@@ -22,6 +22,7 @@ from ..tensor.dtypes import INT64, DType, DTypeLike
 from ..tensor.protocol import Array, MultiTensorKernel
 from ..tensor.references import ONE_HOLDER
 from ..tensor.shapes import Shape
+from ..transaction import Transaction
 from .device import Device, Run
 
 _DLPACK_CUDA = 2
@@ -156,6 +157,18 @@ class CupyBackend(Device):
     def _empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         with self._gpu.current():
             return self._wrap(self._gpu.empty(shape, dtype))
+
+    def _put_rows(
+        self, transaction: Transaction, table: Tensor, indices: Tensor, rows: Tensor
+    ) -> None:
+        addresses = table._value.address, indices._value.address, rows._value.address
+        call = handwritten.put_rows(table.dtype, *addresses, rows.shape, len(table))
+        with self._gpu.current():
+            kernel = self._gpu.kernel(call.source)
+        if rows.size:
+            words = np.array(call.words, INT64)
+            self._gpu.add_launch(transaction, kernel, words, call.blocks, call.threads)
+            transaction.keep_alive(table, indices, rows)
 
     def _is_private(self, tensor: Tensor) -> bool:
         # Views and exports refer to the memory.

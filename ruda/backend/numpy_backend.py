@@ -11,7 +11,7 @@ import numpy as np
 from ..kernel import strides
 from ..kernel.cpu import buffers
 from ..kernel.cpu.kernels import CpuGraph
-from ..kernel.cpu.multi_tensor import MultiTensorRunner
+from ..kernel.cpu.multi_tensor import MultiTensorRunner, put_rows
 from ..kernel.cpu.runner import NativeRunner, Runner
 from ..kernel.cpu.schedule import RunnableGraph, Schedule, schedule
 from ..kernel.graph import is_fusable
@@ -25,6 +25,7 @@ from ..tensor.observer import thread
 from ..tensor.protocol import Array, MultiTensorKernel
 from ..tensor.references import ONE_HOLDER
 from ..tensor.tensor import make
+from ..transaction import Transaction
 from .device import Device, OpRun, Run, op_as_function
 from .plan_cache import keep
 from .primitives import IN_NUMPY
@@ -136,6 +137,11 @@ class NumpyBackend(Device):
 
     def _empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return self._wrap(buffers.empty(shape, dtype))
+
+    def _put_rows(
+        self, transaction: Transaction, table: Tensor, indices: Tensor, rows: Tensor
+    ) -> None:
+        put_rows(transaction, table._value, indices._value, rows._value)
 
     def _is_private(self, tensor: Tensor) -> bool:
         # Views refer to the array's base.

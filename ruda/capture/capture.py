@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
@@ -14,12 +15,13 @@ from .. import trees
 from ..autodiff.tape import TapeNode
 from ..module import Module, Param, ParamId, RunningState
 from ..module.module import overrides_map
-from ..module.param import make_param
+from ..module.param import make_param, new_leaf
 from ..module.walker import flatten
 from ..optim import GradientsParams
 from ..settings import is_built_in
 from ..tensor import Backend, Tensor, dtypes
 from ..tensor.decorator import on_base
+from ..tensor.partial import Gradient, held
 from ..tensor.stateful import Stateful
 from ..tensor.tensor import make
 from ..tensor.tracing import ON_TAPE, CaptureError
@@ -55,7 +57,7 @@ class _Unknown:
 class _Gradients(NamedTuple):
     proxy: GradientsParams
     real: Variable
-    noted: dict[ParamId, Tensor]  # what the script has put in the real one so far
+    noted: dict[ParamId, Gradient]  # what the script has put in the real one so far
 
 
 class Capture:
@@ -144,6 +146,8 @@ class Capture:
             return function(*args, **kwargs)
         if is_override:
             self.overriders.append(args[0])
+        if hasattr(function, "_is_barrier"):
+            self.script.close_segment()
         add = functools.partial(self.script.effect, function, *real_args, **real_kwargs)
         if is_method:
             runs_users_code = is_override or origins.leads_to_users_code([*args, *kwargs.values()])
@@ -226,8 +230,11 @@ class Capture:
             return self._array(value, real)
         if isinstance(value, GradientsParams):
             by_id, items = call(getattr, real, "_tensors"), value._tensors.items()
-            proxies = {id: self._tensor(x, call(getitem, by_id, id)) for id, x in items}
-            grads = GradientsParams._of(proxies)
+            proxies = {id: self._gradient(x, call(getitem, by_id, id)) for id, x in items}
+            weight: Any = None
+            if value._weight is not None:
+                weight = Scalar(self.symbols, call(getattr, real, "_weight"))
+            grads = GradientsParams._of(proxies, weight, value._is_reduced)
             self._gradients[id(grads)] = _Gradients(grads, real, dict(proxies))
             return grads
         if isinstance(value, Module):
@@ -243,6 +250,13 @@ class Capture:
             self._proxies[id(value)] = self._know(proxy, real)
         return self._proxies[id(value)]
 
+    def _gradient(self, grad: Gradient, real: Variable) -> Gradient:
+        if isinstance(grad, Tensor):
+            return self._tensor(grad, real)
+        parts = grad.tensors().items()
+        proxies: Any = {k: self._tensor(x, self.script.call(getattr, real, k)) for k, x in parts}
+        return dataclasses.replace(grad, **proxies)
+
     def _module(self, module: Module, real: Variable, real_leaves: Variable) -> Any:
         (layout, leaves), call = flatten(module), self.script.call
         proxies = [self._proxy(x, call(getitem, real_leaves, at)) for at, x in enumerate(leaves)]
@@ -253,6 +267,11 @@ class Capture:
         return proxy
 
     def _tensor(self, like: Tensor, real: Variable) -> Tensor:
+        if like.backend._is_deferred:
+            raise CaptureError(
+                "the value of a sharded parameter cannot be an argument of a compiled function; "
+                "pass the Param or its module"
+            )
         backend: Any = self.translate(like.backend)
         if not backend.depth:
             tensor: Tensor = backend.tensor(real, like.shape, like.dtype)
@@ -324,6 +343,8 @@ class Capture:
             return self._attributes[id(value)]
         if isinstance(value, Scalar):
             return value.variable
+        if isinstance(value, Tensor):
+            value = value.backend._at_hand(value)
         is_traced = isinstance(value, Tensor) and isinstance(value.backend.base, Trace)
         if is_traced and not value.backend.depth:
             return value._value.variable
@@ -346,10 +367,10 @@ class Capture:
         if isinstance(value, Tensor):
             return self._tapes.wrap(value, _real(value.backend), self.real(value._value))
         if isinstance(value, Param):
-            if not self._tapes.is_new_leaf(value.value):
+            if not self._tapes.is_new_leaf(value._stored):
                 return call(make_param, value._id, self.real(value._value), value._mapper)
             tensor = self.real(value._value.detach())
-            return call(Param.from_mapped_value, value._id, tensor, value._mapper)
+            return call(new_leaf, value._id, tensor, value._mapper)
         if isinstance(value, RunningState):
             self.check_owned(value._base, "RunningState")
             parts = self.real(value._base), self.real(value._pending)
@@ -365,10 +386,11 @@ class Capture:
         if known is not None and is_same(by_id, known.noted):
             return known.real
         for grad in by_id.values():
-            self.check_owned(grad, "gradient")
+            self.check_owned(held(grad), "gradient")
         packed = self.script.pack(by_id, self.real)
         if known is None:
-            real = self.script.call(GradientsParams._of, packed)
+            weight = self.real(grads._weight)
+            real = self.script.call(GradientsParams._of, packed, weight, grads._is_reduced)
         else:
             self.script.effect(setattr, real := known.real, "_by_id", packed)
         self._gradients[id(grads)] = _Gradients(grads, real, by_id)

@@ -137,25 +137,25 @@ class Script:
     def _add(self, call: Call) -> Variable:
         """A call goes before the open segment, unless it needs one of that segment's results."""
         if self._open is not None and not self._open.defined.isdisjoint(call.inputs):
-            self._close_segment()
+            self.close_segment()
         self.steps.append(call)
         return call.result
 
     def apply(self, device: Backend, call: OpCall) -> None:
         if self._open is not None and self._open.device != device:
-            self._close_segment()
+            self.close_segment()
         self._open = self._open or Segment(device)
         self._open.ops.append(call)
         self._open.defined.update(call.results)
 
-    def _close_segment(self) -> None:
+    def close_segment(self) -> None:
         if self._open is not None:
             self.steps.append(self._open)
         self._open = None
 
     def finish(self, result: Any) -> None:
         """End with `result`, and drop the work that neither it nor an effect needs."""
-        self._close_segment()
+        self.close_segment()
         needed, kept = set(variables_in([result])), []
         for step in reversed(self.steps):
             if isinstance(step, Segment):

@@ -14,6 +14,7 @@ from ..module.fields import Frozen
 from ..module.walker import Branch, Layout, flatten
 from ..optim import GradientsParams
 from ..tensor import Tensor
+from ..tensor.partial import Gradient
 from ..tensor.stateful import Stateful
 from . import tapes
 from .attributes import unwalked
@@ -39,6 +40,12 @@ def _leaf_keys(leaves: Iterable[Any]) -> list[tuple[Any, ...]]:
         else (leaf._value.backend, leaf._value.shape, leaf._value.dtype, leaf._mapper)
         for leaf in leaves
     ]
+
+
+def _gradient_key(grad: Gradient) -> Any:
+    if isinstance(grad, Tensor):
+        return _leaf_keys([grad])[0]
+    return type(grad), grad.shape, getattr(grad, "cut", None), _leaf_keys(grad.tensors().values())
 
 
 def structure_of(layout: Layout) -> Any:
@@ -75,7 +82,8 @@ def describe(value: Any, inputs: list[Any]) -> Any:
         return kind, *_leaf_keys([value])[0]
     if kind is GradientsParams:
         inputs.append(value)
-        return kind, list(zip(value._tensors, _leaf_keys(value._tensors.values())))
+        forms = [(id, _gradient_key(grad)) for id, grad in value._tensors.items()]
+        return kind, forms, value._weight is None, value._is_reduced
     if (items := trees.children(value)) is not None:
         if not isinstance(value, tuple):  # a replay may write to it
             inputs.append(value)

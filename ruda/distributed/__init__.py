@@ -3,7 +3,7 @@
 from ..optim import Collective, CollectiveError, ReduceOperation
 from .mpi import MpiCollective
 from .nccl import NcclCollective
-from .replication import replicate
+from .replication import replicate, shard
 
 __all__ = [
     "Collective",
@@ -12,4 +12,5 @@ __all__ = [
     "NcclCollective",
     "ReduceOperation",
     "replicate",
+    "shard",
 ]

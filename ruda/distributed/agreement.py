@@ -6,11 +6,11 @@ from typing import Any
 from ..optim import Collective, CollectiveError, ReduceOperation
 
 
-def checked_operation(op: ReduceOperation | str) -> ReduceOperation:
+def checked_operation(op: ReduceOperation | str, name: str = "all_reduce") -> ReduceOperation:
     try:
         return ReduceOperation(op)
     except ValueError:
-        raise ValueError(f'all_reduce: op must be "sum" or "mean", got {op!r}') from None
+        raise ValueError(f'{name}: op must be "sum" or "mean", got {op!r}') from None
 
 
 def exchange(collective: Collective, name: str, value: Any) -> list[Any]:

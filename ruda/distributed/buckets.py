@@ -6,18 +6,20 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..tensor import Backend, Tensor, concat
 from ..tensor.decorator import moved_to
 from ..tensor.dtypes import DType
-from ..tensor.shapes import Shape
 
 # Both are bytes for each rank, since a reduction cuts a bucket into one message a rank.
 ALONE = 2**17  # from here on, a tensor is not worth copying into a bucket
 FULL = 2**20
 
-Cut = Callable[[Tensor, Shape], Tensor]
+# Two functions of a tensor's form: from the tensor to what is sent, and from what comes back to the
+# result. The last axis is the one along which tensors share a bucket.
+Packing: TypeAlias = tuple[Callable[[Any, Tensor], Tensor], Callable[[Any, Tensor], Tensor]]
+_FLAT: Packing = (lambda shape, x: x.flatten(), lambda shape, x: x.reshape(shape))
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,41 +42,46 @@ def buckets_of(entries: tuple[tuple[int, DType], ...], ranks: int) -> list[list[
 
 @functools.lru_cache(maxsize=512)
 def _plans(
-    backend: Backend, shapes: tuple[Shape, ...], sizes: Shape, cut: Cut
+    backend: Backend, forms: tuple[Any, ...], packing: Packing
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Packing and unpacking, each as one call. Every unpacked tensor has memory of its own."""
+    (outgoing, incoming), ends = packing, list(itertools.accumulate(map(_length, forms)))
 
     def pack(*tensors: Tensor) -> list[Tensor]:
-        return [concat([tensor.flatten() for tensor in tensors])]
+        return [concat(list(map(outgoing, forms, tensors)), -1)]
 
-    def unpack(flat: Tensor) -> list[Tensor]:
-        parts = flat.split(list(itertools.accumulate(sizes))[:-1], axis=-1)
-        return [cut(part, shape) for part, shape in zip(parts, shapes)]
+    def unpack(bucket: Tensor) -> list[Tensor]:
+        return list(map(incoming, forms, bucket.split(ends[:-1], axis=-1)))
 
     return backend._fuse(pack), backend._fuse(unpack)
+
+
+def _length(form: Any) -> int:
+    return math.prod(form) if type(form) is tuple else int(form.length)
 
 
 def in_buckets(
     send: Callable[[Tensor], Tensor],
     tensors: Sequence[Tensor],
     ranks: int,
-    shapes: Sequence[Shape] | None = None,
-    cut: Cut = Tensor.reshape,
+    forms: Sequence[Any] | None = None,
+    packing: Packing = _FLAT,
 ) -> list[Tensor]:
-    """`cut(send(tensor), shape)` for each tensor, in few calls of `send`.
+    """What `send` makes of each tensor, in few calls. It keeps the last axis.
 
-    `send` keeps the last axis of a flat tensor. The shapes default to those of the tensors.
+    A form is a `Cut`, or by default the tensor's shape.
     """
-    shapes = [tensor.shape for tensor in tensors] if shapes is None else shapes
-    entries, results = tuple([(math.prod(x.shape), x.dtype) for x in tensors]), list(tensors)
+    forms = [tensor.shape for tensor in tensors] if forms is None else forms
+    # Each rank's piece may have another size, but a shape or a cut is the same on all.
+    sizes = [math.prod(getattr(form, "shape", form)) for form in forms]
+    entries, results = tuple(zip(sizes, [x.dtype for x in tensors])), list(tensors)
     for bucket in buckets_of(entries, ranks):
-        first = tensors[bucket[0]]
+        first, form = tensors[bucket[0]], forms[bucket[0]]
         if len(bucket) == 1:
-            results[bucket[0]] = cut(send(first.flatten()), shapes[bucket[0]])
+            results[bucket[0]] = packing[1](form, send(packing[0](form, first)))
             continue
-        backend, sizes = first.backend, tuple([entries[at][0] for at in bucket])
-        pack, unpack = _plans(backend, tuple([shapes[at] for at in bucket]), sizes, cut)
-        (flat,) = pack(*[moved_to(backend, tensors[at]) for at in bucket])
-        for at, part in zip(bucket, unpack(send(flat))):
+        pack, unpack = _plans(first.backend, tuple([forms[at] for at in bucket]), packing)
+        (packed,) = pack(*[moved_to(first.backend, tensors[at]) for at in bucket])
+        for at, part in zip(bucket, unpack(send(packed))):
             results[at] = moved_to(tensors[at].backend, part)
     return results

@@ -17,7 +17,15 @@ from ..optim import CollectiveError
 from ..tensor import Backend
 
 # What a rank tells the others that it is about to do.
-CALLS = ("exit", "barrier", "all_gather_object", "all_reduce", "all_gather", "broadcast")
+CALLS = (
+    "exit",
+    "barrier",
+    "all_gather_object",
+    "all_reduce",
+    "all_gather",
+    "broadcast",
+    "reduce_scatter",
+)
 # The variables in which launchers give the number of processes. SLURM_NTASKS is not one of them:
 # a batch script has it too, before it has launched anything.
 LAUNCHERS = {

@@ -34,6 +34,19 @@ def _stacked(self: Any, tensor: Tensor) -> Tensor:
     return Tensor.zeros((self.size, *tensor.shape), tensor.backend, tensor.dtype)
 
 
+def _one_row(self: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    _check_rows(self, tensor)
+    return Tensor.zeros(tensor.shape[1:], tensor.backend, tensor.dtype)
+
+
+def _check_rows(collective: Collective, tensor: Tensor) -> None:
+    if tensor.shape[:1] != (collective.size,):
+        raise ValueError(
+            f"reduce_scatter: needs one row for each of {collective.size} ranks, as all_gather "
+            f"gives, but got shape {tensor.shape}; use reshape({collective.size}, -1)"
+        )
+
+
 class MpiCollective(Stateful, Collective):
     """The processes that `mpiexec` started, or those of an mpi4py `communicator`.
 
@@ -80,12 +93,22 @@ class MpiCollective(Stateful, Collective):
 
     @tracing.effect(_alike)
     def all_reduce(self, tensor: Tensor, op: ReduceOperation | str) -> Tensor:
-        op, dtype = checked_operation(op), dispatch.expect_tensor("all_reduce", tensor).dtype
+        wide, is_mean = self._to_add("all_reduce", tensor, op)
+        return self._reduce(wide, is_mean)._move(tensor.backend, tensor.dtype)
+
+    @tracing.effect(_one_row)
+    def reduce_scatter(self, tensor: Tensor, op: ReduceOperation | str) -> Tensor:
+        wide, is_mean = self._to_add("reduce_scatter", tensor, op)
+        _check_rows(self, tensor)
+        return self._reduce_scatter(wide, is_mean)._move(tensor.backend, tensor.dtype)
+
+    def _to_add(self, call: str, tensor: Tensor, op: ReduceOperation | str) -> tuple[Tensor, bool]:
+        """The tensor in at least float32, and whether the mean is wanted."""
+        op, dtype = checked_operation(op, call), dispatch.expect_tensor(call, tensor).dtype
         is_mean = op is ReduceOperation.Mean
         if not dtypes.is_float(dtype) and (is_mean or dtype == dtypes.BOOL):
-            raise TypeError(f"all_reduce: cannot take the {op} of {dtype}; convert with astype")
-        wide = self._agreed("all_reduce", tensor, op.value).astype(dtypes.working(dtype))
-        return self._reduce(wide, is_mean)._move(tensor.backend, dtype)
+            raise TypeError(f"{call}: cannot take the {op} of {dtype}; convert with astype")
+        return self._agreed(call, tensor, op.value).astype(dtypes.working(dtype)), is_mean
 
     @tracing.effect(_stacked)
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -128,6 +151,27 @@ class MpiCollective(Stateful, Collective):
         rank, size, communicator = self.rank, self.size, self._group.communicator
         starts = [len(source) * other // size for other in range(size + 1)]
         counts = [end - start for start, end in itertools.pairwise(starts)]
+        self._add_share(like, source, counts, result[starts[rank] : starts[rank + 1]], is_mean)
+        if len(source) % size:
+            wait(communicator.Iallgatherv(library().IN_PLACE, [result, counts]))
+        else:  # up to three times as fast in MPICH
+            wait(communicator.Iallgather(library().IN_PLACE, result))
+
+    def _reduce_scatter(self, tensor: Tensor, is_mean: bool) -> Tensor:
+        (result, finish), size = _landing(tensor, tensor.shape[1:]), self.size
+        rows = _on_host(tensor).reshape(size, len(result))
+        count = max(PIECE_BYTES // (rows.itemsize * size), 1)
+        for start in range(0, len(result), count):
+            source, own = rows[:, start : start + count].ravel(), result[start : start + count]
+            self._add_share(tensor, source, [len(own)] * size, own, is_mean)
+        return finish()
+
+    def _add_share(
+        self, like: Tensor, source: Array, counts: list[int], total: Array, is_mean: bool
+    ) -> None:
+        """Fill `total` with this rank's share of the sum. `source` has all shares end to end."""
+        rank, size, communicator = self.rank, self.size, self._group.communicator
+        starts = [0, *itertools.accumulate(counts)]
         own, length = slice(starts[rank], starts[rank + 1]), counts[rank]
         inbox, _ = _landing(like, ((size - 1) * length,))
         sent = [count * (other != rank) for other, count in enumerate(counts)]
@@ -138,15 +182,11 @@ class MpiCollective(Stateful, Collective):
         terms = list(inbox.reshape(size - 1, length))
         terms.insert(rank, source[own])
         with np.errstate(all="ignore"):
-            total = np.add(terms[0], terms[1] if size > 1 else 0, out=result[own])
+            np.add(terms[0], terms[1] if size > 1 else 0, out=total)
             for term in terms[2:]:
                 total += term
             if is_mean:
                 total /= size
-        if len(source) % size:
-            wait(communicator.Iallgatherv(library().IN_PLACE, [result, counts]))
-        else:  # up to three times as fast in MPICH
-            wait(communicator.Iallgather(library().IN_PLACE, result))
 
     def _gather(self, tensor: Tensor) -> Tensor:
         source, (result, finish) = _on_host(tensor), _landing(tensor, (self.size, *tensor.shape))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 from typing import Any
 
 from ..tensor import Tensor
@@ -62,12 +63,19 @@ class NcclCollective(MpiCollective):
         return self._group.nccl[1]
 
     def _reduce(self, tensor: Tensor, is_mean: bool) -> Tensor:
+        total = self._added("allReduce", tensor, tensor.shape, is_mean)
+        return super()._reduce(tensor, is_mean) if total is None else total
+
+    def _reduce_scatter(self, tensor: Tensor, is_mean: bool) -> Tensor:
+        total = self._added("reduceScatter", tensor, tensor.shape[1:], is_mean)
+        return super()._reduce_scatter(tensor, is_mean) if total is None else total
+
+    def _added(self, name: str, tensor: Tensor, shape: Shape, is_mean: bool) -> Tensor | None:
+        """A sum or mean of `shape`, or None if it has to go through MPI."""
         kind = getattr(self._nccl, f"NCCL_{tensor.dtype.name.upper()}", None)
         if kind is None or not self._route(tensor):  # NCCL has no 16-bit integers
-            return super()._reduce(tensor, is_mean)
-        total = self._call(
-            "allReduce", tensor, tensor.shape, tensor.size, kind, self._nccl.NCCL_SUM
-        )
+            return None
+        total = self._call(name, tensor, shape, math.prod(shape), kind, self._nccl.NCCL_SUM)
         return total / self.size if is_mean else total
 
     def _gather(self, tensor: Tensor) -> Tensor:

@@ -52,6 +52,25 @@ class KernelWriter(ABC):
         listed = enumerate(self.kernel.instructions)
         return {at: x for at, x in listed if x.op in REDUCTIONS and self.stages[at] == stage + 1}
 
+    def carried(self) -> list[int]:
+        """What the second pass along the last axis needs of the first.
+
+        A multi-tensor kernel cannot compute these again, since it writes over its inputs.
+        """
+        last, pairs = len(self.kernel.reduced) - 1, zip(self.kernel.instructions, self.stages)
+        later = [x for x, stage in pairs if stage and x.op not in REDUCTIONS]
+        wanted = {arg for x in later for arg in x.args if not self.stages[arg]}
+        return sorted(at for at in wanted if last in self.varies[at])
+
+    def stores_of_blocks(self) -> list[list[tuple[int, int]]]:
+        """The stores of the first pass over a block, of the second, and those once a block."""
+        stores: list[list[tuple[int, int]]] = [[], [], []]
+        for at, operand in self.kernel.stores:
+            stores[self.stages[at] if self.kernel.operands[operand].moves[-1] else 2] += [
+                (at, operand)
+            ]
+        return stores
+
 
 def constant_words(constants: Sequence[float]) -> list[int]:
     return list(map(_word, constants))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from abc import ABCMeta
 from collections.abc import Callable, Mapping
@@ -79,7 +80,7 @@ class Module(Frozen, metaclass=_Freezing):
 
     def num_params(self) -> int:
         """The number of values in the parameters, frozen ones included."""
-        return sum(param._value.size for _, param in self.named_params())
+        return sum(math.prod(param._shape) for _, param in self.named_params())
 
     def _map_leaves(
         self, on_param: Callable[[Param], Param], on_tensor: Callable[[Tensor], Tensor]

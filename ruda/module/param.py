@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import base64
+import functools
+import math
 import secrets
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ..tensor import Backend, Tensor, dispatch, ops
 from ..tensor.decorator import on_base
-from ..tensor.dtypes import is_float
+from ..tensor.dtypes import DType, is_float
 from ..tensor.interop import is_tracked
+from ..tensor.partial import Gradient
+from ..tensor.shapes import Shape
 from ..tensor.tracing import LoopScope, current, refused_in_scan
 
 
@@ -53,6 +57,27 @@ class ParamMapper(NamedTuple):
     is_trainable: bool = True
     collective: Any = None  # the ranks across which `step` averages its gradient
     is_lowered: bool = False  # valid() took it off an Autodiff backend
+    cut: Any = None  # the `distributed.pieces.Cut` of a sharded parameter, which stores one piece
+
+
+class _Donated:
+    """Takes the place of the value of a parameter that a step has consumed."""
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self.refuse()
+
+    @staticmethod
+    def refuse() -> NoReturn:
+        raise RuntimeError(
+            "this module was consumed by a step with donate=True; use the module that step "
+            "returned. To keep weights, take clone(), valid() or into_record() before the step"
+        )
+
+
+donated = functools.lru_cache(maxsize=1024)(_Donated)
 
 
 class Param:
@@ -74,10 +99,10 @@ class Param:
     def from_mapped_value(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
         """The inverse of `consume`. The value is cut from any tape that computed it."""
         backend = dispatch.expect_tensor("Param", tensor).backend
-        if backend.tapes:
-            learns = mapper.is_trainable and is_float(tensor.dtype)
-            tensor = backend._leaf(on_base(tensor)) if learns else tensor.detach()
-        return make_param(id, tensor, mapper)
+        if mapper.cut is None:
+            return new_leaf(id, backend._at_hand(tensor), mapper)
+        cut = mapper.cut.with_shape(tensor.shape)
+        return new_leaf(id, cut.to_store(tensor), mapper._replace(cut=cut))
 
     @property
     def id(self) -> ParamId:
@@ -87,9 +112,24 @@ class Param:
     @property
     def value(self) -> Tensor:
         """The tensor to compute with."""
+        tensor = self._value
+        if current.capture is None and self._mapper.cut is None and type(tensor) is Tensor:
+            return tensor
+        return self._stored if self._mapper.cut is None else self._mapper.cut.deferred(self._stored)
+
+    @property
+    def _stored(self) -> Tensor:
+        """The value, or of a sharded parameter this rank's piece. The tape ends here."""
+        if type(self._value) is not Tensor:
+            _Donated.refuse()
         if current.capture is not None:
             current.capture.check_owned(self._value, "Param")
         return self._value
+
+    @property
+    def _shape(self) -> Shape:
+        shape: Shape = (self._value if self._mapper.cut is None else self._mapper.cut).shape
+        return shape
 
     @property
     def is_trainable(self) -> bool:
@@ -103,17 +143,20 @@ class Param:
 
     def consume(self) -> tuple[ParamId, Tensor, ParamMapper]:
         """The id, the value, and the flags and mappers."""
-        return self._id, self._value if current.capture is None else self.value, self._mapper
+        return self._id, self.value, self._mapper
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Param:
         """The parameter with the value `function(value)`, and the same id, flags and mappers.
 
         A new value is a new leaf. `Module.with_values` keeps its tape instead.
         """
-        tensor = function(self.value)
-        if tensor is self._value:
-            return self
-        return Param.from_mapped_value(self._id, tensor, self._mapper)
+        tensor = function(value := self.value)
+        return self if tensor is value else Param.from_mapped_value(self._id, tensor, self._mapper)
+
+    def _with_stored(self, values: Tensor) -> Param:
+        """With other values in place of `_stored`, on its backend and in its dtype."""
+        old = self._stored
+        return new_leaf(self._id, values._move(old.backend, old.dtype), self._mapper)
 
     def no_grad(self) -> Param:
         """The parameter, frozen."""
@@ -128,7 +171,7 @@ class Param:
         if flag == self._mapper.is_trainable and (flag or not is_tracked(self._value)):
             return self
         mapper = self._mapper._replace(is_trainable=flag)
-        return (_linked if flag else Param.from_mapped_value)(self._id, self.value, mapper)
+        return (_linked if flag else new_leaf)(self._id, self._stored, mapper)
 
     def set_distributed(self, collective: Any) -> Param:
         """The parameter, marked so that `step` averages its gradient over `collective`.
@@ -137,7 +180,10 @@ class Param:
         """
         if collective is not None and not hasattr(collective, "all_gather_object"):
             raise TypeError(f"set_distributed: expected a collective or None, got {collective!r}")
-        return make_param(self._id, self._value, self._mapper._replace(collective=collective))
+        mapper = self._mapper._replace(collective=collective, cut=None)
+        if self._mapper.cut is not None:  # its pieces mean nothing on other ranks
+            return Param.from_mapped_value(self._id, self.value, mapper)
+        return make_param(self._id, self._value, mapper)
 
     def load_mapper(self, function: Callable[[Tensor], Tensor]) -> Param:
         """The parameter with a function that turns a recorded tensor into its value."""
@@ -148,48 +194,48 @@ class Param:
         return make_param(self._id, self._value, self._mapper._replace(save=function))
 
     def _with_id(self, id: ParamId) -> Param:
-        return Param.from_mapped_value(id, self.value, self._mapper)
+        return new_leaf(id, self._stored, self._mapper)
 
     def _moved(self, backend: Backend, keep_link: bool) -> Param:
-        tensor, mapper = self.value.to_device(backend), self._mapper._replace(is_lowered=False)
-        return (_linked if keep_link else Param.from_mapped_value)(self._id, tensor, mapper)
+        tensor, mapper = self._stored.to_device(backend), self._mapper._replace(is_lowered=False)
+        return (_linked if keep_link else new_leaf)(self._id, tensor, mapper)
 
     def _with_value(self, path: str, tensor: Tensor) -> Param:
-        name, old = f"with_values: {path}", self._value
-        if dispatch.expect_tensor(name, tensor).shape != old.shape:
-            raise ValueError(f"{name} has shape {old.shape}, but its new value has {tensor.shape}")
+        name, old, shape = f"with_values: {path}", self._value, self._shape
+        if dispatch.expect_tensor(name, tensor).shape != shape:
+            raise ValueError(f"{name} has shape {shape}, but its new value has {tensor.shape}")
         if tensor.dtype != old.dtype:
             raise TypeError(
                 f"{name} has dtype {old.dtype}, but its new value has {tensor.dtype}; "
                 "convert it with astype"
             )
-        backend, (_, tensor) = dispatch.unify(name, (old, tensor))
+        backend, (_, tensor) = dispatch.unify(name, (old, tensor.backend._at_hand(tensor)))
         is_lowered = self._mapper.is_lowered and backend.tapes == old.backend.tapes
         # A node of its own keeps its gradient apart from that of the tensor's other uses.
         own = tensor._apply(ops.RESHAPE, shape=tensor.shape)
-        return _linked(self._id, own, self._mapper._replace(is_lowered=is_lowered))
+        return _linked(self._id, own, self._mapper._replace(is_lowered=is_lowered, cut=None))
 
     def _lowered(self) -> Param:
         if self._mapper.is_lowered or not self._value.backend.is_autodiff:
             return self
         mapper = self._mapper._replace(is_lowered=True)
-        return make_param(self._id, self.value.inner().detach(), mapper)
+        return make_param(self._id, self._stored.inner().detach(), mapper)
 
     def _raised(self) -> Param:
         if self._value.backend.is_autodiff and not self._mapper.is_lowered:
             return self
         mapper = self._mapper._replace(is_lowered=False)
-        return _linked(self._id, Tensor.from_inner(self.value), mapper)
+        return _linked(self._id, Tensor.from_inner(self._stored), mapper)
 
     def __repr__(self) -> str:
         frozen = "" if self.is_trainable else ", frozen"
-        return f"Param({self._value.shape}, {self._value.dtype}, id={self._id}{frozen})"
+        return f"Param({self._shape}, {self._value.dtype}, id={self._id}{frozen})"
 
     def __hash__(self) -> int:
         return hash(self._id)  # so that a set of them has the same order in every trace
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Param.from_mapped_value, (self._id, self._value, self._mapper)
+        return Param.from_mapped_value, (self._id, self._stored, self._mapper)
 
     def __deepcopy__(self, memo: Any) -> Param:
         return self._with_id(ParamId())
@@ -204,10 +250,26 @@ def make_param(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
     return param
 
 
+def new_leaf(id: ParamId, stored: Tensor, mapper: ParamMapper) -> Param:
+    """A parameter that stores this tensor, cut from any tape that computed it."""
+    if stored.backend.tapes:
+        learns = mapper.is_trainable and is_float(stored.dtype)
+        stored = stored.backend._leaf(on_base(stored)) if learns else stored.detach()
+    return make_param(id, stored, mapper)
+
+
+def held_by(leaf: Param | RunningState) -> Gradient:
+    """The values on the device. Those of a sharded parameter are this rank's `Piece`."""
+    if isinstance(leaf, RunningState):
+        return on_base(leaf.value)
+    values, cut = on_base(leaf._stored), leaf._mapper.cut
+    return values if cut is None else cut.holding(values)
+
+
 def _linked(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
     """A parameter whose gradient flows on to what `tensor` was computed from, on every tape."""
     if not is_tracked(tensor):
-        return Param.from_mapped_value(id, tensor, mapper)
+        return new_leaf(id, tensor, mapper)
     return make_param(id, tensor.require_grad() if mapper.is_trainable else tensor, mapper)
 
 
@@ -253,6 +315,9 @@ class RunningState:
     def map(self, function: Callable[[Tensor], Tensor]) -> RunningState:
         """A state of its own with the value `function(value)`, and the same id."""
         return RunningState._of(self._id, function(self.value))
+
+    def _with_stored(self, values: Tensor) -> RunningState:
+        return RunningState._of(self._id, values)
 
     def _copy(self) -> RunningState:
         """A state of its own with the same id and value, and the same update pending."""

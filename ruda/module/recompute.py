@@ -9,6 +9,7 @@ from .. import trees
 from ..autodiff.tape import TapeNode, backward, joint_nodes
 from ..tensor import Tensor, ops
 from ..tensor.dtypes import FLOAT32
+from ..tensor.partial import Gradient
 from ..tensor.random import key_log
 from ..tensor.tensor import make
 from ..tensor.tracing import LoopScope, current
@@ -87,7 +88,7 @@ class _Segment:
                     queue.append(parent)
         return result, outputs, used
 
-    def _pull(self, grads: list[Tensor | None]) -> Sequence[Tensor | None]:
+    def _pull(self, grads: list[Tensor | None]) -> Sequence[Gradient | None]:
         root, stand_ins = self._second_tape(grads)
         reported = backward(root, self.token, keep_tape=False)
         return [reported.get(stand_ins.get(source, root)) for source in self.sources]

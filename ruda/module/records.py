@@ -16,9 +16,11 @@ from ..record.formats import warn_if_misnamed
 from ..record.modules import LAYOUTS, check_settings, kind_of
 from ..record.paths import FilePath
 from ..record.plain import field_of, tree_of
+from ..record.split import ARRAYS
 from ..tensor import Tensor, dtypes
+from ..tensor.partial import on_host
 from ..tensor.protocol import Array
-from .param import Param, ParamId, RunningState
+from .param import Param, ParamId, RunningState, held_by
 from .walker import Branch, Layout, flatten, join
 
 # The names of LoRA's matrices, in ruda's layout and in PyTorch's.
@@ -77,7 +79,7 @@ def parse_id(text: Any) -> ParamId:
 
 class _Entry(NamedTuple):
     id: ParamId | None
-    value: Array
+    value: Any  # an array, which may be split
     settings: Mapping[str, float] = {}  # those of its layer, on which its meaning depends
 
 
@@ -91,7 +93,10 @@ class ModuleRecord(Mapping[str, Array]):
         self._entries, self._layout, self._source = entries, layout, source
 
     def __getitem__(self, path: str) -> Array:
-        return self._entries[path].value
+        return np.asarray(self._entries[path].value)
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._entries
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -145,7 +150,7 @@ class ModuleRecord(Mapping[str, Array]):
             raise RecorderError(f"a module's record has the unknown layout {layout!r}")
         entries = {}
         for path, param in params.items():
-            if not isinstance(param, Mapping) or not isinstance(param.get("value"), np.ndarray):
+            if not isinstance(param, Mapping) or not isinstance(param.get("value"), ARRAYS):
                 raise RecorderError(f"the record of {path!r} has no array as its 'value'")
             saved_id = None if param.get("id") is None else parse_id(param["id"])
             settings = check_settings(param.get("settings", {}))
@@ -167,7 +172,8 @@ def _only_model(checkpoint: Mapping[str, Any]) -> Any:
     return next(iter(models.values()))
 
 
-def record_of(module: Any, trainable_only: bool) -> ModuleRecord:
+def record_of(module: Any, trainable_only: bool, is_split: bool = False) -> ModuleRecord:
+    """With `is_split`, sharded weights stay on their ranks."""
     layout, leaves = flatten(module)
     entries: dict[str, _Entry] = {}
     settings = _settings(layout, leaves)
@@ -175,8 +181,8 @@ def record_of(module: Any, trainable_only: bool) -> ModuleRecord:
         is_param = type(leaf) is Param
         if (is_param and leaf.is_trainable) or not (trainable_only or type(leaf) is Tensor):
             save = leaf._mapper.save if is_param else None
-            value = save(leaf.value.detach()) if save else leaf.value
-            entries |= dict.fromkeys(paths, _Entry(leaf.id, value.numpy(), settings.get(at, {})))
+            value = on_host(save(leaf.value.detach()) if save else held_by(leaf), is_split)
+            entries |= dict.fromkeys(paths, _Entry(leaf.id, value, settings.get(at, {})))
     if trainable_only and not entries:
         warn(
             "into_record(trainable_only=True) is empty, since no parameter is trainable; "
@@ -270,7 +276,7 @@ def fit(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRep
             continue
         name, saved_id, array = found[0]
         for other, _, value in found[1:]:
-            is_same = value is array or value.tobytes() == array.tobytes()
+            is_same = value is array or np.asarray(value).tobytes() == np.asarray(array).tobytes()
             if not is_same or value.shape != array.shape:
                 raise RecorderError(f"{name} and {other} are tied here, but differ in the record")
         try:
@@ -288,7 +294,7 @@ def fit(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRep
         wanted = [id for id in (saved_id, leaves[at].id) if id is not None and id not in taken]
         new_id = wanted[0] if wanted and keep_ids else ParamId()
         taken.add(new_id)
-        result[at] = leaves[at].map(lambda _, tensor=tensor: tensor)._with_id(new_id)
+        result[at] = leaves[at]._with_stored(tensor)._with_id(new_id)
     return layout.build(result), report
 
 
@@ -312,7 +318,8 @@ class _LoadError(Exception):
     pass
 
 
-def _fitted(leaf: Param | RunningState, array: Array) -> Tensor:
+def _fitted(leaf: Param | RunningState, array: Any) -> Tensor:
+    """What the leaf stores of the array: of a sharded parameter, only this rank's piece."""
     slot, load_mapper = leaf.value, leaf._mapper.load if isinstance(leaf, Param) else None
     try:
         dtype = dtypes.resolve(array.dtype)
@@ -327,6 +334,8 @@ def _fitted(leaf: Param | RunningState, array: Array) -> Tensor:
         raise _LoadError(f"has shape {array.shape}, but the module needs {slot.shape}{hint}")
     if dtypes.is_float(array.dtype) != dtypes.is_float(slot.dtype):
         raise _LoadError(f"has dtype {array.dtype}, but the module needs {slot.dtype}")
+    cut = leaf._mapper.cut if isinstance(leaf, Param) else None
+    array = np.asarray(array) if cut is None else cut.piece_of(array)
     if not np.can_cast(array.dtype, slot.dtype):
         with np.errstate(all="ignore"):
             narrow = array.astype(slot.dtype)

@@ -1,5 +1,6 @@
 """A module as printed: its layers, with shapes and parameter counts."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,13 +17,14 @@ def summary(module: Any) -> str:
             return f"tied to {layout.path(at)}"
         tensor = leaf._value if isinstance(leaf, Param | RunningState) else leaf
         note = " running state" if isinstance(leaf, RunningState) else " constant"
+        shape = tensor.shape
         if isinstance(leaf, Param):
-            note = "" if leaf.is_trainable else " frozen"
-        return f"{list(tensor.shape)} {tensor.dtype}{note}"
+            shape, note = leaf._shape, "" if leaf.is_trainable else " frozen"
+        return f"{list(shape)} {tensor.dtype}{note}"
 
     def lines(branch: Branch, path: str, label: str, depth: int) -> Iterator[str]:
         below = {child for _, child in branch.walk() if isinstance(child, int)}
-        count = sum(leaves[at]._value.size for at in below if type(leaves[at]) is Param)
+        count = sum(math.prod(leaves[at]._shape) for at in below if type(leaves[at]) is Param)
         title = f"{branch.name}({_settings(branch)})" if branch.is_module else branch.name
         yield "  " * depth + label + title + (f"  {count:,} parameters" if count else "")
         for key, child in branch.children:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from ..module import Param
-from ..settings import at_least, between, check_value
+from ..settings import Range, at_least, between, check_value
 from ..tensor import Tensor, dispatch, ops
 from ..tensor.shapes import Shape
 
@@ -28,6 +28,18 @@ def per_axis(name: str, setting: str, value: Sizes, rank: int, least: int = 1) -
 def number(name: str, setting: str, value: Any, low: float = 0, high: float = math.inf) -> float:
     value = int(value) if isinstance(value, bool) else value  # `dropout=False` means none
     return float(check_value(name, setting, value, between(low, high), TypeError))
+
+
+def flag(name: str, setting: str, value: Any) -> bool:
+    return bool(check_value(name, setting, value, (False, True)))
+
+
+def optional_index(name: str, setting: str, value: Any, size: int) -> int | None:
+    """None, or a position below `size`. A negative one counts from the end."""
+    allowed = Range(f"in [{-size}, {size})", lambda x: -size <= x < size, is_integer=True)
+    return (
+        None if value is None else int(check_value(name, setting, value, allowed, TypeError)) % size
+    )
 
 
 def choice(name: str, setting: str, value: Any, *options: str) -> str:

@@ -8,7 +8,7 @@ import functools
 
 from ..module import Param
 from ..tensor import Tensor, dispatch, dtypes, functions, indexing, linalg, ops, random
-from ..tensor.composites import convolution, norms, reductions
+from ..tensor.composites import convolution, lookup, norms, reductions
 from ..tensor.composites.attention import APPEND, ATTENTION
 from ..tensor.composites.attention import Settings as Settings
 from ..tensor.composites.attention import is_padding as is_padding
@@ -35,11 +35,20 @@ def _linear_labels(rank: int) -> tuple[str, str, str]:
     return f"{batch}k", "kn", f"{batch}n"
 
 
-def embedding(name: str, indices: Tensor, weight: Tensor) -> Tensor:
-    """weight[indices], where a negative index raises too."""
+def embedding(
+    name: str, indices: Tensor, weight: Tensor, sparse: bool = False, padding_idx: int | None = None
+) -> Tensor:
+    """weight[indices], where a negative index raises too. Row `padding_idx` gets no gradient."""
     indices = indexing.as_indices(name, dispatch.expect_tensor(name, indices), weight)
     rows = indexing.checked(name, indices, weight.shape[0], wrap=False)
-    return dispatch.apply(ops.TAKE, *dispatch.unify(name, (weight, rows))[1])
+    weight, rows = dispatch.unify(name, (weight, rows))[1]
+    if sparse:
+        vectors = dispatch.apply(lookup.SPARSE_TAKE, weight, rows, padding=padding_idx)
+    else:
+        vectors = dispatch.apply(ops.TAKE, weight, rows)
+    if padding_idx is None or not vectors.backend.tapes:
+        return vectors
+    return functions.where((rows == padding_idx)[..., None], vectors.detach(), vectors)
 
 
 def dropout(x: Tensor, p: float) -> Tensor:

@@ -1,7 +1,7 @@
 """`Linear` and `Embedding`: the layers that are one matrix."""
 
 from ..module import ForeignLayout, Module
-from ..tensor import Backend, Tensor
+from ..tensor import Backend, Tensor, where
 from . import checks, functional
 from .initializer import Initializer, expect_initializer, weight_and_bias
 
@@ -40,14 +40,35 @@ class Embedding(Module):
     """The rows of a `weight` of [n, d], from integers of any shape to [..., d].
 
     An index outside [0, n) raises. The weight starts standard normal.
+
+    Args:
+        sparse: give a gradient of only the rows that were looked up. An element-wise rule then
+            leaves all other rows, and their state, as they are.
+        padding_idx: a row that starts at zero and gets no gradient. It may count from the end.
     """
 
+    sparse = False  # for a layer that an earlier version pickled
+    padding_idx: int | None = None
+
     def __init__(
-        self, n: int, d: int, *, initializer: Initializer | None = None, backend: Backend
+        self,
+        n: int,
+        d: int,
+        *,
+        sparse: bool = False,
+        padding_idx: int | None = None,
+        initializer: Initializer | None = None,
+        backend: Backend,
     ) -> None:
         shape = checks.count("Embedding", "n", n), checks.count("Embedding", "d", d)
+        self.sparse = checks.flag("Embedding", "sparse", sparse)
+        self.padding_idx = checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
         initializer = Initializer.normal() if initializer is None else initializer
         self.weight = expect_initializer("Embedding", initializer).init(shape, backend)
+        if self.padding_idx is not None:
+            is_padding = Tensor.arange(shape[0], backend)[:, None] == self.padding_idx
+            self.weight = self.weight.map(lambda weight: where(is_padding, 0.0, weight))
 
     def forward(self, indices: Tensor) -> Tensor:
-        return functional.embedding("Embedding", indices, self.weight.value)
+        weight = self.weight.value
+        return functional.embedding("Embedding", indices, weight, self.sparse, self.padding_idx)

@@ -25,9 +25,11 @@ from .options.groups import ParamGroup
 from .options.loss_scaler import LossScaler
 from .options.norms import NonFiniteError, StepReport
 from .rules.adagrad import Adadelta, Adafactor, AdaGrad, RmsProp
-from .rules.adam import Adam, Adamax, AdamW, Adan, Lamb, NAdam, RAdam
+from .rules.adam import Adam, Adamax, AdamW, Adan, AdEMAMix, Lamb, NAdam, RAdam
 from .rules.lbfgs import LBFGS
-from .rules.sgd import Lion, Muon, Sgd
+from .rules.lookahead import Lookahead
+from .rules.schedule_free import ScheduleFreeAdamW
+from .rules.sgd import Lars, Lion, Muon, Sgd
 from .simple.adaptor import GradAdaptor, OptimizerAdaptor
 from .simple.base import ElementwiseRule, SimpleOptimizer
 from .simple.choice import OptimizerChoice
@@ -41,6 +43,7 @@ from .simple.record import (
 
 __all__ = [
     "LBFGS",
+    "AdEMAMix",
     "AdaGrad",
     "Adadelta",
     "Adafactor",
@@ -65,8 +68,10 @@ __all__ = [
     "GradientsParams",
     "GradientsParamsRecord",
     "Lamb",
+    "Lars",
     "LinearLr",
     "Lion",
+    "Lookahead",
     "LossScaler",
     "LrScheduler",
     "MultiGradientsParams",
@@ -85,6 +90,7 @@ __all__ = [
     "RAdam",
     "ReduceOperation",
     "RmsProp",
+    "ScheduleFreeAdamW",
     "SequentialLr",
     "Sgd",
     "SimpleOptimizer",

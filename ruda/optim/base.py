@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
-import numpy as np
-
 from .. import trees
 from ..module import Module, ModuleMapper, Param
+from ..module.param import new_leaf
 from ..module.visitors import transform
+from ..record.split import ARRAYS
 from ..tensor import Backend, Tensor
 from ..tensor.decorator import moved_to
 from ..tensor.stateful import Stateful
@@ -32,9 +32,8 @@ class _FollowGradients(ModuleMapper):
         shares = self.grads._shares(param.id)
         if not param.is_trainable or (self.are_known and not shares):
             return param
-        id, value, mapper = param.consume()
-        value = moved_to(shares[0].backend, value) if shares else value
-        return Param.from_mapped_value(id, value, mapper)
+        value = moved_to(shares[0].backend, param._stored) if shares else param._stored
+        return new_leaf(param.id, value, param._mapper)
 
 
 def predict_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -96,4 +95,4 @@ def tensors_in(state: Any) -> list[Any]:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray)
+    return isinstance(value, (Tensor, *ARRAYS))

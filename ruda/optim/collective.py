@@ -24,8 +24,8 @@ class ReduceOperation(enum.StrEnum):
 class Collective(Protocol):
     """The processes that train one model. All of them make the same calls in the same order.
 
-    A tensor has one shape and dtype on all ranks, and is left as it is. Every rank gets the same
-    bits back, on the backend of the tensor that it gave.
+    A tensor has one shape and dtype on all ranks, and is left as it is. Each result is on the
+    backend of the tensor that was given, and but for `reduce_scatter` has the same bits on all.
     """
 
     @property
@@ -38,6 +38,10 @@ class Collective(Protocol):
 
     def all_reduce(self, tensor: Tensor, op: ReduceOperation | str) -> Tensor:
         """The sum or mean of the ranks' tensors."""
+
+    def reduce_scatter(self, tensor: Tensor, op: ReduceOperation | str) -> Tensor:
+        """Row `rank` of the sum or mean of the ranks' tensors, which are [size, *shape]."""
+        return self.all_reduce(tensor, op)[self.rank]
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """The ranks' tensors, stacked: [size, *shape]."""

@@ -6,10 +6,13 @@ from collections.abc import Awaitable
 from typing import Any, Self
 
 from ..module import Module, ModuleVisitor, Param, ParamId
+from ..module.visitors import params_of
 from ..settings import NOT_NEGATIVE, check_value
 from ..tensor import Backend, Tensor, dtypes, tracing
+from ..tensor.partial import Gradient, Rows, added
 from ..tensor.stateful import Stateful
 from ..transaction import Transaction
+from .collective import distributed
 from .grads import (
     GradientsParams,
     check_gradients,
@@ -33,7 +36,7 @@ class GradientsAccumulator(Stateful):
         self._reset()
 
     def _reset(self) -> None:
-        self._sums: dict[ParamId, Tensor] = {}
+        self._sums: dict[ParamId, Gradient] = {}
         self._count, self._weight = 0, 0.0
         self._is_reduced = False  # whether every micro-batch was, across ranks
 
@@ -48,7 +51,9 @@ class GradientsAccumulator(Stateful):
         return self._weight
 
     @tracing.effect(_predict_accumulate)
-    def accumulate(self, module: Module, grads: GradientsParams, weight: float = 1.0) -> None:
+    def accumulate(
+        self, module: Module, grads: GradientsParams, weight: float | Tensor = 1.0
+    ) -> None:
         """Add `weight` times `grads`, which are consumed.
 
         For an exact `mean`, pass the number of samples or tokens that the loss was averaged over.
@@ -60,7 +65,10 @@ class GradientsAccumulator(Stateful):
         check_gradients("accumulate", module, new)
         check_gradients("accumulate", module, self._sums)
         new = dict(new) if weight else {}  # an empty micro-batch may have NaN gradients
-        visitor = ModuleGradsAccumulator(dict(self._sums), new, float(weight))
+        sums = dict(self._sums)
+        if any(param._mapper.cut for param in params_of(module)):
+            sums, new = distributed().in_pieces(module, sums, new, float(weight))
+        visitor = ModuleGradsAccumulator(sums, new, float(weight))
         visit_all(module, visitor)
         was_reduced = self._is_reduced or not self._count
         window = {
@@ -84,15 +92,17 @@ class GradientsAccumulator(Stateful):
         """The weighted mean. The window starts again."""
         return self._close({id: x / self._weight for id, x in self._sums.items()}, self._weight)
 
-    def _close(self, tensors: dict[ParamId, Tensor], weight: float | None) -> GradientsParams:
-        result = GradientsParams._of(tensors)
-        result._weight, result._is_reduced = weight, self._is_reduced
+    def _close(self, tensors: dict[ParamId, Gradient], weight: float | None) -> GradientsParams:
+        result = GradientsParams._of(tensors, weight, self._is_reduced)
         self._reset()
         return result
 
     def to_record(self) -> GradientsParamsRecord:
         """A snapshot of the window, which stays open."""
-        return GradientsParamsRecord._of(self._sums, self.count, self._weight)
+        return self._record(is_split=False)
+
+    def _record(self, is_split: bool) -> GradientsParamsRecord:
+        return GradientsParamsRecord._of(self._sums, self.count, self._weight, is_split)
 
     try_to_record = to_record
 
@@ -116,7 +126,7 @@ class ModuleGradsAccumulator(ModuleVisitor):
     """Adds `weight` times each parameter's new gradient to its sum in `grads`."""
 
     def __init__(
-        self, grads: dict[ParamId, Tensor], grads_new: dict[ParamId, Tensor], weight: float
+        self, grads: dict[ParamId, Gradient], grads_new: dict[ParamId, Gradient], weight: float
     ) -> None:
         self.grads, self.grads_new, self.weight = grads, grads_new, weight
 
@@ -125,4 +135,5 @@ class ModuleGradsAccumulator(ModuleVisitor):
         if new is not None:
             new = new.astype(dtypes.working(new.dtype))
             new = new if self.weight == 1 else new * self.weight
-            self.grads[param.id] = new if old is None else old + new._move(old.backend, new.dtype)
+            total = new if old is None else added(old, new)
+            self.grads[param.id] = total.trimmed() if isinstance(total, Rows) else total

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+import functools
+import numbers
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from ..autodiff import Gradients
-from ..module import Module, ParamId, list_param_ids
+from ..module import Module, Param, ParamId, list_param_ids
 from ..module.records import abridged
 from ..module.visitors import paths_by_id
 from ..tensor import Backend, Tensor, dispatch, dtypes, tracing
-from ..tensor.decorator import on_base
+from ..tensor.decorator import moved_to, on_base
+from ..tensor.partial import Gradient, added, whole
+from ..tensor.tracing import Function, Placeholder
 from ..transaction import Transaction
 from .collective import Collective, ReduceOperation, distributed
 from .grads_record import GradientsParamsRecord, in_background
+from .squares import joint_norm
 from .visitor import GradientsParamsChangeDevice, GradientsParamsConverter, visit_all
 
 
@@ -23,24 +30,69 @@ def _predict_reduction(self: GradientsParams, *args: Any, **kwargs: Any) -> Grad
     return self
 
 
+def unknown_gradients(*args: Any, **kwargs: Any) -> GradientsParams:
+    """The prediction for an effect that returns gradients."""
+    return GradientsParams._of(
+        tracing.CaptureError(
+            "these gradients exist only when the compiled function runs. Scale, add, partition or "
+            "merge them, and pass them on to step; to read them, make them an argument"
+        )
+    )
+
+
+def _effect_if_unknown(predict: Callable[..., Any]) -> Callable[[Function], Function]:
+    """A trace computes with the gradients that it knows, and leaves the others to each replay."""
+
+    def decorate(function: Function) -> Function:
+        as_effect = tracing.effect(predict)(function)
+
+        @functools.wraps(function)
+        def wrapper(*args: Any) -> Any:
+            contents = [x._by_id for x in args if isinstance(x, GradientsParams)]
+            is_unknown = any(isinstance(x, tracing.CaptureError) for x in contents)
+            return (as_effect if is_unknown else function)(*args)
+
+        return cast(Function, wrapper)
+
+    return decorate
+
+
 class GradientsParams:
-    """The gradient of each parameter, by id. `step` and `accumulate` consume it."""
+    """The gradient of each parameter, by id. `step` and `accumulate` consume it.
+
+    `a + b`, `a - b`, `a * number` and `a / number` give new gradients in at least float32, and
+    leave their operands as they are. A gradient that one side lacks counts as zero.
+    """
 
     _weight: float | None = None  # of the window whose mean they are
     _is_reduced = False
+    __array_ufunc__ = None  # so that `numpy_number * grads` is left to this class
 
     def __init__(self) -> None:
         # Once the gradients are gone, this is the error that says why.
-        self._by_id: dict[ParamId, Tensor] | Exception = {}
+        self._by_id: dict[ParamId, Gradient] | Exception = {}
 
-    @staticmethod
-    def _of(by_id: dict[ParamId, Tensor] | Exception) -> GradientsParams:
-        grads = object.__new__(GradientsParams)
-        grads._by_id = by_id
+    @classmethod
+    def _of(
+        cls,
+        by_id: dict[ParamId, Gradient] | Exception,
+        weight: float | None = None,
+        is_reduced: bool = False,
+    ) -> GradientsParams:
+        grads = object.__new__(cls)
+        grads._by_id, grads._weight, grads._is_reduced = by_id, weight, is_reduced
         return grads
 
+    def _derived(
+        self, by_id: dict[ParamId, Gradient], other: GradientsParams | None = None
+    ) -> GradientsParams:
+        """Gradients that count across ranks as do these, from which they were computed."""
+        other = self if other is None else other
+        weight = other._weight if self._weight is None else self._weight
+        return GradientsParams._of(by_id, weight, self._is_reduced and other._is_reduced)
+
     @property
-    def _tensors(self) -> dict[ParamId, Tensor]:
+    def _tensors(self) -> dict[ParamId, Gradient]:
         if isinstance(self._by_id, Exception):
             raise type(self._by_id)(*self._by_id.args)
         return self._by_id
@@ -76,13 +128,13 @@ class GradientsParams:
 
     def get(self, id: ParamId) -> Tensor | None:
         """The gradient for `id`, or None. No step changes it."""
-        return self._tensors.get(_checked_id("get", id))
+        grad = self._tensors.get(_checked_id("get", id))
+        return None if grad is None else whole(grad)
 
     def remove(self, id: ParamId) -> Tensor | None:
         """Take the gradient for `id` out, or return None."""
-        if type(id) is ParamId and type(self._by_id) is dict:  # once for each parameter of a step
-            return self._by_id.pop(id, None)
-        return self._tensors.pop(_checked_id("remove", id), None)
+        grad = self._tensors.pop(_checked_id("remove", id), None)
+        return None if grad is None else whole(grad)
 
     def register(self, id: ParamId, value: Tensor) -> None:
         """Set the gradient for `id` to a private copy of `value`."""
@@ -103,6 +155,100 @@ class GradientsParams:
 
     def __iter__(self) -> Iterator[ParamId]:
         return iter(list(self._tensors))
+
+    def items(self) -> list[tuple[ParamId, Tensor]]:
+        """Each id with its gradient."""
+        return [(id, whole(grad)) for id, grad in self._tensors.items()]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> GradientsParams:
+        """New gradients: `function(grad)` for each, in the same shape.
+
+        Of a sparse embedding's gradient, `function` gets only the rows. Of a sharded parameter's,
+        it gets this rank's piece.
+        """
+
+        def checked(grad: Tensor) -> Tensor:
+            new = on_base(dispatch.expect_tensor("map: the function's result", function(grad)))
+            if new.shape != grad.shape:
+                raise ValueError(f"map: the function turned shape {grad.shape} into {new.shape}")
+            if not dtypes.is_float(new.dtype):
+                raise TypeError(f"map: a gradient holds floats, not {new.dtype}")
+            return new
+
+        items = self._tensors.items()
+        return self._derived(
+            {id: checked(x) if isinstance(x, Tensor) else x.mapped(checked) for id, x in items}
+        )
+
+    def norm(self) -> Tensor:
+        """The Euclidean norm of all gradients together, in at least float32. It does not overflow.
+
+        Without any gradient there is no backend either, and it is NumPy's zero.
+        """
+        return joint_norm(self._tensors.values()) if self else cast(Tensor, np.float32(0))
+
+    def partition(self, ids: Iterable[ParamId | Param]) -> tuple[GradientsParams, GradientsParams]:
+        """The gradients of these ids or parameters, and the rest."""
+        return self._split(
+            [x.id if isinstance(x, Param) else _checked_id("partition", x) for x in ids]
+        )
+
+    @_effect_if_unknown(lambda *_: (unknown_gradients(), unknown_gradients()))
+    def _split(self, ids: list[ParamId]) -> tuple[GradientsParams, GradientsParams]:
+        wanted, items = set(ids), self._tensors.items()
+        chosen = {id: grad for id, grad in items if id in wanted}
+        return self._derived(chosen), self._derived({id: x for id, x in items if id not in wanted})
+
+    def merge(self, other: GradientsParams) -> GradientsParams:
+        """These gradients and those of `other`, which must be of other parameters."""
+        if not isinstance(other, GradientsParams):
+            raise TypeError(f"merge: expected GradientsParams, got {type(other).__name__}")
+        return self._joined(other)
+
+    @_effect_if_unknown(unknown_gradients)
+    def _joined(self, other: GradientsParams) -> GradientsParams:
+        if both := [str(id) for id in other._tensors if id in self._tensors]:
+            raise ValueError(f"merge: both have gradients for {abridged(both)}; to add them, use +")
+        return self._derived(self._tensors | other._tensors, other)
+
+    @_effect_if_unknown(unknown_gradients)
+    def __add__(self, other: GradientsParams) -> GradientsParams:
+        if not isinstance(other, GradientsParams):
+            return NotImplemented
+        sums = dict(self._tensors)
+        for id, grad in other._tensors.items():
+            sums[id] = _sum("+", str(id), [sums[id], grad]) if id in sums else grad
+        return self._derived(sums, other)
+
+    def __radd__(self, other: int) -> GradientsParams:
+        """For `sum`, which starts from 0."""
+        return self + GradientsParams._of({}, None, True) if other == 0 else NotImplemented
+
+    def __sub__(self, other: GradientsParams) -> GradientsParams:
+        return self + -other if isinstance(other, GradientsParams) else NotImplemented
+
+    def __neg__(self) -> GradientsParams:
+        return self * -1.0
+
+    @_effect_if_unknown(unknown_gradients)
+    def __mul__(self, factor: float | Tensor) -> GradientsParams:
+        if not isinstance(factor, numbers.Real | Placeholder | Tensor):
+            return NotImplemented
+        if isinstance(factor, Tensor) and factor.size != 1:
+            raise ValueError(f"gradients are scaled by one number, not by shape {factor.shape}")
+
+        def scaled(grad: Gradient) -> Gradient:
+            grad = grad.astype(dtypes.working(grad.dtype))
+            if not isinstance(factor, Tensor):
+                return grad * factor
+            return grad * moved_to(grad.backend, on_base(factor)).astype(grad.dtype).reshape(())
+
+        return self._derived({id: scaled(grad) for id, grad in self._tensors.items()})
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float | Tensor) -> GradientsParams:
+        return self * (1 / divisor)
 
     def to_device(self, backend: Backend, module: Module) -> GradientsParams:
         """Move the gradients of the module's parameters, and return this object."""
@@ -137,8 +283,7 @@ class GradientsParams:
     def from_record(record: Any, backend: Backend) -> GradientsParams:
         """The gradients of a record, on `backend`, in their recorded dtypes."""
         base = dispatch.place("from_record", backend).base
-        arrays = GradientsParamsRecord.from_tree(record)
-        return GradientsParams._of({id: Tensor(x, base, x.dtype) for id, x in arrays.items()})
+        return GradientsParams._of(GradientsParamsRecord.from_tree(record)._on(base))
 
     def __copy__(self) -> GradientsParams:
         # With a shared dict, a step would take the tensors for its own and write over them.
@@ -151,15 +296,16 @@ class GradientsParams:
         return f"GradientsParams({count})"
 
 
+class Remaining(GradientsParams):
+    """A step's own gradients, which it takes out as they are: whole, as rows or as pieces."""
+
+    def remove(self, id: ParamId) -> Any:
+        return self._by_id.pop(id, None)  # type: ignore[union-attr]
+
+
 CONSUMED = RuntimeError(
     "these gradients were consumed by a step or an accumulator; compute new ones"
 )
-
-
-def unknown_gradients(*args: Any, **kwargs: Any) -> GradientsParams:
-    """The prediction for an effect that returns gradients."""
-    reason = "these gradients exist only when the compiled function runs; pass them on to step"
-    return GradientsParams._of(tracing.CaptureError(reason))
 
 
 def _checked_id(name: str, id: ParamId) -> ParamId:
@@ -183,7 +329,7 @@ def _take(grads: Gradients, module: Module, only: set[ParamId] | None) -> Gradie
     return GradientsParams._of(visitor.by_id)
 
 
-def shape_error(name: str, path: str, value: Tensor, grad: Tensor) -> Exception | None:
+def shape_error(name: str, path: str, value: Gradient, grad: Gradient) -> Exception | None:
     """Why `grad` cannot be the gradient of `value`. That of a half tensor may be float32."""
     if grad.shape != value.shape:
         return ValueError(f"{name}: {path} has shape {value.shape}, its gradient {grad.shape}")
@@ -192,7 +338,17 @@ def shape_error(name: str, path: str, value: Tensor, grad: Tensor) -> Exception 
     return None
 
 
-def check_gradients(name: str, module: Module, grads: dict[ParamId, Tensor]) -> None:
+def _sum(name: str, path: str, shares: Sequence[Gradient]) -> Gradient:
+    """In at least float32, on the backend of the first."""
+    total, *others = (x.astype(dtypes.working(x.dtype)) for x in shares)
+    for share in others:
+        if problem := shape_error(name, path, total, share):
+            raise problem
+        total = added(total, share)
+    return total
+
+
+def check_gradients(name: str, module: Module, grads: dict[ParamId, Gradient]) -> None:
     """Raise unless each gradient is of a parameter of the module, and fits it."""
     params = {param.id: (path, param) for path, param in module.named_params()}
     if unknown := [str(id) for id in grads if id not in params]:
@@ -217,25 +373,18 @@ class MultiGradientsParams:
         if not all(isinstance(part, GradientsParams) for part in self.grads):
             raise TypeError("MultiGradientsParams: expected a list of GradientsParams")
 
-    def _shares(self, id: ParamId) -> list[Tensor]:
+    def _shares(self, id: ParamId) -> list[Gradient]:
         """The gradients for `id`. The first is the owner's, counting from `id % n`."""
         start = id % max(len(self.grads), 1)
-        shares = [part.get(id) for part in self.grads[start:] + self.grads[:start]]
+        shares = [part._tensors.get(id) for part in self.grads[start:] + self.grads[:start]]
         return [share for share in shares if share is not None]
-
-    def _sum(self, id: ParamId, path: str) -> Tensor | None:
-        found = [x.astype(dtypes.working(x.dtype)) for x in self._shares(id)]
-        for share in found[1:]:
-            if problem := shape_error("step_multi", path, found[0], share):
-                raise problem
-            found[0] = found[0] + share._move(found[0].backend, share.dtype)
-        return found[0] if found else None
 
     def remove(self, id: ParamId) -> tuple[Tensor, Backend] | None:
         """Take out the summed gradient for `id` with the backend that owns it, or return None."""
-        total = self._sum(id, str(id))
+        shares = self._shares(_checked_id("remove", id))
+        total = whole(_sum("step_multi", str(id), shares)) if shares else None
         for part in self.grads:
-            part.remove(id)
+            part._tensors.pop(id, None)
         return None if total is None else (total, total.backend)
 
 
@@ -248,14 +397,13 @@ def parts_of(grads: GradientsParams | MultiGradientsParams) -> list[GradientsPar
     return [grads] if isinstance(grads, GradientsParams) else grads.grads
 
 
-def summed(parts: list[GradientsParams], module: Module) -> dict[ParamId, Tensor]:
+def summed(parts: list[GradientsParams], module: Module) -> dict[ParamId, Gradient]:
     """One gradient for each id, with the parts left as they are."""
     if len(parts) == 1:
         return parts[0]._tensors
     multi, paths = MultiGradientsParams(parts), paths_by_id(module)
     ids = dict.fromkeys(id for part in parts for id in part)
-    sums = {id: multi._sum(id, paths[id][0] if id in paths else str(id)) for id in ids}
-    return {id: total for id, total in sums.items() if total is not None}
+    return {id: _sum("step_multi", paths.get(id, [str(id)])[0], multi._shares(id)) for id in ids}
 
 
 def consume_traced(grads: GradientsParams | MultiGradientsParams) -> None:

@@ -4,7 +4,7 @@ import sys
 import types
 from typing import Any
 
-from .options.groups import Groups
+from .options.groups import Groups, StepOptions
 from .simple.record import AdaptorRecordV1, tagged
 from .simple.state import OptimizerState
 from .simple.strategy import Strategy
@@ -38,12 +38,24 @@ def upgraded(old: dict[str, Any]) -> dict[str, Any]:
         if state is not None or slot.master is not None:
             about = len(slot.shape), type(rule).__name__, slot.path, slot.shape
             records[id] = AdaptorRecordV1(tagged(state, sides), *about, slot.master)
-    groups = Groups(old["_groups"], old["_optim"], old["_clipping"], bool(old["_scaler"]))
-    gone = ("_store", "_treatments", "_assigned", "_members", "_needs_norms", "_routine")
+    groups = Groups(
+        old["_groups"], old["_optim"], old["_clipping"], StepOptions(bool(old["_scaler"]))
+    )
+    gone = (
+        "_store",
+        "_treatments",
+        "_assigned",
+        "_members",
+        "_needs_norms",
+        "_routine",
+        "_is_sharded",
+    )
     return {name: old[name] for name in old if name not in gone} | {
         "_param_groups": old["_groups"],
         "_groups": groups.with_members(old["_members"]),
         "_states": OptimizerState(records),
         "_strategy": Strategy(),
         "_last_module": None,
+        "_donates": False,
+        "_sharding": int(bool(old["_is_sharded"])),
     }

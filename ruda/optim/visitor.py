@@ -4,6 +4,7 @@ from ..autodiff import Gradients
 from ..module import Module, ModuleVisitor, Param, ParamId
 from ..tensor import Backend, Tensor
 from ..tensor.decorator import on_base
+from ..tensor.partial import Gradient
 
 
 def visit_all(module: Module, visitor: ModuleVisitor) -> None:
@@ -21,22 +22,25 @@ class GradientsParamsConverter(ModuleVisitor):
 
     def __init__(self, grads: Gradients, only: set[ParamId] | None) -> None:
         self.grads, self.only = grads, only
-        self.by_id: dict[ParamId, Tensor] = {}
+        self.by_id: dict[ParamId, Gradient] = {}
 
     def visit_float(self, param: Param) -> None:
         if self.only is not None and param.id not in self.only:
             return
-        grad = self.grads.remove(param.value)
-        if grad is not None:
-            self.by_id[param.id] = on_base(grad)
+        grad = self.grads._take(param._stored)
+        if isinstance(grad, Tensor):
+            cut = param._mapper.cut
+            self.by_id[param.id] = on_base(grad) if cut is None else cut.holding(on_base(grad))
+        elif grad is not None:
+            self.by_id[param.id] = grad.map_tensors(on_base)
 
 
 class GradientsParamsChangeDevice(ModuleVisitor):
     """Puts each parameter's gradient, on `backend`, in `moved`."""
 
-    def __init__(self, backend: Backend, grads: dict[ParamId, Tensor]) -> None:
+    def __init__(self, backend: Backend, grads: dict[ParamId, Gradient]) -> None:
         self.backend, self.grads = backend, grads
-        self.moved: dict[ParamId, Tensor] = {}
+        self.moved: dict[ParamId, Gradient] = {}
 
     def visit_float(self, param: Param) -> None:
         if param.id in self.grads and param.id not in self.moved:

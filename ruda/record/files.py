@@ -130,7 +130,7 @@ def staging(folder: Path, is_private: bool) -> Iterator[str]:
     It is a folder because the safetensors library makes temporary files of its own.
     `is_private` keeps other users out, for files that get their permissions only once written.
     """
-    _make_folder(folder)
+    make_folder(folder)
     _remove_abandoned(folder)
     while True:
         token = os.urandom(6).hex()
@@ -159,9 +159,9 @@ def _remove_abandoned(folder: Path) -> None:
             shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     if not folder.exists():
-        _make_folder(folder.parent)
+        make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         _sync_folder(folder.parent)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ruda.record.arrays import DTYPE_NAMES, StoredArray, dtype_named
 from ruda.record.errors import RecorderError, attempting, brief
+from ruda.record.split import SplitArray
 
 Precision = Literal["full", "half", "double"]
 
@@ -29,10 +30,13 @@ _READERS = {
 }
 
 
-def prepare(record: object, precision: Precision, layout: str | None = None) -> Any:
+def prepare(
+    record: object, precision: Precision, layout: str | None = None, is_split: bool = False
+) -> Any:
     """Check a record and return its plain tree, with a `StoredArray` for each array.
 
-    With a `layout`, an object's `to_foreign_tree` is preferred to its `to_tree`.
+    With a `layout`, an object's `to_foreign_tree` is preferred to its `to_tree`. A `SplitArray` is
+    read whole, unless the record `is_split`.
     """
 
     def walk(node: Any, path: str, depth: int, in_params: bool) -> Any:
@@ -43,6 +47,8 @@ def prepare(record: object, precision: Precision, layout: str | None = None) -> 
             )
         if kind in SCALARS:
             return node
+        if kind is SplitArray:
+            return node if is_split else walk(np.asarray(node), path, depth, in_params)
         if kind in (np.ndarray, np.memmap) or isinstance(node, np.generic):
             name = node.dtype.name
             if name not in DTYPE_NAMES:

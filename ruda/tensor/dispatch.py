@@ -57,7 +57,7 @@ def _lift_all(name: str, inputs: Sequence[Any]) -> tuple[Backend, list[Any]]:
     if capture := current.capture:
         inputs = [capture.adopt(x) if type(x) is core.Tensor else x for x in inputs]
     backends = (value.backend for value in inputs if type(value) is core.Tensor)
-    backend = max(backends, key=lambda backend: backend.depth)
+    backend = max(backends, key=lambda backend: (backend._is_deferred, backend.depth))
     lifted = [backend._lift(value) if type(value) is core.Tensor else value for value in inputs]
     for before, after in zip(inputs, lifted):
         if after is None and before is not None:

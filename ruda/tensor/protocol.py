@@ -50,7 +50,8 @@ class Backend(ABC):
     tapes = 0  # how many of them are `Autodiff`
     is_autodiff = False  # whether the outermost one is
     _is_symbolic = False  # whether it only notes ops, so that its tensors have no values
-    _has_kernels = False  # whether it has `_multi_tensor_kernel` and `_empty`
+    _has_kernels = False  # whether it has `_multi_tensor_kernel`, `_empty` and `_put_rows`
+    _is_deferred = False  # whether its tensors get their values only for an op; see `_at_hand`
     _autodiff: Backend | None = None
 
     @property
@@ -105,6 +106,10 @@ class Backend(ABC):
         """
         return dtype
 
+    def _at_hand(self, tensor: Tensor) -> Tensor:
+        """The tensor with its values in memory, as a sharded weight's are not, on the same tape."""
+        return tensor
+
     def _leaf(self, values: Tensor) -> Tensor:
         """A tensor of the device as a new leaf of every tape."""
         return values
@@ -155,11 +160,18 @@ class Backend(ABC):
         raise NotImplementedError
 
     def _contiguous(self, tensor: Tensor) -> Tensor:
-        """The tensor in C order. This and the next two serve multi-tensor kernels."""
+        """The tensor in C order. This and the next three serve multi-tensor kernels."""
         return tensor
 
     def _empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         """New contiguous memory for a kernel to write to."""
+        raise NotImplementedError
+
+    def _put_rows(
+        self, transaction: Transaction, table: Tensor, indices: Tensor, rows: Tensor
+    ) -> None:
+        """Add the writing of `rows` into `table`. All are contiguous, and `indices` are those of a
+        `Rows`."""
         raise NotImplementedError
 
     def _is_private(self, tensor: Tensor) -> bool:

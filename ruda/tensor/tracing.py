@@ -49,6 +49,8 @@ class Capture(Protocol):
 class LoopScope(ABC):
     """The capture under which `scan` traces one step, for all steps."""
 
+    outer: Capture | None  # the one around it
+
     @abstractmethod
     def step_key(self) -> list[Tensor]:
         """The two words of a random key that is new in each step."""
@@ -73,15 +75,21 @@ class _Current(threading.local):
 current = _Current()
 
 
-def effect(predict: Callable[..., Any]) -> Callable[[Function], Function]:
+def effect(predict: Callable[..., Any], is_barrier: bool = False) -> Callable[[Function], Function]:
     """Mark a function that reads or changes state outside of tensors.
 
     A trace does not run it. `predict`, given the same arguments, returns a stand-in for the
     result, and each replay makes the real call. If it returns NotImplemented, the function is
     traced like any other.
+
+    A replay makes the call as early as it can, so that more ops share a plan. A barrier waits for
+    all the ops before it.
     """
 
     def decorate(function: Function) -> Function:
+        if is_barrier:
+            vars(function)["_is_barrier"] = True
+
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if current.capture is None:
@@ -131,6 +139,18 @@ def untraced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         current.capture = capture
+
+
+def outside_loops(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function once, before the loop of any `scan` whose step is being traced."""
+    scope = outer = current.capture
+    while isinstance(outer, LoopScope):
+        outer = outer.outer
+    try:
+        current.capture = outer
+        return function(*args)
+    finally:
+        current.capture = scope
 
 
 def inlined(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from ..record import RecorderError
 from ..record.errors import attempting, warn
 from ..record.files import retrying
+from ..record.native import parts
 from ..record.paths import FilePath, located
 from ..settings import COUNT, check_value
+from . import split_files
 from .ranks import Ranks
 from .record import TrainingRecord
 
@@ -41,6 +43,7 @@ class Checkpoints:
     The best has the lowest score, or with `mode="max"` the highest. With `background`, `save`
     returns at once, and a failed write is raised by the next call or at the end of a `with`
     block. With a `collective`, every rank makes each call, and only rank 0 uses the disk.
+    Of a sharded record each rank writes its own part, and `save` waits for that.
     """
 
     def __init__(
@@ -67,6 +70,8 @@ class Checkpoints:
                 f"Checkpoints.save: needs a TrainingRecord, got {type(record).__name__}"
             )
         suffix = f"_score={float(score)!r}" if score is not None and math.isfinite(score) else ""
+        if record._writers:
+            return self._write_split(record, suffix, record._writers)
 
         def start() -> None:
             self._finish()
@@ -78,7 +83,7 @@ class Checkpoints:
             atexit.register(self._finish)  # so that an error which nobody waits for is still shown
             return None
 
-        self._ranks.on_first(start)
+        return self._ranks.on_first(start)
 
     def wait(self) -> None:
         """Return when all is durable, or raise the error of a background write."""
@@ -86,11 +91,11 @@ class Checkpoints:
 
     def latest(self) -> TrainingRecord | None:
         """The newest good checkpoint, or None if there is no file. A bad file gives a warning."""
-        return self._ranks.on_first(lambda: self._first_good(lambda files: files[::-1]))
+        return self._first_good(lambda files: files[::-1])
 
     def best(self) -> TrainingRecord | None:
         """The good checkpoint with the best score, or None if no file has a score."""
-        return self._ranks.on_first(lambda: self._first_good(self._by_score))
+        return self._first_good(self._by_score)
 
     def __enter__(self) -> Self:
         return self
@@ -122,12 +127,26 @@ class Checkpoints:
         return sorted(scored, key=lambda file: self._sign * (file.score or 0))
 
     def _write(self, record: TrainingRecord, suffix: str) -> None:
-        last = next(reversed(self._files()), None)
-        path = self._folder / f"checkpoint-{last.number + 1 if last else 1:06}{suffix}.ruda"
+        path, last = self._next_path(suffix)
         record.save_file(path)
+        self._prune(path, last)
+
+    def _write_split(self, record: TrainingRecord, suffix: str, ranks: Ranks) -> None:
+        ranks.on_first(self._finish)
+        path, last = ranks.on_first(lambda: self._next_path(suffix))
+        split_files.save(record.to_tree(), path, ranks, like=[last] if last else [])
+        ranks.on_first(lambda: self._prune(path, last))
+
+    def _next_path(self, suffix: str) -> tuple[Path, Path | None]:
+        """Its path, and that of the last checkpoint."""
+        last = next(reversed(self._files()), None)
+        name = f"checkpoint-{last.number + 1 if last else 1:06}{suffix}.ruda"
+        return self._folder / name, last.path if last else None
+
+    def _prune(self, path: Path, last: Path | None) -> None:
         if last:  # which it will replace, though under another name
             with suppress(OSError):
-                shutil.copymode(last.path, path)
+                shutil.copymode(last, path)
         # A file that could not be read must not take the place of a good one.
         files = [file for file in self._files() if file.path not in self._unreadable]
         for file in set(files[: -self._keep]) - set(self._by_score(files)[:1]):
@@ -136,18 +155,19 @@ class Checkpoints:
                     retrying(functools.partial(file.path.unlink, missing_ok=True), file.path)
             except RecorderError as error:  # the new one is safe, so the run need not end
                 warn(f"{error}. The next save will try again")
+        parts.remove_unused(self._folder, _NAME)
 
     def _first_good(self, order: Callable[[list[_File]], list[_File]]) -> TrainingRecord | None:
-        self._finish()
+        self.wait()
         problems: list[str] = []
-        for file in order(self._files()):
+        for file in self._ranks.on_first(lambda: order(self._files())):
             try:
-                record = TrainingRecord.load_file(file.path)
+                record = TrainingRecord._load(file.path, self._ranks)
             except RecorderError as error:
                 self._unreadable.add(file.path)
                 problems.append(str(error))
                 continue
-            for problem in problems:
+            for problem in () if self._ranks.rank else problems:
                 warn(f"{problem}. Falling back to {file.path.name}")
             return record
         if problems:

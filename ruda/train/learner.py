@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ..data import DataLoader
-from ..module import Module, ModuleMapper
-from ..optim import GradientsAccumulator, GradientsParams, LrScheduler, Optimizer, PlateauLr
+from ..module import Module
+from ..optim import (
+    GradientsAccumulator,
+    GradientsParams,
+    LrScheduler,
+    Optimizer,
+    OptimizerAdaptor,
+    PlateauLr,
+)
 from ..record import RecorderError
 from ..record.files import FilePath
 from ..settings import COUNT, NOT_NEGATIVE, check_value
 from ..tensor import random_state, set_random_state
 from . import logs
+from .best import evaluated, kept, saved_weights
 from .checkpoints import Checkpoints
 from .display import Display, describe
 from .metrics import Sums, means, merged, weighted
 from .ranks import Ranks
 from .record import TrainingRecord
 from .signals import Signals, ending
-from .steps import LossFunction, Steps, Values, on_device
+from .steps import LossFunction, Steps, Values, on_device, sharded_over
 
 if TYPE_CHECKING:
     from ..distributed import Collective
@@ -93,7 +101,7 @@ class Learner(Generic[M]):
         mode = mode or ("min" if monitor == "loss" else "")
         if mode not in ("min", "max"):
             raise ValueError(f'Learner: say with mode="min" or "max" which {monitor!r} is better')
-        if any(schedule.mode != mode for schedule in _plateaus(lr)):
+        if any(schedule.mode != mode for schedule in _plateaus(lr, optim)):
             raise ValueError(f"Learner: PlateauLr will see {monitor!r}, so give it mode={mode!r}")
         if folder is None and (checkpoint_every or tensorboard):
             raise ValueError("Learner: checkpoint_every and tensorboard need a folder")
@@ -110,7 +118,7 @@ class Learner(Generic[M]):
         self._log: logs.MetricsLog | None = None
         self._display = Display(not quiet and self._ranks.rank == 0)
         self._loaders: dict[str, DataLoader] = {}
-        self._is_mid_epoch = False
+        self._is_mid_epoch, self._is_sharded = False, sharded_over(model) is not None
 
     @property
     def model(self) -> M:
@@ -129,7 +137,7 @@ class Learner(Generic[M]):
             raise ValueError(f"Learner.best_model: no epoch has a finite {self._monitor!r} yet")
         if record is None and self._checkpoints:
             raise RecorderError(f"Learner.best_model: its checkpoint is gone from {self._folder}")
-        return self._best if record is None else self._model.load_record(record.model)
+        return self._best if record is None else saved_weights(record, self._model, self._optim)
 
     def plot(self, path: FilePath) -> None:
         """Draw each metric over the epochs, in the image format that the suffix names."""
@@ -138,7 +146,7 @@ class Learner(Generic[M]):
     def evaluate(self, loader: DataLoader, model: M | None = None) -> dict[str, float]:
         """The mean of each metric over all the loader's data, for `model` or the latest."""
         self._check_loader(loader)
-        model = self._model if model is None else model
+        model = evaluated(self._model, self._optim) if model is None else model
         return means(self._evaluate(loader, model, "evaluate", lambda: False))
 
     def fit(self, train: DataLoader, valid: DataLoader | None = None, *, epochs: int) -> M:
@@ -194,7 +202,8 @@ class Learner(Generic[M]):
         validated = {}
         if valid is not None:
             valid.set_epoch(len(progress.history))
-            validated = self._evaluate(valid, self._model, f"{title} valid", is_stopped)
+            model = evaluated(self._model, self._optim)
+            validated = self._evaluate(valid, model, f"{title} valid", is_stopped)
         if is_stopped():
             return False
         names = list(merged([validated, *self._ranks.gather(progress.epoch_sums)]))
@@ -202,7 +211,7 @@ class Learner(Generic[M]):
             self._save()  # so that a slip in a name does not cost the epoch
             raise ValueError(f"Learner: monitor is {self._monitor!r}, but the metrics are {names}")
         row = self._row(progress.epoch_sums, validated)
-        for schedule in _plateaus(self._lr):
+        for schedule in _plateaus(self._lr, self._optim):
             schedule.observe(self._score(row))
         row["lr"] = self._next_rate()  # which a plateau has just lowered
         progress.history.append(row)
@@ -210,7 +219,7 @@ class Learner(Generic[M]):
         self._write_row("epoch", row)
         self._display.say(f"{title}  {describe({k: row[k] for k in row if k != 'epoch'})}")
         if self._best_epoch() == row["epoch"] and not self._checkpoints:
-            self._best = self._model.map(ModuleMapper())  # with running state of its own
+            self._best = kept(evaluated(self._model, self._optim))
         self._save(self._score(row))
         return True
 
@@ -219,12 +228,16 @@ class Learner(Generic[M]):
         size, values = float(train.last_size), {}
         if self._window_size == self._ranks.size == 1 and not window.count:
             model, values = self._steps.update(model, optim, self._lr, on_device(batch, model))
+        elif self._is_sharded:
+            batch = on_device(self._some_batch(batch, size), model)
+            step = self._steps.accumulate_sharded
+            model, values = step(model, optim, window, batch, size, 1.0 if size else 0.0)
         elif size:
             batch = on_device(batch, model)
             model, values = self._steps.accumulate(model, optim, window, batch, size)
         else:  # this rank has no samples, but takes part in the update
             window.accumulate(model, GradientsParams(), 0.0)
-        self._model, sums = model, self._sums(values, size)
+        self._model, sums = model, self._sums(values if size else {}, size)
         if window.count >= self._window_size or not train.remaining:
             self._close_window()
         progress.step += 1
@@ -236,6 +249,15 @@ class Learner(Generic[M]):
         if self._checkpoint_every and progress.step % self._checkpoint_every == 0:
             self._save()
 
+    def _some_batch(self, batch: Any, size: float) -> Any:
+        """A sharded model needs every rank in each pass, so one without samples borrows a batch."""
+        sizes = self._ranks.gather(size)
+        if all(sizes):
+            return batch
+        lender = sizes.index(max(sizes))
+        lent = self._ranks.gather(batch if self._ranks.rank == lender else None)[lender]
+        return batch if size else lent
+
     def _close_window(self) -> None:
         if self._window.count:
             self._model = self._optim.step(self._lr, self._model, self._window.mean())
@@ -245,11 +267,14 @@ class Learner(Generic[M]):
     ) -> Sums:
         model, state, position = model.valid(), random_state(), loader.to_record()
         sums: Sums = {}
+        is_sharded = sharded_over(model) is not None
         loader.set_epoch(loader.epoch)
         with self._display.phase(title, len(loader)), closing(iter(loader)) as batches:
             for batch in batches:
-                if loader.last_size:
+                batch = self._some_batch(batch, loader.last_size) if is_sharded else batch
+                if loader.last_size or is_sharded:
                     values = self._steps.measure(model, on_device(batch, model))
+                if loader.last_size:
                     sums = merged([sums, self._sums(values, loader.last_size)])
                 self._display.advance(loader.remaining, sums)
                 if is_stopped():
@@ -353,11 +378,13 @@ def _check_arguments(model: Any, optim: Any, lr: Any, loss_function: Any, ranks:
     if not isinstance(lr, LrScheduler):
         check_value("Learner", "lr", lr, NOT_NEGATIVE)
     params = [param for _, param in model.named_params() if param.is_trainable]
-    if not any(param.value.is_require_grad for param in params):
+    if not any(param._stored.is_require_grad for param in params):
         raise ValueError(
             "Learner: no parameter can learn; build the model on Autodiff(backend), or undo "
             "valid() with train()"
         )
+    if ranks == 1 and sharded_over(model) is not None:
+        raise ValueError("Learner: the model is sharded, so give the Learner its collective too")
     if ranks > 1 and not all(param.is_distributed for param in params):
         raise ValueError(
             f"Learner: the {ranks} ranks would train apart; "
@@ -365,8 +392,9 @@ def _check_arguments(model: Any, optim: Any, lr: Any, loss_function: Any, ranks:
         )
 
 
-def _plateaus(lr: Any) -> Iterator[PlateauLr]:
-    if isinstance(lr, PlateauLr):
-        yield lr
-    for part in getattr(lr, "schedulers", ()):
-        yield from _plateaus(part)
+def _plateaus(lr: Any, optim: Optimizer) -> list[PlateauLr]:
+    """Each one among the rate and the schedules of the optimizer's groups, once."""
+    rates = [lr, *(optim._groups.schedules.values() if isinstance(optim, OptimizerAdaptor) else ())]
+    for rate in rates:
+        rates += getattr(rate, "schedulers", ())
+    return list({id(x): x for x in rates if isinstance(x, PlateauLr)}.values())

@@ -6,18 +6,18 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..module import Module, ParamId
 from ..module.records import abridged
 from ..module.visitors import named_modules
 from ..optim import LBFGS, GradientsAccumulator, GradientsParamsRecord, Optimizer, OptimizerRecord
 from ..record import RecorderError
 from ..record.modules import kind_of
+from ..record.split import record_of
+from .windows import load_window
 
 
-def plain_record(part: Any) -> Any:
-    record = part.to_record()
+def plain_record(part: Any, is_split: bool) -> Any:
+    record = record_of(part, is_split)
     return record.to_tree() if hasattr(record, "to_tree") else record
 
 
@@ -34,10 +34,10 @@ def check_parameters(tree: Any, models: Sequence[Module]) -> None:
     """Raise unless all that `tree` holds by id is for a parameter of that shape in a model."""
     shapes: dict[ParamId, Any] = {}
     if kind_of(tree) == "gradients":
-        shapes = {id: array.shape for id, array in GradientsParamsRecord.from_tree(tree).items()}
+        shapes = {id: x.shape for id, x in GradientsParamsRecord.from_tree(tree)._arrays.items()}
     elif kind_of(tree) == "optimizer":
         shapes = {id: entry.shape for id, entry in OptimizerRecord.from_tree(tree).items()}
-    params = {p.id: (path, p.value.shape) for model in models for path, p in model.named_params()}
+    params = {p.id: (path, p._shape) for model in models for path, p in model.named_params()}
     for id, shape in shapes.items():
         if id not in params:
             raise RecorderError(
@@ -48,24 +48,10 @@ def check_parameters(tree: Any, models: Sequence[Module]) -> None:
             raise RecorderError(f"it has shape {shape} for {params[id][0]} of {params[id][1]}")
 
 
-def merged_window(trees: Sequence[Any], share: Sequence[Any]) -> dict[str, Any]:
-    """The sum of some ranks' accumulators. A rank with no share has an empty window as long."""
-    records = [GradientsParamsRecord.from_tree(tree) for tree in share]
-    sums: dict[ParamId, Any] = {}
-    for record in records:
-        sums |= {id: np.asarray(sums[id] + x) if id in sums else x for id, x in record.items()}
-    count = GradientsParamsRecord.from_tree(trees[0]).count
-    return GradientsParamsRecord(sums.items(), count, sum(x.weight for x in records)).to_tree()
-
-
 def load_part(part: Any, tree: Any, models: Sequence[Module]) -> None:
     """Load one part, with what it needs of the models."""
     if isinstance(part, GradientsAccumulator):
-        ids = GradientsParamsRecord.from_tree(tree).keys()
-        params = [param for model in models for _, param in model.named_params()]
-        if not params:
-            raise RecorderError("an accumulator needs a model with parameters")
-        part.load_record(tree, next((p for p in params if p.id in ids), params[0]).value.backend)
+        load_window(part, tree, models)
     elif isinstance(part, Optimizer) and kind_of(tree) == "optimizer":
         places = {(entry.path, id) for id, entry in OptimizerRecord.from_tree(tree).items()}
         owners = (m for m in _modules(models) if places <= {(x, p.id) for x, p in m.named_params()})

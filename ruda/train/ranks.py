@@ -28,14 +28,17 @@ class Ranks:
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Let rank 0 alone use the disk. Every rank gets its result, or its error."""
-        outcome: tuple[Any, str | None] = None, None
-        if self.rank == 0:
-            try:
-                outcome = function(), None
-            except Exception as error:
-                self.gather((None, f"on rank 0: {error}"))
-                raise
-        result, problem = self.gather(outcome)[0]
-        if problem:
+        result: T = self.on_all(lambda: function() if self.rank == 0 else None)[0]
+        return result
+
+    def on_all(self, function: Callable[[], Any]) -> list[Any]:
+        """Each rank's result. If one fails, every rank gets its error."""
+        try:
+            outcome = function(), None
+        except Exception as error:
+            self.gather((None, f"on rank {self.rank}: {error}"))
+            raise
+        results, problems = zip(*self.gather(outcome))
+        if problem := next(filter(None, problems), None):
             raise RecorderError(problem)
-        return result  # type: ignore[no-any-return]
+        return list(results)

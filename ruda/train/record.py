@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ..module import Module, ModuleRecord
 from ..module.must_use import must_use
+from ..module.records import record_of
 from ..optim import LBFGS, GradientsAccumulator
 from ..record import MsgpackRecorder, RecorderError
 from ..record.errors import attempting
@@ -17,9 +18,11 @@ from ..record.paths import FilePath
 from ..record.plain import field_of, tree_of
 from ..tensor import random_state, set_random_state
 from ..tensor.random import Stream
-from .parts import check_parameters, check_same, load_part, merged_window, plain_record
+from . import split_files
+from .parts import check_parameters, check_same, load_part, plain_record
 from .ranks import Ranks
 from .running import running_record, with_running
+from .windows import kept_on_rank, window_for
 
 if TYPE_CHECKING:
     from ..distributed import Collective
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 Models = TypeVar("Models", bound=Module | Mapping[str, Module])
 
 _ONLY = ""  # the name of a model that was not given in a dict
-_OPTIONS = ("loss_scaler", "average")
+_OPTIONS = ("loss_scaler", "average", "schedules")
 
 
 class TrainingRecord:
@@ -35,11 +38,14 @@ class TrainingRecord:
 
     `model` is a module or a dict of modules. A part is an optimizer (with its loss scaler and
     moving average), a schedule, an accumulator, a loader, or anything else with `to_record` and
-    `load_record`. With a `collective`, every rank makes this call and gets the whole record.
+    `load_record`. With a `collective`, every rank makes this call and gets the whole record, but
+    for what ZeRO stage 2 or 3 has sharded. That stays on its ranks, and each must call `save_file`.
 
         TrainingRecord(model, optim=optim, lr=schedule, data={"step": 7}).save_file(path)
         model = TrainingRecord.load_file(path).restore(model, optim=optim, lr=schedule)
     """
+
+    _writers: Ranks | None = None  # if each of them holds a part in its memory
 
     def __init__(
         self,
@@ -51,19 +57,26 @@ class TrainingRecord:
         **parts: Any,
     ) -> None:
         models, parts, recorder = _named(model), _checked(parts), MsgpackRecorder()
-        weights = {name: module.into_record().to_tree() for name, module in models.items()}
-        trees = {name: plain_record(part) for name, part in parts.items()}
-        windows = [name for name in parts if isinstance(parts[name], GradientsAccumulator)]
+        ranks = Ranks(collective)
+        weights = {name: _weights(module, ranks) for name, module in models.items()}
+        trees = {name: plain_record(part, ranks.size > 1) for name, part in parts.items()}
+        if split_files.split_arrays([weights, trees]):
+            self._writers = ranks
+        windows = {
+            name: kept_on_rank(trees.pop(name), ranks) if self._writers else trees.pop(name)
+            for name, part in parts.items()
+            if isinstance(part, GradientsAccumulator) and not split_files.split_arrays(trees[name])
+        }
         own = {
             "random": random_state(),
-            "gradients": {name: trees.pop(name) for name in windows},
+            "gradients": windows,
             "running": {name: running_record(module) for name, module in models.items()},
         }
         self._tree: dict[str, Any] = {
             "kind": "training",
             "models": weights,
             "parts": trees,
-            "ranks": Ranks(collective).gather(own),
+            "ranks": [own if at == ranks.rank else x for at, x in enumerate(ranks.gather(own))],
             "data": recorder.loads(recorder.dumps(data)),  # a copy, and known to be plain
         }
         self._check_parameters("record", list(models.values()))  # or it could not be restored
@@ -104,14 +117,22 @@ class TrainingRecord:
         return record
 
     def save_file(self, path: FilePath) -> None:
-        """Write the record atomically."""
+        """Write the record atomically. A sharded one also has a folder of parts beside `path`."""
         warn_if_misnamed(path, is_module=False)
-        MsgpackRecorder().save(self, path)
+        if self._writers:
+            split_files.save(self._tree, path, self._writers)
+        else:
+            MsgpackRecorder().save(self, path)
+            split_files.remove_old_parts(path)
 
     @staticmethod
     def load_file(path: FilePath) -> TrainingRecord:
-        """Read and verify a file."""
-        tree = MsgpackRecorder().load(path)
+        """Read and verify a file. Of a sharded one's parts, `restore` reads what it needs."""
+        return TrainingRecord._load(path, Ranks(None))
+
+    @staticmethod
+    def _load(path: FilePath, ranks: Ranks) -> TrainingRecord:
+        tree = split_files.load(path, ranks)
         with attempting(f"load {os.fspath(path)!r}"):
             return TrainingRecord.from_tree(tree)
 
@@ -143,9 +164,15 @@ class TrainingRecord:
                 for name, module in models.items()
             }
         self._check_parameters("restore", list(loaded.values()))
-        for name in own["gradients"]:
-            windows = [rank["gradients"][name] for rank in saved]
-            trees[name] = merged_window(windows, ranks.share(windows))
+        for name, part in parts.items():
+            if name in own["gradients"]:
+                windows = [rank["gradients"][name] for rank in saved]
+            elif isinstance(part, GradientsAccumulator) and kind_of(trees[name]) == "gradients":
+                windows = [trees[name]] * len(saved)
+            else:
+                continue
+            with attempting(f"restore {name!r}"):
+                trees[name] = window_for(windows, ranks, list(loaded.values()))
         _load_all(parts, trees, list(models.values()), list(loaded.values()))
         set_random_state(own["random"])
         return cast(Models, loaded.get(_ONLY, loaded))
@@ -155,6 +182,11 @@ class TrainingRecord:
             for name, tree in trees.items():
                 with attempting(f"{action} {name!r}"):
                     check_parameters(tree, models)
+
+
+def _weights(module: Module, ranks: Ranks) -> dict[str, Any]:
+    is_split = ranks.size > 1 and any(x._mapper.cut for _, x in module.named_params())
+    return (record_of(module, False, is_split) if is_split else module.into_record()).to_tree()
 
 
 def _named(model: Any) -> dict[str, Module]:
@@ -181,7 +213,7 @@ def _load_all(
     parts: dict[str, Any], trees: dict[str, Any], old: list[Module], new: list[Module]
 ) -> None:
     """Load every part. If one fails, put back those before it."""
-    before, done = {name: plain_record(part) for name, part in parts.items()}, []
+    before, done = {name: plain_record(part, True) for name, part in parts.items()}, []
     for name, tree in before.items():
         with attempting(f"restore {name!r}"):
             if kind_of(trees[name]) != kind_of(tree):

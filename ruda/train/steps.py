@@ -8,7 +8,9 @@ from typing import Any
 
 from ..capture import compile
 from ..data.collate import map_arrays
+from ..distributed.weighting import weighted_backward
 from ..module import Module
+from ..module.visitors import params_of
 from ..optim import GradientsAccumulator, GradientsParams, Optimizer
 from ..tensor import Tensor
 from ..tensor.tracing import Placeholder
@@ -18,8 +20,13 @@ Values = dict[str, Any]
 
 
 def on_device(batch: Any, model: Module) -> Any:
-    backend = model.named_params()[0][1].value.backend
+    backend = model.named_params()[0][1]._stored.backend
     return map_arrays(lambda array: Tensor(array, backend), batch)
+
+
+def sharded_over(model: Module) -> Any:
+    """The collective across which some of the model's weights are cut, or None."""
+    return next((x._mapper.cut.collective for x in params_of(model) if x._mapper.cut), None)
 
 
 class Steps:
@@ -42,10 +49,13 @@ class Steps:
                     raise TypeError(f"Learner: {name!r} is a {kind}; return a tensor or a number")
             return values
 
-        def backward(model: Module, optim: Optimizer, batch: Any) -> tuple[GradientsParams, Values]:
+        def forward(model: Module, optim: Optimizer, batch: Any) -> tuple[Tensor, Values]:
             values, scaler = measure(model, batch), getattr(optim, "loss_scaler", None)
             loss = scaler.scale(values["loss"]) if scaler else values["loss"]
-            values = {k: x.detach() if isinstance(x, Tensor) else x for k, x in values.items()}
+            return loss, {k: x.detach() if isinstance(x, Tensor) else x for k, x in values.items()}
+
+        def backward(model: Module, optim: Optimizer, batch: Any) -> tuple[GradientsParams, Values]:
+            loss, values = forward(model, optim, batch)
             return GradientsParams.from_grads(loss.backward(), model), values
 
         def update(model: Module, optim: Optimizer, lr: Any, batch: Any) -> tuple[Module, Values]:
@@ -59,6 +69,21 @@ class Steps:
             window.accumulate(model, grads, values.get("count", size))
             return model, values
 
-        steps: list[Callable[..., Any]] = [measure, update, accumulate]
+        def accumulate_sharded(
+            model: Module,
+            optim: Optimizer,
+            window: GradientsAccumulator,
+            batch: Any,
+            size: float,
+            share: float,
+        ) -> tuple[Module, Values]:
+            """`share` is 0 for a batch that is another rank's, and otherwise 1."""
+            loss, values = forward(model, optim, batch)
+            weight = values.get("count", size) * share
+            grads, mean_weight = weighted_backward(loss, model, weight, sharded_over(model))
+            window.accumulate(model, grads, mean_weight)
+            return model, values
+
+        steps: list[Callable[..., Any]] = [measure, update, accumulate, accumulate_sharded]
         steps = [compile(step) if compiled else step for step in steps]
-        self.measure, self.update, self.accumulate = steps
+        self.measure, self.update, self.accumulate, self.accumulate_sharded = steps

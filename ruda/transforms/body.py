@@ -165,7 +165,8 @@ class Scope(LoopScope):
         if tensor.backend.base is self.trace:
             return tensor
         if id(tensor) not in self.adopted:
-            outside = self.outer.adopt(tensor) if self.outer else tensor
+            outside = tensor.backend._at_hand(tensor)
+            outside = self.outer.adopt(outside) if self.outer else outside
             own = outside.backend
             if own.base != self.backend.base:
                 return outside

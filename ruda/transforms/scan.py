@@ -42,6 +42,7 @@ def scan(
         raise TypeError(f"scan: expected a function f(carry, x), got {type(f).__name__}")
     if not isinstance(reverse, bool | np.bool_):
         raise TypeError(f"scan: reverse must be True or False, got {reverse!r}")
+    init, xs = (_at_hand(tree) for tree in (init, xs))
     backend = _backend_of(_leaves((init, xs)))
     carries, sequences = _tensors("init", init, backend), _tensors("xs", xs, backend)
     lengths = {x.shape[:1] for x in sequences}
@@ -64,6 +65,14 @@ def scan(
             )
         else:
             return _filled(init, carries), _filled(step.y, stacks)
+
+
+def _at_hand(tree: Any) -> Any:
+    """With the values of any sharded weight gathered."""
+    leaves = _leaves(tree)
+    if not any(type(x) is Tensor and x.backend._is_deferred for x in leaves):
+        return tree
+    return _filled(tree, [x.backend._at_hand(x) if type(x) is Tensor else x for x in leaves])
 
 
 def _backend_of(leaves: list[Any]) -> Backend:

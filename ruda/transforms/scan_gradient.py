@@ -8,6 +8,7 @@ from ..autodiff.tape import TapeNode, ancestors, backward
 from ..tensor import Tensor, dispatch, dtypes, ops
 from ..tensor.composites.scan import Value, apply_scan
 from ..tensor.decorator import on_base
+from ..tensor.partial import whole
 from .body import BodyTrace, Scope
 
 Stacks = dict[Value, Tensor]  # what each value was in every step
@@ -50,7 +51,7 @@ class Gradient:
         parents = [self._outputs[at]._node for at in live]
         grads = backward(TapeNode((), dtypes.FLOAT32, parents, lambda _: given), given[0], True)
         nodes = [x._node for x in self._sources]
-        found = [on_base(grads[node])._value if node in grads else None for node in nodes]
+        found = [on_base(whole(grads[node]))._value if node in grads else None for node in nodes]
         return _Pass({at: seed._value for at, seed in zip(live, seeds)}, found)
 
     def saved(self, sequences: Stacks) -> list[Value]:

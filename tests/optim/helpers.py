@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ruda import Tensor
+from ruda import Param, Tensor, nn
 from ruda.optim import GradientsParams
 from ruda.record import MsgpackRecorder
 
@@ -21,6 +21,17 @@ def gradients(module, **by_path):
         value = params[path].value
         grads.register(params[path].id, Tensor(grad, value.backend, value.dtype))
     return grads
+
+
+def sparse_table(backend, weight, dtype=None, **settings):
+    layer = nn.Embedding(*np.shape(weight), **{"sparse": True} | settings, backend=backend)
+    return layer.replace(weight=Param(Tensor(weight, backend, dtype)))
+
+
+def row_gradients(table, rows, values):
+    """The gradient in which the lookup of `rows` gets `values`."""
+    vectors = table(Tensor(rows, table.weight.value.backend, "int64"))
+    return GradientsParams.from_grads(vectors.backward(gradient=values), table)
 
 
 def step(optim, lr, module, **by_path):

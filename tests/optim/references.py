@@ -27,6 +27,7 @@ def _in_torch(torch, rule, lr, start, sequence):
         settings["eps"] = settings.pop("epsilon_1"), settings.pop("epsilon_2")
         settings["beta2_decay"] = settings.pop("beta_2_decay")
     if name == "Muon":
+        assert settings.pop("dampening") == 0
         settings["adjust_lr_fn"] = settings.pop("adjust_lr")
     params = {path: torch.tensor(value, requires_grad=True) for path, value in start.items()}
     default = torch.get_default_dtype()
@@ -43,31 +44,57 @@ def _in_torch(torch, rule, lr, start, sequence):
 
 
 def with_optax(rule, lr, start, sequence):
+    if type(rule).__name__ == "Lookahead":
+        around = rule.sync_period, rule.slow_step_size
+        return run_optax(
+            _optax_name(rule.rule), lr, start, sequence, around, **_optax_settings(rule.rule)
+        )
+    return run_optax(_optax_name(rule), lr, start, sequence, **_optax_settings(rule))
+
+
+def _optax_name(rule):
+    name = type(rule).__name__.lower()
+    return "schedule_free_adamw" if name == "schedulefreeadamw" else name
+
+
+def _optax_settings(rule):
     names = {"beta_1": "b1", "beta_2": "b2", "beta_3": "b3", "epsilon": "eps"}
     settings = {names.get(key, key): value for key, value in dataclasses.asdict(rule).items()}
-    return run_optax(type(rule).__name__.lower(), lr, start, sequence, **settings)
+    assert not settings.pop("warmup_steps", 0)
+    return settings
 
 
-def run_optax(name, lr, start, sequence, **settings):
+def run_optax(name, lr, start, sequence, lookahead=None, **settings):
     optax = optional("optax")
-    final = recorded(optax, lambda: _in_optax(optax, name, lr, start, sequence, settings))
+    final = recorded(
+        optax, lambda: _in_optax(optax, name, lr, start, sequence, lookahead, settings)
+    )
     return dict(zip(start, final))
 
 
-def _in_optax(optax, name, lr, start, sequence, settings):
+def _in_optax(optax, name, lr, start, sequence, lookahead, settings):
     import jax
 
     with jax.enable_x64(True):
-        optim = getattr(optax, name)(lr, **settings)
-        params, state, update = start, optim.init(start), jax.jit(optim.update)
+        optim = (getattr(optax, name, None) or getattr(optax.contrib, name))(lr, **settings)
+        params = jax.tree.map(jax.numpy.asarray, start)
+        if lookahead:
+            optim, params = (
+                optax.lookahead(optim, *lookahead),
+                optax.LookaheadParams(params, params),
+            )
+        state, update = optim.init(params), jax.jit(optim.update)
         for grads in sequence:
             changes, state = update(grads, state, params)
-            params = {path: params[path] + np.asarray(changes[path]) for path in params}
-    return params.values()
+            params = jax.tree.map(
+                lambda x, change: np.asarray(x) + np.asarray(change), params, changes
+            )
+    return [(params.fast if lookahead else params)[path] for path in start]
 
 
 def with_numpy(rule, lr, start, sequence):
     formula = {"AdamW": _adamw, "Adan": _adan, "Muon": _muon, "Sgd": _nesterov}
+    formula |= {"AdEMAMix": _ademamix, "ScheduleFreeAdamW": lambda *x: schedule_free(*x)[0]}
     return {
         path: formula[type(rule).__name__](rule, lr, value, [grads[path] for grads in sequence])
         for path, value in start.items()
@@ -105,6 +132,34 @@ def _adan(rule, lr, p, gradients):
     return p
 
 
+def _ademamix(rule, lr, p, gradients):
+    """With the schedulers of the paper's section 3."""
+    b1, b2, b3, m, slow, v = rule.beta_1, rule.beta_2, rule.beta_3, 0, 0, 0
+    for t, g in enumerate(gradients, 1):
+        done = min(t / rule.warmup_steps, 1) if rule.warmup_steps else 1
+        now = np.exp(np.log(b1) * np.log(b3) / ((1 - done) * np.log(b3) + done * np.log(b1)))
+        m, v, slow = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g**2, now * slow + (1 - now) * g
+        top = m / (1 - b1**t) + done * rule.alpha * slow
+        p = p - lr * (top / (np.sqrt(v / (1 - b2**t)) + rule.epsilon) + rule.weight_decay * p)
+    return p
+
+
+def schedule_free(rule, rates, p, gradients):
+    """y and x, as in the paper's three sequences. `rates` is one rate, or one for each step."""
+    x = y = z = p
+    v = total = largest = 0
+    for t, (g, lr) in enumerate(zip(gradients, np.broadcast_to(rates, len(gradients))), 1):
+        lr = lr * min(1, t / max(rule.warmup_steps, 1))
+        v, largest = rule.beta_2 * v + (1 - rule.beta_2) * g**2, max(largest, lr)
+        z = z - lr * (
+            g / (np.sqrt(v / (1 - rule.beta_2**t)) + rule.epsilon) + rule.weight_decay * y
+        )
+        total += largest**rule.weight_lr_power
+        x = x + (z - x) * (largest**rule.weight_lr_power / total if total else 0)
+        y = rule.beta_1 * x + (1 - rule.beta_1) * z
+    return y, x
+
+
 def _muon(rule, lr, p, gradients):
     """The iteration is a polynomial in the singular values, so this applies it to those."""
     (rows, columns), (a, b, c), v = p.shape, rule.ns_coefficients, 0
@@ -113,8 +168,8 @@ def _muon(rule, lr, p, gradients):
         "original_transposed": max(1, columns / rows) ** 0.5,
         "match_rms_adamw": 0.2 * max(rows, columns) ** 0.5,
     }[rule.adjust_lr]
-    for g in gradients:
-        v = rule.momentum * v + g
+    for t, g in enumerate(gradients):
+        v = rule.momentum * v + g * (1 - rule.dampening if t else 1)
         u = g + rule.momentum * v if rule.nesterov else v
         left, s, right = np.linalg.svd(u / max(np.linalg.norm(u), rule.epsilon), False)
         for _ in range(rule.ns_steps):

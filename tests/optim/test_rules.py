@@ -17,23 +17,27 @@ from ruda.optim import (
     Adamax,
     AdamW,
     Adan,
+    AdEMAMix,
     ElementwiseRule,
     Lamb,
+    Lars,
     Lion,
+    Lookahead,
     Muon,
     NAdam,
     RAdam,
     RmsProp,
+    ScheduleFreeAdamW,
     Sgd,
     SimpleOptimizer,
 )
 from ruda.record import MsgpackRecorder
 from tests.module.helpers import assert_identical, values, weights
-from tests.optim.helpers import ROOT, noise, run, step
+from tests.optim.helpers import ROOT, noise, row_gradients, run, sparse_table, step, stored
 from tests.optim.references import run_optax, with_numpy, with_optax, with_torch
 
 AdaBelief = runpy.run_path(ROOT / "examples/custom_rule.py")["AdaBelief"]
-Lars = runpy.run_path(ROOT / "examples/tensor_rule.py")["Lars"]
+OwnLars = runpy.run_path(ROOT / "examples/tensor_rule.py")["Lars"]
 
 L2 = {"weight_decay": 0.1}
 MOMENTS = {"beta_1": 0.7, "beta_2": 0.8, "epsilon": 0.01, **L2}
@@ -64,14 +68,27 @@ TABLE = [
         {"momentum": 0.5, "nesterov": False, "ns_coefficients": (1.5, -0.5, 0.0), "ns_steps": 2}
         | {"epsilon": 50.0, "adjust_lr": "match_rms_adamw", **L2},
     ),
-    (Muon(), with_numpy, {"adjust_lr": "original_transposed"}),
+    (Muon(), with_numpy, {"adjust_lr": "original_transposed", "dampening": 0.3}),
+    (AdEMAMix(), with_optax, {**MOMENTS, "beta_3": 0.9, "alpha": 2.0}),
+    (AdEMAMix(beta_3=0.99), with_numpy, {"warmup_steps": 20}),
+    (ScheduleFreeAdamW(), with_optax, MOMENTS),
+    (ScheduleFreeAdamW(warmup_steps=9), with_numpy, {"warmup_steps": 20, "weight_lr_power": 1.0}),
+    (
+        Lars(),
+        with_optax,
+        {"momentum": 0.5, "nesterov": True, "trust_coefficient": 0.1, "epsilon": 0.5, **L2},
+    ),
+    (Lookahead(Lion()), with_optax, {"sync_period": 3, "slow_step_size": 0.8, "rule": Lamb()}),
 ]
 # Each rule with the most state that it can have.
 RULES = [
     *(Sgd(), Sgd(momentum=0.9, dampening=0.1, nesterov=True), Adam(amsgrad=True, **L2), AdaGrad()),
     *(AdamW(cautious_weight_decay=True, **L2), RmsProp(centered=True), Adan(**L2), Lion(**L2)),
-    *(NAdam(), RAdam(), Adamax(), Adadelta(), Lamb(), Adafactor(), Muon(), AdaBelief(), Lars()),
+    *(NAdam(), RAdam(), Adamax(), Adadelta(), Lamb(), Adafactor(), Muon(), AdaBelief(), OwnLars()),
+    *(AdEMAMix(warmup_steps=6), ScheduleFreeAdamW(warmup_steps=6), Lars()),
+    *(Lookahead(Adam(), 3), Lookahead(Lamb(), 3), Lookahead(Lookahead(ScheduleFreeAdamW(), 2), 3)),
 ]
+ELEMENTWISE = [rule for rule in RULES if rule._is_elementwise()]
 
 
 def label(value):
@@ -132,7 +149,7 @@ def test_muon_is_near_torch_which_iterates_in_bfloat16(adjust_lr, backend64):
         # optax weighs the change of the gradient by 1 - β₂, which is β₂ only here.
         (Adan(beta_2=0.5, no_prox=True, **L2), "adan", {"b2": 0.5, "eps_root": 0, **L2}),
         (AdaBelief(), "adabelief", {}),
-        (Lars(), "lars", {}),
+        (OwnLars(), "lars", {}),
     ],
     ids=label,
 )
@@ -184,6 +201,53 @@ def test_keeps_dtypes_leaves_old_values_alone_and_resumes_exactly(rule, dtype, b
         assert_identical(resumed.to_record(), optimizer.to_record())
 
 
+@pytest.mark.parametrize("rule", ELEMENTWISE, ids=label)
+@pytest.mark.parametrize(("state_dtype", "error"), [("bfloat16", 0.01), ("int8", 0.06)])
+def test_small_state_stays_near_and_resumes_exactly(rule, state_dtype, error, backend):
+    shapes = {"scalar": (), "blocks": (3, 201), "empty": (0, 2)}
+    start, sequence = noise(shapes, 1, seed=1)[0], noise(shapes, 12)
+    optimizer = rule.init(state_dtype=state_dtype)
+    halfway = run(optimizer, weights(backend, **start), sequence[:4])
+    record, end = stored(optimizer.to_record()), run(optimizer, halfway, sequence[4:])
+    for module in (None, halfway):
+        resumed = rule.init(state_dtype=state_dtype).load_record(record, module)
+        assert_identical(run(resumed, halfway, sequence[4:]), end)
+        assert_identical(resumed.to_record(), optimizer.to_record())
+    exact, near = trained(rule, backend, start, sequence)["blocks"], values(end)["blocks"]
+    # Lion takes a sign, so a small error may turn one whole step around.
+    error *= 3 if isinstance(rule, Lion) else 1
+    assert np.linalg.norm(near - exact) <= error * np.linalg.norm(exact - start["blocks"])
+
+
+@every_rule
+def test_maximize_descends_the_negated_gradient_and_donate_changes_no_bit(rule, backend):
+    start, sequence = problem(rule, 7)
+    negated = [{path: -grad for path, grad in grads.items()} for grads in sequence]
+    climbed = run(rule.init(maximize=True, donate=True), weights(backend, **start), negated)
+    assert_identical(values(climbed), trained(rule, backend, start, sequence))
+
+
+@pytest.mark.parametrize("rule", ELEMENTWISE, ids=label)
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_rows_follow_the_rule_on_a_table_of_just_those_rows(rule, state_dtype, backend):
+    """With 256 columns, a block is half a row in the one table and a whole row in the other."""
+    (start,), sequence, rows = noise({"weight": (9, 256)}, 1), noise({"w": (3, 256)}, 7), [7, 0, 4]
+    table, optimizer = sparse_table(backend, start["weight"]), rule.init(state_dtype=state_dtype)
+    for number, grads in enumerate(sequence):
+        if number == 4:
+            record = stored(optimizer.to_record())
+            twin, resumed = table, rule.init(state_dtype=state_dtype).load_record(record, table)
+        table = optimizer.step(0.01, table, row_gradients(table, rows, grads["w"]))
+        if number >= 4:
+            twin = resumed.step(0.01, twin, row_gradients(twin, rows, grads["w"]))
+    assert_identical(twin, table)
+    result, first = table.weight.value.numpy(), start["weight"].astype("float32")
+    assert (np.delete(result, rows, 0) == np.delete(first, rows, 0)).all()
+    exact = trained(rule, backend, {"w": first[rows]}, sequence)["w"]
+    error = (0.18 if isinstance(rule, Lion) else 0.06) if state_dtype else 1e-5
+    assert np.linalg.norm(result[rows] - exact) <= error * np.linalg.norm(exact - first[rows])
+
+
 @every_rule
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_master_weight_takes_the_path_of_a_float32_weight(rule, dtype, backend):
@@ -215,7 +279,7 @@ def test_a_large_parameter_is_updated_everywhere(backend64):
 
 @pytest.mark.parametrize(("rule", "_", "options"), TABLE, ids=label)
 def test_bad_settings_raise_at_construction_and_rules_are_frozen(rule, _, options):
-    for name in options:
+    for name in options.keys() - {"rule"}:
         for bad in (0.5 if name == "beta_2_decay" else -0.5, float("nan"), "much"):
             with pytest.raises(ValueError, match=f"{type(rule).__name__}: {name} must be"):
                 dataclasses.replace(rule, **{name: bad})

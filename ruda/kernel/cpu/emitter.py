@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ...tensor import dtypes
 from ...tensor.shapes import Shape
@@ -38,6 +38,7 @@ class _Writer(KernelWriter):
         self.inner = len(kernel.reduced) - 1
         self.reduced = {axis for axis, reduced in enumerate(kernel.reduced) if reduced}
         self.parked: tuple[int, str] | None = None  # an instruction, and how to load it again
+        self.left = "stop - j"  # the elements that remain, as loads and stores are told
         self.lines.append("def kernel(args, arrays, task):")
 
     def read(self, name: str, reader: str = "word(args, {})", count: int = 1) -> None:
@@ -76,7 +77,7 @@ class _Writer(KernelWriter):
                 return f"ramp({address}, {self.stride(value) if move == STRIDED else move})"
             forms = [
                 f"load_one_{dtype}({address})",
-                f"load_{dtype}({address}, stop - j)",
+                f"load_{dtype}({address}, {self.left})",
                 f"gather_{dtype}({address}, {self.stride(value)}, stop - j)",
             ]
             return forms[int(move)]
@@ -88,7 +89,7 @@ class _Writer(KernelWriter):
             arguments = f"v{at}, {self.address(operand)}"
             forms = [
                 f"store_one({arguments})",
-                f"store({arguments}, stop - j)",
+                f"store({arguments}, {self.left})",
                 f"scatter({arguments}, {self.stride(operand)}, stop - j)",
             ]
             self.line(forms[self.kernel.operands[operand].moves[-1]])
@@ -169,6 +170,55 @@ class _Writer(KernelWriter):
             across = f"{REDUCTIONS[x.op]}_lanes" if self.inner in self.reduced else ""
             self.define(at, f"cast_{x.dtype}({across}(total{at}))")
 
+    def each_block(self, block: int) -> None:
+        """Two passes over each `block` elements, with the values between them on the stack."""
+        carried, (first, second, once) = self.carried(), self.stores_of_blocks()
+        per_block = {k: x.dtype for k, x in enumerate(self.kernel.operands) if x.moves[0]}
+        peaks, kinds = (
+            self.reductions(0),
+            {at: self.kernel.instructions[at].dtype for at in carried},
+        )
+        sizes = {at: dtypes.resolve(dtype).itemsize for at, dtype in kinds.items()}
+        places = {at: f"carried{at} + (j - start) * {size}" for at, size in sizes.items()}
+        self.hoist(0, {0, 1})
+        for at in carried:
+            self.line(f"carried{at} = stack_memory(({block} + LANES) * 8)")
+        for k in per_block:
+            self.line(f"base{k} = at{k}")
+        self.line("begin, end = start, stop")
+        with self.block(f"for i0 in range(begin // {block}, (end + {block - 1}) // {block}):"):
+            self.line(f"start, stop = i0 * {block}, min((i0 + 1) * {block}, end)")
+            for k, dtype in per_block.items():
+                self.line(f"at{k} = base{k} + i0 * {dtypes.resolve(dtype).itemsize}")
+            self.line("middle = stop - (stop - start) % LANES")
+            self.hoist(0, {1})
+            for at, x in peaks.items():
+                self.line(f"none{at} = total{at} = {_number(x.dtype, neutral(x))}")
+            for _ in self.vectors_then_rest():
+                self.compute([*(x.args[0] for x in peaks.values()), *carried])
+                self.store(first)
+                for at, place in places.items():
+                    self.line(f"store(v{at}, {place})")
+                for at, x in peaks.items():
+                    # One instruction, where a maximum that passes NaN on takes four.
+                    self.line(f"term{at} = keep(v{x.args[0]}, {self.left}, none{at})")
+                    order = f"total{at}, term{at}" if x.op == "max" else f"term{at}, total{at}"
+                    self.line(f"total{at} = where(less({order}), term{at}, total{at})")
+            for at, x in peaks.items():
+                self.define(at, f"{REDUCTIONS[x.op]}_lanes(total{at})")
+            self.hoist(1, {1})
+            for _ in self.vectors_then_rest():
+                for at, place in places.items():
+                    self.define(at, f"load_{kinds[at]}({place})")
+                self.store(second)
+            self.store(once)
+
+    def vectors_then_rest(self) -> Iterator[None]:
+        """Two loops for one body. In the first, no load or store tests for the end."""
+        for ends, self.left in (("start, middle", "LANES"), ("middle, stop", "stop - j")):
+            with self.block(f"for j in range({ends}, LANES):"):
+                yield
+
     def text(self) -> str:
         return "\n".join(self.lines) + "\n"
 
@@ -247,7 +297,7 @@ def launch_words(
 
 
 @functools.cache
-def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int) -> str:
+def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int, block: int = 0) -> str:
     """A task is a range in one row of tensors. `args` has the constants, then (row, start, stop)s.
 
     `arrays` begins with the table of `numbers` a row, the scales, and one sum for each task.
@@ -262,5 +312,5 @@ def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int) -> str:
     addresses += ["data(arrays, 1) + row * 8"] * has_scale + ["data(arrays, 2) + task * 8"]
     for k, address in enumerate(addresses):
         source.line(f"at{k} = {address}")
-    source.body()
+    source.each_block(block) if block else source.body()
     return FOR_NUMBA + source.text()

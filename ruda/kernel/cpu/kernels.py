@@ -72,7 +72,7 @@ def _add_rows(graph: Graph, values: Node, rows: Node, shape: Shape) -> Node | No
 
 
 @for_any_size
-def _row_tasks(size: int, most: int) -> int:
+def row_tasks(size: int, most: int) -> int:
     return min(max(size // _ROW_TASK_BYTES, 1), most, 16)
 
 
@@ -80,7 +80,7 @@ def _by_rows(
     graph: Graph, op: Op, name: str, inputs: Sequence[Node], shape: Shape, width: int
 ) -> Node:
     dtype = inputs[0].dtype
-    tasks = _row_tasks(math.prod(shape) * dtype.itemsize, 16)
+    tasks = row_tasks(math.prod(shape) * dtype.itemsize, 16)
     words = [inputs[1].size, width * dtype.itemsize, tasks, *shape[:1]]
     attrs = {"native": Native(import_kernel("rows", name), words, tasks)}
     return graph.call(op, [graph.contiguous(x) for x in inputs], attrs, shape, dtype)
@@ -99,7 +99,7 @@ def _top_places(graph: Graph, x: Node, k: int, axis: int, largest: bool) -> Node
     axes = [*(other for other in range(len(x.shape)) if other != axis), axis]
     rows = graph.view(x, tuple(x.shape[at] for at in axes), [x.strides[at] for at in axes])
     shape, count = (*x.shape[:axis], k, *x.shape[axis + 1 :]), x.size // x.shape[axis]
-    tasks = _row_tasks(x.size * x.dtype.itemsize, count)
+    tasks = row_tasks(x.size * x.dtype.itemsize, count)
     source = import_kernel("selection", f"top({x.dtype.name!r}, {largest})")
     attrs = {"native": Native(source, [count, x.shape[axis], k, tasks], tasks)}
     places = graph.call(reductions.TOP_PLACES, [graph.contiguous(rows)], attrs, shape, INT64)

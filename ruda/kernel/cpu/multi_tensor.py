@@ -14,10 +14,23 @@ from ...tensor.tensor import make
 from ...transaction import Transaction
 from ..multi_tensor import Traced
 from . import buffers, emitter, interpreter
-from .program import Native, Program, can_launch
+from .kernels import row_tasks
+from .program import Native, Program, can_launch, import_kernel
 
 _SIZE = operator.attrgetter("size")
 _NO_ARRAY = np.zeros(0)
+
+
+def put_rows(transaction: Transaction, table: Array, indices: Array, rows: Array) -> None:
+    """Add `table[indices] = rows`, without the ascending indices' tail that is beyond the table."""
+    count, source = int(indices.searchsorted(len(table))), import_kernel("rows", "put")
+    if not can_launch(source):
+        transaction.add(operator.setitem, table, indices[:count], rows[:count])
+        return
+    row_bytes = table.nbytes // len(table)
+    tasks = row_tasks(count * row_bytes, max(count, 1))
+    words = [0, 0, 1, 0, 2, 0, count, row_bytes, tasks]  # each array's slot and offset come first
+    Program([Native(source, words, tasks)]).prepare(transaction, (table, rows, indices))
 
 
 class MultiTensorRunner:
@@ -63,8 +76,9 @@ class MultiTensorRunner:
 
     def _build(self, sizes: Shape, numbers: int) -> tuple[Program | None, Array]:
         """The program, if there is machine code for it, and the row of each of its tasks."""
-        (kernel, constants, tensors), piece = self._traced, self.TASK_ELEMENTS
-        source = emitter.multi_tensor_source(kernel, tensors, numbers)
+        kernel, constants, tensors, block = self._traced
+        piece = self._traced.piece(self.TASK_ELEMENTS)
+        source = emitter.multi_tensor_source(kernel, tensors, numbers, block)
         if not can_launch(source):
             return None, _NO_ARRAY
         jobs = [
@@ -78,7 +92,7 @@ class MultiTensorRunner:
 
     def _in_numpy(self, arrays: list[Array], scalars: Array) -> list[tuple[Array, Array]]:
         """Each operand that the kernel writes to, with its new values."""
-        (kernel, constants, width), written = self._traced, []
+        (kernel, constants, width, _), written = self._traced, []
         for row, own in enumerate(scalars):
             sources = [x.reshape(-1) for x in arrays[row * width : (row + 1) * width]]
             sources += list(own.reshape(-1, 1))
@@ -86,5 +100,21 @@ class MultiTensorRunner:
             for _, at in kernel.stores:
                 targets[at] = buffers.empty(sources[at].shape, sources[at].dtype)
                 written.append((sources[at], targets[at]))
-            interpreter.evaluate(kernel, constants, sources[0].shape, sources, targets)
+            for read, filled in zip(self._views(sources), self._views(targets)):
+                interpreter.evaluate(kernel, constants, read[0].shape, read, filled)
         return written
+
+    def _views(self, row: list[Array]) -> list[list[Array]]:
+        """A flat row with the kernel's axes: its whole blocks, and then a shorter last one."""
+        if not (block := self._traced.block):
+            return [row]
+        count, rest = divmod(row[0].size, block)
+
+        def view(x: Array, moves: tuple[int, ...], first: int, blocks: int, length: int) -> Array:
+            if moves[1]:
+                return x[first * block :][: blocks * length].reshape(blocks, length)
+            return x[first : first + blocks, None] if moves[0] else x[:, None]
+
+        parts = [x for x in ((0, count, block), (count, 1, rest)) if x[1] * x[2]]
+        operands = self._traced.kernel.operands
+        return [[view(x, y.moves, *part) for x, y in zip(row, operands)] for part in parts]

@@ -286,6 +286,49 @@ class _Writer(KernelWriter):
                 self.locate("along", self.reduced)
             yield
 
+    def each_block(self, block: int) -> None:
+        """A warp makes two passes over `block` elements, with the values between in registers."""
+        carried, (first, second, once) = self.carried(), self.stores_of_blocks()
+        turns, peaks = -(-block // WARP), self.reductions(0)
+        self.line(f"const position member = threadIdx.x % {WARP}, team = {WARP};")
+        self.hoist(0, [0, 1])
+
+        @contextlib.contextmanager
+        def each_turn() -> Iterator[None]:
+            with self.block(_unrolled("turn", turns)):
+                self.line(f"const position i1 = i0 * {block} + turn * team + member;")
+                with self.block("if (i1 < stop)"):
+                    yield
+
+        own = f"position i0 = first / {block} + threadIdx.x / team"
+        with self.block(f"for ({own}; i0 * {block} < n0; i0 += blockDim.x / team)"):
+            self.line(f"const position stop = op::minimum(n0, position((i0 + 1) * {block}));")
+            self.hoist(0, [1])
+            for at in carried:
+                self.line(f"{self.kernel.instructions[at].dtype} carried{at}[{turns}];")
+            for at, x in peaks.items():
+                self.line(f"{x.dtype} total{at} = {_number(x.dtype, neutral(x))};")
+            with each_turn():
+                self.compute([*(x.args[0] for x in peaks.values()), *carried, *dict(first)])
+                for at, x in peaks.items():
+                    self.line(f"total{at} = op::{REDUCTIONS[x.op]}(v{x.args[0]}, total{at});")
+                for at in carried:
+                    self.line(f"carried{at}[turn] = v{at};")
+                for at, operand in first:
+                    self.store(at, operand)
+            for at, x in peaks.items():
+                self.define(at, f"ACROSS({REDUCTIONS[x.op]}, {x.dtype}, total{at})")
+            self.hoist(1, [1])
+            with each_turn():
+                for at in carried:
+                    self.define(at, f"carried{at}[turn]")
+                self.compute([at for at, _ in second])
+                for at, operand in second:
+                    self.store(at, operand)
+            with self.block("if (member == 0)"):
+                for at, operand in once:
+                    self.store(at, operand)
+
     def text(self) -> str:
         return "\n".join([f"KERNEL({self.words}) {{", *self.lines, "}\n"])
 
@@ -315,7 +358,7 @@ def launch_source(kernel: Kernel, variant: Variant) -> str:
 
 
 @functools.cache
-def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int) -> str:
+def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int, block: int = 0) -> str:
     """Each block takes one piece of one row of tensors.
 
     `pieces` has the row, start and stop of each. `table` has each row's addresses and numbers.
@@ -335,7 +378,9 @@ def multi_tensor_source(kernel: Kernel, tensors: int, numbers: int) -> str:
     for k, (operand, place) in enumerate(zip(kernel.operands, places)):
         source.line(f"const auto p{k} = ({operand.dtype} *){place};")
     source.line(f"const position first = piece[1] / {lanes}, n0 = piece[2];")
-    if is_sum:
+    if block:
+        source.each_block(block)
+    elif is_sum:
         source.line("const position length = n0, member = threadIdx.x, team = blockDim.x;")
         source.row()
     else:

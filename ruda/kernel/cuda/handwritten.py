@@ -70,6 +70,23 @@ TAKE = """KERNEL(5) {
     EACH(at, words.at[0]) result[at] = table[rows[at / width] * width + at % width];
 }"""
 
+
+def put_rows(dtype: DType, table: int, indices: int, rows: int, shape: Shape, height: int) -> Call:
+    return _call(
+        PUT_ROWS, dtype, math.prod(shape), table, rows, indices, math.prod(shape[1:]), height
+    )
+
+
+# The inverse of `TAKE`, for distinct indices. It skips those that are beyond the table.
+PUT_ROWS = """KERNEL(6) {
+    T *table = (T *)words.at[1];
+    const T *values = (T *)words.at[2];
+    const int64 *rows = (int64 *)words.at[3], width = words.at[4], height = words.at[5];
+    EACH(at, words.at[0]) {
+        if (rows[at / width] < height) table[rows[at / width] * width + at % width] = values[at];
+    }
+}"""
+
 # `order` sorts `rows`, and is cut into pieces. `sum_from` adds up the values of the rows that equal
 # the one at `first`, as far as its piece goes.
 _SORTED_ROWS = """

@@ -134,7 +134,7 @@ class MultiTensorRunner:
         self._backend, self._gpu, self._traced = backend, gpu, traced
         self._pieces = functools.lru_cache(maxsize=16)(self._split)
         source = functools.partial(emitter.multi_tensor_source, traced.kernel, traced.tensors)
-        self._source = functools.cache(source)
+        self._source = functools.cache(lambda numbers: source(numbers, traced.block))
 
     def prepare(
         self,
@@ -174,8 +174,9 @@ class MultiTensorRunner:
     def _split(self, shapes: tuple[Shape, ...]) -> tuple[DeviceArray, DeviceArray]:
         """The (row, start, stop) of every piece, and where the pieces of each row begin."""
         sizes = np.array([np.prod(shape, dtype=INT64) for shape in shapes], INT64)
-        counts = -(-sizes // PIECE)
+        piece = self._traced.piece(PIECE)
+        counts = -(-sizes // piece)
         ends, rows = np.concatenate([[0], counts.cumsum()]), np.arange(len(sizes)).repeat(counts)
-        starts = (np.arange(len(rows)) - ends[rows]) * PIECE
-        pieces = np.stack([rows, starts, np.minimum(starts + PIECE, sizes[rows])], axis=1)
+        starts = (np.arange(len(rows)) - ends[rows]) * piece
+        pieces = np.stack([rows, starts, np.minimum(starts + piece, sizes[rows])], axis=1)
         return self._gpu.upload(pieces), self._gpu.upload(ends)

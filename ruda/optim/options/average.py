@@ -5,24 +5,58 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Generic, Self
 
-import numpy as np
-
-from ...module import Module, Param
-from ...module.visitors import named_leaves, paths_by_id, replace_values
+from ...module import Module, ModuleMapper, Param, RunningState
+from ...module.param import held_by, make_param
+from ...module.visitors import named_leaves, paths_by_id, transform
 from ...record import RecorderError
 from ...record.plain import field_of, tree_of
+from ...record.split import ARRAYS
 from ...settings import FRACTION, check_value
 from ...tensor import Tensor, dtypes, tracing
-from ...tensor.decorator import on_base
+from ...tensor.dtypes import DType
+from ...tensor.partial import Gradient, PartialTensor, held, on_host
 from ...tensor.stateful import Stateful
 from ...transaction import Transaction
 from ..base import M
 
 
-def _tensors(module: Module) -> dict[str, Tensor]:
+def _tensors(module: Module) -> dict[str, Gradient]:
     leaves = [(paths[0], x) for paths, x in named_leaves(module) if not isinstance(x, Tensor)]
     leaves.sort(key=lambda pair: not isinstance(pair[1], Param))
-    return {path: on_base(leaf.value) for path, leaf in leaves}
+    return {path: held_by(leaf) for path, leaf in leaves}
+
+
+def _held_like(like: Any, x: Any) -> Any:
+    """All of `x`, or this rank's piece of it if `like` is sharded."""
+    if isinstance(like, Tensor):
+        return x.whole() if isinstance(x, PartialTensor) else x
+    return x.values if isinstance(x, PartialTensor) else like.cut.piece_of(x)
+
+
+def _holding(like: Gradient, values: Tensor) -> Gradient:
+    return values if isinstance(like, Tensor) else like.with_values(values)
+
+
+class _WithValues(ModuleMapper):
+    """Gives each leaf the value for its path, in the dtype for its path if there is one."""
+
+    def __init__(
+        self, module: Module, values: Mapping[str, Gradient], dtypes: Mapping[str, DType]
+    ) -> None:
+        self.paths, self.values, self.dtypes = paths_by_id(module), values, dtypes
+
+    def _value_for(self, leaf: Any) -> Tensor:
+        path = self.paths[leaf.id][0]
+        value: Tensor = _held_like(held_by(leaf), self.values[path])
+        return value._move(leaf._value.backend, self.dtypes.get(path, value.dtype))
+
+    def map_float(self, param: Param) -> Param:
+        return make_param(param.id, self._value_for(param), param._mapper)
+
+    map_int = map_bool = map_float
+
+    def map_state(self, state: RunningState) -> RunningState:
+        return state.map(lambda _: self._value_for(state))
 
 
 class ExponentialMovingAverage(Stateful, Generic[M]):
@@ -34,11 +68,21 @@ class ExponentialMovingAverage(Stateful, Generic[M]):
     """
 
     _pending: M | None = None  # the module of a step that was applied, until it is averaged in
+    _dtypes: Mapping[str, DType] = {}  # none in an average that an earlier version pickled
 
     def __init__(self, module: M, decay: float = 0.999, warmup: bool = False) -> None:
         self.decay, self.warmup, self._updates = decay, warmup, 0
         check_value("ExponentialMovingAverage", "decay", decay, FRACTION)
-        self._latest, self._values = module, _tensors(module)
+        self._values = _tensors(module)
+        self._latest, self._dtypes = self._remembered(module, self._values)
+
+    @staticmethod
+    def _remembered(module: M, values: dict[str, Gradient]) -> tuple[M, dict[str, DType]]:
+        """The module's form and its dtypes. Its own parameters may be donated to a step."""
+        own = {
+            paths[0]: x._value.dtype for paths, x in named_leaves(module) if type(x) is not Tensor
+        }
+        return transform(module, _WithValues(module, values, {})), own
 
     def _check(self, values: Mapping[str, Any], error: type[Exception] = ValueError) -> None:
         for path in sorted(self._values.keys() | values.keys()):
@@ -75,32 +119,43 @@ class ExponentialMovingAverage(Stateful, Generic[M]):
         rate = 1 - (min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay)
         for path, param in module.named_params():
             if param.is_trainable:
-                new = values[path].astype(dtypes.working(values[path].dtype))
-                old = self._values[path]._move(new.backend, new.dtype)
-                values[path] = old + (new - old) * float(rate)
-        vars(self).update(_latest=module, _values=values, _updates=count, _pending=None)
+                new = held(values[path]).astype(dtypes.working(values[path].dtype))
+                old = _held_like(values[path], self._values[path])._move(new.backend, new.dtype)
+                values[path] = _holding(values[path], old + (new - old) * float(rate))
+        latest, own = self._remembered(module, values)
+        vars(self).update(
+            _latest=latest, _dtypes=own, _values=values, _updates=count, _pending=None
+        )
 
     def model(self) -> M:
         """The averaged model, as `valid()` gives it."""
         self._catch_up()
-        paths = paths_by_id(self._latest)
-        return replace_values(
-            self._latest.valid(), {id: self._values[paths[id][0]] for id in paths}
-        )
+        own = self._dtypes or {path: x.dtype for path, x in _tensors(self._latest).items()}
+        model = self._latest.valid()
+        result: M = transform(model, _WithValues(self._latest, self._values, own))
+        return result
 
     def to_record(self) -> dict[str, Any]:
         """The state, as plain data. No precision setting narrows it."""
+        return self._record(is_split=False)
+
+    def _record(self, is_split: bool) -> dict[str, Any]:
         self._catch_up()
-        values = {path: tensor.numpy() for path, tensor in self._values.items()}
+        values = {path: on_host(tensor, is_split) for path, tensor in self._values.items()}
         return {"kind": "average", "updates": self._updates, "values": values}
 
     def load_record(self, record: Any) -> Self:
         """Take the state of a record, and return this average."""
         tree = tree_of(record, "average")
         updates, saved = field_of(tree, "updates", int), field_of(tree, "values", Mapping)
-        arrays = {path: field_of(saved, path, np.ndarray) for path in saved}
+        arrays = {path: field_of(saved, path, *ARRAYS) for path in saved}
         self._check(arrays, RecorderError)
-        backends = {path: tensor.backend for path, tensor in self._values.items()}
-        self._values = {path: Tensor(x, backends[path], x.dtype) for path, x in arrays.items()}
+        values = {}
+        for path, array in arrays.items():
+            like = self._values[path]
+            values[path] = _holding(
+                like, Tensor(_held_like(like, array), like.backend, array.dtype)
+            )
+        self._values = values
         self._updates, self._pending = updates, None
         return self

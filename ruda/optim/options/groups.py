@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ...module import Module, Param, ParamId
 from ...module.records import abridged
 from ...module.visitors import paths_by_id
 from ...module.walker import matches
-from ...settings import NOT_NEGATIVE, check_value
+from ...settings import NOT_NEGATIVE, check_value, is_built_in
 from ..base import UpdateRule
 from ..grad_clipping import GradientClipping
+from ..lr_scheduler import LrScheduler, rate_of
 
 Selector: TypeAlias = str | ParamId | Param | Callable[[str, Param], bool]
 
@@ -24,6 +25,9 @@ class ParamGroup:
     `rule` and `grad_clipping` default to the optimizer's, and `settings` change fields of the rule:
 
         ParamGroup(["*.bias", "*.gamma", "*.beta"], weight_decay=0)
+
+    A `schedule` takes the place of the rate that `step` is given. The optimizer advances and saves
+    it. `lr_factor` multiplies either.
     """
 
     def __init__(
@@ -32,6 +36,7 @@ class ParamGroup:
         rule: UpdateRule | None = None,
         *,
         lr_factor: float = 1.0,
+        schedule: LrScheduler | Any | None = ...,
         grad_clipping: GradientClipping | Any | None = ...,
         **settings: Any,
     ) -> None:
@@ -44,7 +49,8 @@ class ParamGroup:
                     "give a path pattern, a Param, an id or a function of (path, param)"
                 )
         self.rule, self.lr_factor, self.grad_clipping = rule, lr_factor, grad_clipping
-        self._settings = settings
+        # A rule of the user's may have a field of this name, which only the rule can tell.
+        self._settings = settings if schedule is ... else settings | {"schedule": schedule}
         check_value("ParamGroup", "lr_factor", lr_factor, NOT_NEGATIVE)
 
     def _wants(self, paths: Sequence[str], param: Param, was_member: bool) -> bool:
@@ -61,33 +67,65 @@ class ParamGroup:
         return f"ParamGroup({self._selectors})"
 
 
+class StepOptions(NamedTuple):
+    """Those options of `init` that change the update in every group."""
+
+    unscales: bool = False
+    maximize: bool = False
+    state_dtype: str | None = None
+
+
 class ResolvedGroup:
     """A group with the optimizer's defaults filled in: all that decides its parameters' update."""
 
     def __init__(
-        self, group: ParamGroup, rule: UpdateRule, clipping: GradientClipping | None, unscales: bool
+        self,
+        group: ParamGroup,
+        rule: UpdateRule,
+        clipping: GradientClipping | None,
+        options: StepOptions,
     ) -> None:
-        rule, settings = rule if group.rule is None else group.rule, group._settings
+        rule, settings = rule if group.rule is None else group.rule, dict(group._settings)
         if not isinstance(rule, UpdateRule) or isinstance(rule, type):
             raise TypeError(f"expected a rule such as AdamW(), got {rule!r}")
-        inner = rule._unwrapped()[0]
-        if unknown := settings.keys() - getattr(inner, "__dataclass_fields__", {}).keys():
+        nested = rule._unwrapped()[0]._nested_rules()
+        kinds = [type(x).__name__ for x in nested]
+        self.rule_name = "(".join(kinds) + ")" * (len(kinds) - 1)
+        fields = {name for x in nested for name in getattr(x, "__dataclass_fields__", ())}
+        self.schedule = None if "schedule" in fields else settings.pop("schedule", None)
+        if not isinstance(self.schedule, LrScheduler | None):
+            raise TypeError(f"{group}: schedule must be, say, CosineLr(...), got {self.schedule!r}")
+        if unknown := settings.keys() - fields:
             raise TypeError(
-                f"{group}: {type(inner).__name__} has no setting {min(unknown)!r}; a group takes "
-                "its rule's fields, rule, lr_factor and grad_clipping"
+                f"{group}: {self.rule_name} has no setting {min(unknown)!r}; a group takes "
+                "its rule's fields, rule, lr_factor, schedule and grad_clipping"
             )
         self.rule: UpdateRule = rule._with_settings(settings) if settings else rule
         self.inner, sides = self.rule._unwrapped()
         self.sides: tuple[str, ...] = sides
-        self.lr_factor, self.unscales = group.lr_factor, unscales
+        self.is_built_in = all(is_built_in(type(x)) for x in nested)
+        self.lr_factor = group.lr_factor
+        self.unscales, self.maximize, self.state_dtype = options
         self.has_own_clipping = group.grad_clipping is not ...
         self.clipping = group.grad_clipping if self.has_own_clipping else clipping
         if not isinstance(self.clipping, GradientClipping | None):
             raise TypeError(f"expected, say, GradientClipping.norm(1.0), got {self.clipping!r}")
         self.clips_by_norm = self.clipping is not None and self.clipping.kind != "value"
         self.is_elementwise = self.rule._is_elementwise()
+        if self.state_dtype and not self.is_elementwise:
+            raise ValueError(
+                f"init: state_dtype converts the buffers of element-wise rules, but "
+                f"{self.rule_name} keeps state in a form of its own; give its parameters to a "
+                "second optimizer, with GradientsParams.partition"
+            )
         self.state_names = tuple(self.inner.state_names) if self.is_elementwise else ()
+        self.counters = self.inner._first_counters() if self.is_elementwise else {}
+        self.has_evaluation_weights = self.is_elementwise and nested[-1]._has_evaluation_weights
         self.kernels: dict[Hashable, Any] = {}  # kept here by `simple.rule_kernel`
+
+    def rate(self, lr: float) -> float:
+        """The group's rate in a step that was given `lr`."""
+        return (lr if self.schedule is None else rate_of(self.schedule)) * self.lr_factor
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"kernels": {}}  # compiled code cannot be pickled
@@ -101,15 +139,21 @@ class Groups:
         groups: Sequence[ParamGroup],
         rule: UpdateRule,
         clipping: GradientClipping | None,
-        unscales: bool,
+        options: StepOptions,
     ) -> None:
-        self._groups = groups
+        self._groups, self.options = groups, options
         self._asks_functions = any(callable(x) for group in groups for x in group._selectors)
-        self.resolved = [ResolvedGroup(x, rule, clipping, unscales) for x in [*groups, _THE_REST]]
+        self.resolved = [ResolvedGroup(x, rule, clipping, options) for x in [*groups, _THE_REST]]
+        self.schedules = {str(at): x.schedule for at, x in enumerate(self.resolved) if x.schedule}
+        self.have_evaluation_weights = any(x.has_evaluation_weights for x in self.resolved)
         self.needs_norms = any(group.clips_by_norm for group in self.resolved)
         self.paths: dict[ParamId, list[str]] = {}
         self.by_id: dict[ParamId, ResolvedGroup] = {}
         self.members: dict[str, int] = {}  # the number of each path's group, for the record
+
+    def rates(self, lr: float) -> tuple[float, ...]:
+        """`lr`, and the rate of each schedule."""
+        return (lr, *map(rate_of, self.schedules.values())) if self.schedules else (lr,)
 
     def with_members(self, members: Mapping[str, int]) -> Groups:
         other = copy.copy(self)

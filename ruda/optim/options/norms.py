@@ -3,22 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
-
-from ...kernel import multi_tensor
 from ...module import Module, ModuleVisitor, Param, ParamId
 from ...module.records import abridged
 from ...module.visitors import visit
-from ...tensor import Backend, Tensor, concat, stack, where
+from ...tensor import Backend, Tensor, concat
 from ...tensor.decorator import moved_to
 from ...tensor.dtypes import FLOAT64, DType
-from ...tensor.observer import observe_kernel
-from ...tensor.protocol import MultiTensorKernel
+from ...tensor.partial import Gradient, whole
+from ..squares import roots, square_sums
 from .groups import Groups, ResolvedGroup
-
-_SHRINK = 2.0**-600  # keeps the squares of the largest float64 values finite
 
 
 class NonFiniteError(FloatingPointError):
@@ -67,16 +61,14 @@ class GradientScale:
         joined = concat([moved_to(parts[0].backend, part) for part in parts])
         return joined, {id: at for at, id in enumerate(ids)}
 
-    def measure(self, module: Module, grads: dict[ParamId, Tensor], groups: Groups) -> None:
+    def measure(self, module: Module, grads: dict[ParamId, Gradient], groups: Groups) -> None:
         """Read the contiguous `grads` once. The results stay on the device."""
         visit(module, sorter := _BatchSorter(grads, groups))
         if not sorter.batches:
             return
         batches = {kind: list(by_id.values()) for kind, by_id in sorter.batches.items()}
-        backend, sums = next(iter(batches.values()))[0].backend, []
-        for (_, dtype, _), batch in batches.items():
-            for factor in (1.0, _SHRINK) if dtype == FLOAT64 else (1.0,):
-                sums.append(moved_to(backend, _square_sums(batch, factor)))
+        backend = next(iter(batches.values()))[0].backend
+        sums = [moved_to(backend, x) for batch in batches.values() for x in square_sums(batch)]
         plan = _norm_plan(backend, tuple([kind[:2] for kind in batches]))
         self.norm, *scales = plan(self.unscale, *sums)
         for kind, scale in zip([kind for kind in batches if kind[0].clips_by_norm], scales):
@@ -84,49 +76,31 @@ class GradientScale:
                 batches[kind][0].backend, scale
             )
 
-    def guard_skips(self, guard: str | None, module: Module, grads: dict[ParamId, Tensor]) -> bool:
+    def guard_skips(
+        self, guard: str | None, module: Module, grads: dict[ParamId, Gradient]
+    ) -> bool:
         """Whether the guard skips this step. The guard "raise" raises instead."""
         if guard is None or self.norm is None or math.isfinite(self.norm):
             return False
         if guard == "raise":
             found = [(path, grads.get(x.id)) for path, x in module.named_params() if x.is_trainable]
-            paths = [path for path, x in found if x is not None and not x.isfinite().all()]
+            paths = [path for path, x in found if x is not None and not whole(x).isfinite().all()]
             raise NonFiniteError(f"step: non-finite gradients in {abridged(paths)}")
         return True
 
 
 class _BatchSorter(ModuleVisitor):
-    """Sorts the gradients of trainable parameters by group, dtype and backend."""
+    """Sorts the gradients of trainable parameters by group, dtype, backend and kind."""
 
-    def __init__(self, grads: dict[ParamId, Tensor], groups: Groups) -> None:
+    def __init__(self, grads: dict[ParamId, Gradient], groups: Groups) -> None:
         self.grads, self.groups = grads, groups.by_id
-        self.batches: dict[tuple[ResolvedGroup, DType, int], dict[ParamId, Tensor]] = {}
+        self.batches: dict[tuple[ResolvedGroup, DType, int, type], dict[ParamId, Gradient]] = {}
 
     def visit_float(self, param: Param) -> None:
         grad = self.grads.get(param._id)
         if grad is not None and param._mapper.is_trainable:
-            kind = self.groups[param._id], grad.dtype, id(grad.backend)
+            kind = self.groups[param._id], grad.dtype, id(grad.backend), type(grad)
             self.batches.setdefault(kind, {})[param._id] = grad
-
-
-def _squares(tensors: list[Tensor], scalars: Sequence[Any]) -> Tensor:
-    wide = tensors[0].astype(FLOAT64)
-    return (wide * scalars[0] if tensors[0].dtype == FLOAT64 else wide) ** 2
-
-
-@functools.lru_cache(maxsize=64)
-def _squares_kernel(backend: Backend, dtype: DType) -> MultiTensorKernel:
-    return backend._multi_tensor_kernel(multi_tensor.trace(_squares, [dtype], 1))
-
-
-def _square_sums(grads: list[Tensor], factor: float) -> Tensor:
-    """Σ (factor·g)² for each gradient, in float64."""
-    backend = grads[0].backend
-    if not backend._has_kernels:
-        return stack([_squares([grad], [factor]).sum() for grad in grads])
-    sums, factors = _squares_kernel(backend, grads[0].dtype).sums, np.array([[factor]] * len(grads))
-    result: Tensor = observe_kernel(backend, "optimizer kernel", lambda: sums(grads, factors))
-    return result
 
 
 @functools.lru_cache(maxsize=64)
@@ -141,14 +115,11 @@ def _norm_plan(
         return joined.norm() if can_overflow else (joined * joined).sum().sqrt()
 
     def function(unscale: float, *sums: Tensor) -> list[Tensor]:
-        roots, norms = (total.sqrt() for total in sums), []
+        rest, norms = iter(sums), []
         # A global norm spans the groups that share the optimizer's clipping, or else one group.
         scopes = [group if group.has_own_clipping else None for group, _ in batches]
         for _, dtype in batches:
-            norm = next(roots)
-            if dtype == FLOAT64:
-                norm = where(norm.isfinite(), norm, next(roots) / _SHRINK)
-            norms.append(norm * unscale)
+            norms.append(roots(next(rest), next(rest) if dtype == FLOAT64 else None) * unscale)
         joint = {x: joint_norm([n for n, s in zip(norms, scopes) if s is x]) for x in scopes}
         results = [joint_norm(norms)]
         for (group, _), scope, norm in zip(batches, scopes, norms):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...settings import Checked, Decay, Flag, NotNegative
+from ...settings import Checked, Decay, Flag, NotNegative, Whole
 from ...tensor import Tensor, maximum, where
 from ..simple.base import Buffers, ElementwiseRule, SimpleOptimizer
 from .terms import average, with_l2
@@ -77,6 +77,43 @@ class AdamW(Adam):
         if self.cautious_weight_decay:
             decayed = where((param >= 0) == (state.moment_1 >= 0), decayed, param)
         return decayed - change
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdEMAMix(_Moments):
+    """AdamW with a second, slow average of the gradient (Pagliardini et al., 2024).
+
+    s = β₃s + (1-β₃)g;  p = p(1 - lr·weight_decay) - lr·(m̂ + αs)/(√v̂ + ε)
+
+    Over `warmup_steps`, α rises linearly from 0, and the half-life of β₃ from that of β₁.
+    """
+
+    beta_3: Decay = 0.9999
+    alpha: NotNegative = 5.0
+    warmup_steps: Whole = 0
+    weight_decay: NotNegative = 0.0
+
+    @property
+    def state_names(self) -> Sequence[str]:
+        return "moment_1", "moment_2", "slow_moment"
+
+    def scalars(self, lr: float, time: int) -> dict[str, float]:
+        alpha, beta_3 = self.alpha, self.beta_3
+        if time < self.warmup_steps:
+            done, ends = time / self.warmup_steps, (self.beta_1, self.beta_3)
+            first, last = (-1 / math.log(beta) if beta else 0.0 for beta in ends)
+            life = first + (last - first) * done
+            alpha, beta_3 = alpha * done, math.exp(-1 / life) if life else 0.0
+        own = {"keep": 1 - lr * self.weight_decay, "of_slow": lr * alpha, "slow_gain": 1 - beta_3}
+        return super().scalars(lr, time) | own
+
+    def update(self, param: Tensor, grad: Tensor, state: Buffers, scalars: Buffers) -> Tensor:
+        self._track(grad, state)
+        state.slow_moment = state.slow_moment + (grad - state.slow_moment) * scalars.slow_gain
+        change = state.moment_1 * scalars.step + state.slow_moment * scalars.of_slow
+        return param * scalars.keep - change / (
+            state.moment_2.sqrt() * scalars.unbias + self.epsilon
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from ...settings import Checked, Count, Decay, Flag, Fraction, NotNegative, Positive
-from ...tensor import Tensor
+from ...tensor import Tensor, where
 from ..simple.base import Buffers, ElementwiseRule, SimpleOptimizer
 from .terms import average, with_l2
 
@@ -71,15 +71,40 @@ class Lion(ElementwiseRule, Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lars(SimpleOptimizer, Checked):
+    """Momentum with a trust ratio for each tensor (You et al., 2017), in optax's form.
+
+    u = g + weight_decay·p;  r = trust_coefficient·‖p‖/(‖u‖ + ε), or 1 if either norm is 0;
+    v = μv + lr·r·u;  p -= lr·r·u + μv if nesterov else v
+    """
+
+    momentum: Fraction = 0.9
+    nesterov: Flag = False
+    trust_coefficient: Positive = 1e-3
+    epsilon: NotNegative = 0.0
+    weight_decay: NotNegative = 0.0
+
+    def step(self, lr: float, tensor: Tensor, grad: Tensor, state: Any) -> tuple[Tensor, Any]:
+        grad = with_l2(grad, tensor, self.weight_decay)
+        size, length = tensor.norm(), grad.norm()
+        ratio = size * self.trust_coefficient / (length + self.epsilon)
+        change = grad * (where((size == 0) | (length == 0), 1.0, ratio) * lr)
+        velocity = change if state is None else state["velocity"] * self.momentum + change
+        change = change + velocity * self.momentum if self.nesterov else velocity
+        return tensor - change, {"velocity": velocity}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Muon(SimpleOptimizer, Checked):
     """Momentum made orthogonal by Newton-Schulz steps (Jordan et al., 2024). For matrices only.
 
     p = p(1 - lr·weight_decay) - lr·r·X. `adjust_lr` chooses r: "original" is √max(1, rows/cols)
     as in Burn; "original_transposed" reads a weight as [out, in], which matches PyTorch for a
-    `Linear`; "match_rms_adamw" is 0.2·√max(rows, cols).
+    `Linear`; "match_rms_adamw" is 0.2·√max(rows, cols). The momentum is that of `Sgd`.
     """
 
     momentum: Fraction = 0.95
+    dampening: Fraction = 0.0
     nesterov: Flag = True
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
     ns_steps: Count = 5
@@ -113,7 +138,10 @@ class Muon(SimpleOptimizer, Checked):
                 f"Muon updates matrices, not shape {tensor.shape}; "
                 "give it the matrices in a ParamGroup, and the rest to another rule"
             )
-        velocity = grad if state is None else state["velocity"] * self.momentum + grad
+        velocity = grad
+        if state is not None:
+            damped = grad * (1 - self.dampening) if self.dampening else grad
+            velocity = state["velocity"] * self.momentum + damped
         change = self._orthogonal(grad + velocity * self.momentum if self.nesterov else velocity)
         rate = lr * self._lr_ratio(*tensor.shape) if tensor.size else 0.0
         return tensor * (1 - lr * self.weight_decay) - change * rate, {"velocity": velocity}

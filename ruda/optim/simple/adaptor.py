@@ -3,34 +3,40 @@
 The parts come in the order of Burn's `optim/simple/adaptor.rs`.
 """
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
-from ...module import Module, ModuleMapper, Param, ParamId, RunningState
-from ...module.module import overrides_map
+from ...module import Module, ModuleMapper, Param, ParamId
 from ...module.must_use import must_use
 from ...module.param import make_param
 from ...module.visitors import params_of, running_states, transform
-from ...record import RecorderError
-from ...settings import check_value
 from ...tensor import Backend, Tensor
 from ...tensor.decorator import moved_to, on_base
 from ...tensor.observer import observe_kernel, thread
+from ...tensor.partial import Gradient, Rows
 from ...tensor.tracing import effect, traceable
 from ...transaction import Transaction
 from .. import pickles
 from ..base import M, Optimizer, UpdateRule, predict_step
 from ..grad_clipping import GradientClipping
-from ..grads import GradientsParams, MultiGradientsParams, check_gradients, parts_of, shape_error
-from ..lr_scheduler import LrScheduler, rate_of
+from ..grads import (
+    GradientsParams,
+    MultiGradientsParams,
+    Remaining,
+    check_gradients,
+    parts_of,
+    shape_error,
+)
+from ..lr_scheduler import LrScheduler, advance, rate_of
+from ..options import checks, donation, skipping
 from ..options.average import ExponentialMovingAverage
 from ..options.groups import Groups, ParamGroup
 from ..options.loss_scaler import LossScaler
 from ..options.norms import GradientScale, StepReport
+from . import reading
 from .fused import StepInputs, UpdateQueue, contiguous_and_spare
 from .record import OptimizerRecord
-from .rule_kernel import fused_rule
+from .rule_kernel import fused_rule, storage_for
 from .state import OptimizerState, ParamState
 from .strategy import Strategy, strategy_for
 
@@ -41,8 +47,9 @@ class OptimizerAdaptor(Optimizer):
     `groups` give some parameters other settings. `non_finite` is "skip" or "raise" to guard
     against NaN and infinite gradients; a `loss_scaler` implies "skip". An `average` is updated on
     each step that is applied. `report_norm` measures the gradient norm even if nothing needs it.
-    `sharded` gives each rank of a replicated module only its share of the state (ZeRO stage 1);
-    every rank must then call `to_record`, which returns the whole.
+    `sharded` gives each rank of a replicated module only its share of the state (ZeRO stage 1), and
+    with 2 of the mean gradients too. `state_dtype` is "bfloat16" or "int8" for smaller buffers.
+    `donate` lets `step` consume the module and write in place. `maximize` climbs the gradient.
     """
 
     def __init__(
@@ -55,21 +62,21 @@ class OptimizerAdaptor(Optimizer):
         loss_scaler: LossScaler | None = None,
         average: ExponentialMovingAverage[Any] | None = None,
         report_norm: bool = False,
-        sharded: bool = False,
+        sharded: bool | int = False,
+        state_dtype: str | None = None,
+        donate: bool = False,
+        maximize: bool = False,
     ) -> None:
-        guards = (None, "skip") if loss_scaler else (None, "skip", "raise")
-        check_value("init", "non_finite", non_finite, guards)
         self._param_groups = tuple(groups)
-        options = [(loss_scaler, LossScaler), (average, ExponentialMovingAverage)]
-        for value, kind in options + [(group, ParamGroup) for group in self._param_groups]:
-            if value is not None and not isinstance(value, kind):
-                raise TypeError(f"init: expected a {kind.__name__}, got {value!r}")
+        checks.check_parts(self._param_groups, non_finite, loss_scaler, average)
         self._optim, self._scaler, self._average = optim, loss_scaler, average
         self._guard, self._reports_norm = "skip" if loss_scaler else non_finite, report_norm
-        self._states, self._is_sharded, self._strategy = OptimizerState(), sharded, Strategy()
+        self._sharding, self._donates = checks.zero_stage(sharded), checks.flag("donate", donate)
+        self._states, self._strategy = OptimizerState(), Strategy()
         self._last_step: StepReport | None = None
         self._last_module: Module | None = None
-        self._groups = Groups((), optim, None, False)
+        options = checks.step_options(loss_scaler, maximize, state_dtype)
+        self._groups = Groups((), optim, None, options)
         self.with_grad_clipping(grad_clipping)
 
     @property
@@ -91,7 +98,7 @@ class OptimizerAdaptor(Optimizer):
 
     def with_grad_clipping(self, gradient_clipping: GradientClipping | None) -> Self:
         """Set the clipping, and return this optimizer."""
-        groups = Groups(self._param_groups, self._optim, gradient_clipping, bool(self._scaler))
+        groups = Groups(self._param_groups, self._optim, gradient_clipping, self._groups.options)
         self._groups, self._clipping = groups.with_members(self._groups.members), gradient_clipping
         return self
 
@@ -111,12 +118,21 @@ class OptimizerAdaptor(Optimizer):
         """The module of the latest step, or None. It is there even if Ctrl-C lost the result."""
         return self._last_module
 
+    @traceable
+    def state(self, param: Param) -> Any:
+        """A copy of a parameter's state as its rule sees it, or None before its first update."""
+        return reading.state(self, param)
+
+    def eval_module(self, module: M) -> M:
+        """The module with the weights to evaluate, which only a schedule-free rule keeps apart."""
+        return reading.for_evaluation(self._states, self._groups, module)
+
     def _step_common(self, lr: float | LrScheduler, module: M, parts: list[GradientsParams]) -> M:
         """Each stage only reads, or adds its changes to the transaction."""
         rate, transaction = rate_of(lr), Transaction()
         groups, strategy = self._groups, self._strategy
         if is_new := module is not self._last_module or not groups.paths:
-            groups, strategy = groups.following(module), strategy_for(module, self._is_sharded)
+            groups, strategy = groups.following(module), strategy_for(module, self._sharding)
         states = strategy.states(self._states)
         if is_new:
             states.follow(groups, transaction)
@@ -126,7 +142,7 @@ class OptimizerAdaptor(Optimizer):
         # Gather and measure the gradients.
         scale = GradientScale(1 / self._scaler.loss_scale if self._scaler else 1.0)
         measures = bool(groups.needs_norms or self._guard or self._reports_norm)
-        grads = strategy.reduce(module, parts, rate, scale.unscale, measures)
+        grads = strategy.reduce(module, parts, groups.rates(rate), scale.unscale, measures)
         grads, spare = contiguous_and_spare(grads)
         if measures:
             scale.measure(module, grads, groups)
@@ -136,14 +152,13 @@ class OptimizerAdaptor(Optimizer):
         # Skip or map.
         running = running_states(module)
         if is_skipped := scale.guard_skips(self._guard, module, grads):
-            check_gradients("step", module, grads)
-            result = module.map(rewind := _DropPendingState(running))
-            if overrides_map(module):  # which may have left some out
-                result = transform(result, rewind)
+            result = skipping.skipped(module, grads)
         else:
-            updates = strategy.queue(module, StepInputs(rate, scale, spare, transaction))
-            remaining = GradAdaptor(GradientsParams._of(grads))
-            mapper = SimpleOptimizerMapper(states, groups, remaining, updates)
+            donated = donation.private_weights(module, states.live) if self._donates else ()
+            updates = strategy.queue(module, StepInputs(rate, scale, spare, donated, transaction))
+            mapper = SimpleOptimizerMapper(
+                states, groups, GradAdaptor(Remaining._of(grads)), updates
+            )
             result = module.map(mapper)
             if grads:  # of no parameter here, or of one that an override of `map` left out
                 check_gradients("step", module, grads)
@@ -152,6 +167,8 @@ class OptimizerAdaptor(Optimizer):
             if mapper.new_states:
                 states.adopt(mapper.new_states, groups, transaction)
             result = updates.finish(result)
+            if self._donates:
+                donation.consume(module, result, transaction)
         result = strategy.finish(result)
 
         # The new module has taken the pending running state, and the old one gives it up.
@@ -164,25 +181,21 @@ class OptimizerAdaptor(Optimizer):
             self._scaler._observe(not is_skipped, transaction)
         if self._average and not is_skipped:
             self._average._follow(result, transaction)
-        afterwards = None
-        if type(lr) is not float and isinstance(lr, LrScheduler) and not is_skipped:
-            afterwards = lr._advance(transaction)
-        self._commit(transaction, result, afterwards)
+        rates = () if is_skipped else (lr, *groups.schedules.values())
+        self._commit(transaction, result, advance(rates, transaction))
         return result
 
-    def _commit(
-        self, transaction: Transaction, result: Module, afterwards: Callable[[], Any] | None
-    ) -> None:
+    def _commit(self, transaction: Transaction, result: Module, afterwards: Sequence[Any]) -> None:
         """The launch and all bookkeeping, as one unit."""
         try:
             if thread.observers and (params := params_of(result)):
-                observe_kernel(params[0].value.backend, "optimizer kernel", transaction.commit)
+                observe_kernel(params[0]._value.backend, "optimizer kernel", transaction.commit)
             else:
                 transaction.commit()
             if self._average:
                 self._average._catch_up()
-            if afterwards:
-                afterwards()
+            for call in afterwards:
+                call()
         except BaseException as error:
             if self._last_module is result:
                 error.add_note("The step was applied. Its module is optim.last_module.")
@@ -199,8 +212,13 @@ class OptimizerAdaptor(Optimizer):
         return self._step_common(lr, module, parts_of(grads))
 
     def to_record(self) -> OptimizerRecord:
-        scaler, average = (part and part.to_record() for part in (self._scaler, self._average))
-        return OptimizerRecord(self._states.records(), self._groups.members, scaler, average)
+        return self._record(is_split=False)
+
+    def _record(self, is_split: bool) -> OptimizerRecord:
+        """With `is_split`, what is sharded in stage 2 or 3 stays on its ranks."""
+        is_split = is_split and self._strategy.stage > 1
+        parts = checks.saved_parts(self._scaler, self._average, self._groups.schedules, is_split)
+        return OptimizerRecord(self._states.records(is_split), self._groups.members, *parts)
 
     def load_record(self, record: Any, module: Module | None = None) -> Self:
         """Take the state of a record, and return this optimizer.
@@ -209,21 +227,15 @@ class OptimizerAdaptor(Optimizer):
         shapes and ids are checked by the first step.
         """
         record = OptimizerRecord.from_tree(record)
-        groups = self._groups.with_members(record.groups)
+        groups, strategy = self._groups.with_members(record.groups), Strategy()
         if module is None:
             states = OptimizerState.unplaced(record, groups)
         else:
-            groups = groups.following(module)
-            states = OptimizerState.placed(record, groups, module)
-        options: dict[str, Any] = {"loss_scaler": self._scaler, "average": self._average}
-        saved = {name: tree for name in options if (tree := getattr(record, name)) is not None}
-        for name, tree in saved.items():
-            if options[name] is None:
-                raise RecorderError(f"the record has a {name}; pass one to init({name}=...) too")
-            copy.copy(options[name]).load_record(tree)
-        for name, tree in saved.items():
-            options[name].load_record(tree)
-        vars(self).update(_states=states, _groups=groups, _last_step=None, _last_module=None)
+            groups, strategy = groups.following(module), strategy_for(module, self._sharding)
+            states = strategy.states(OptimizerState()).with_placed(record, groups, module)
+        checks.load_parts(record, self._scaler, self._average, groups.schedules)
+        vars(self).update(_states=states, _groups=groups, _strategy=strategy)
+        self._last_step = self._last_module = None
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -243,7 +255,7 @@ class GradAdaptor:
     def remove(self, id: ParamId) -> tuple[Tensor, Backend] | None:
         """Take out the gradient for `id` with its backend, or return None."""
         found: Any = self._grads.remove(id)
-        return (found, found.backend) if type(found) is Tensor else found
+        return found if found is None or type(found) is tuple else (found, found.backend)
 
 
 class SimpleOptimizerMapper(ModuleMapper):
@@ -257,7 +269,7 @@ class SimpleOptimizerMapper(ModuleMapper):
         self.mapped: dict[ParamId, Param] = {}  # an override of `map` may bring a tie twice
 
     def map_float(self, param: Param) -> Param:
-        id, tensor, mapper = param.consume()
+        id, tensor, mapper = param._id, param._stored, param._mapper
         found = self.grads.remove(id)
         if found is None or not mapper.is_trainable:
             return self.mapped.get(id, param)
@@ -268,13 +280,13 @@ class SimpleOptimizerMapper(ModuleMapper):
             and state.last_tensor is tensor  # so only the gradient is new
             and state.backend is device
             and state.shape == grad.shape
-            and state.grad_dtype is grad.dtype
+            and state.grad_form == (type(grad), grad.dtype)
         ):
             value = state.last_value
         else:
             tensor = moved_to(device, tensor)  # a parameter follows its gradient
             value = device._contiguous(on_base(tensor))
-            state = self._fitted(id, value, grad)
+            state = self._fitted(id, mapper.cut.holding(value) if mapper.cut else value, grad)
         value = self.updates.add(value, grad, state)
         tensor = tensor.backend._leaf(value)
         # In this order, so that no interrupt can pair the old tensor with the new value.
@@ -282,25 +294,16 @@ class SimpleOptimizerMapper(ModuleMapper):
         self.mapped[id] = param = make_param(id, tensor, mapper)
         return param
 
-    def _fitted(self, id: ParamId, value: Tensor, grad: Tensor) -> ParamState:
+    def _fitted(self, id: ParamId, value: Gradient, grad: Gradient) -> ParamState:
         """Check the gradient, and give the state that fits the parameter as it is now."""
         group, path = self.groups.by_id[id], self.groups.paths[id][0]
         state = self.states.live.get(id)
         if error := shape_error("step", path, value, grad):
             raise error
-        if state is None or not state.fits(group, value):
-            state = self.new_states[id] = self.states.fitted(id, group, path, value)
+        storage = storage_for(group, value, by_rows=type(grad) is Rows)
+        if state is None or not state.fits(group, value, storage):
+            state = self.new_states[id] = self.states.fitted(id, group, path, value, storage)
         state.last_tensor = None
-        if state.grad_dtype is not grad.dtype:
-            state.fused, state.grad_dtype = fused_rule(group, value, grad.dtype), grad.dtype
+        if state.grad_form != (form := (type(grad), grad.dtype)):
+            state.fused, state.grad_form = fused_rule(group, value, grad.dtype, storage), form
         return state
-
-
-class _DropPendingState(ModuleMapper):
-    """A skipped step also forgets what its batch did to the running statistics."""
-
-    def __init__(self, running: list[RunningState]) -> None:
-        self.before = {state.id: state._base for state in running}
-
-    def map_state(self, state: RunningState) -> RunningState:
-        return state.map(lambda _: self.before[state.id])

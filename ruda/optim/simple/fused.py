@@ -7,18 +7,21 @@
 import copy
 import operator
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import repeat
 from sys import getrefcount
 from typing import Any
 
-from ... import trees
 from ...module import ParamId
 from ...tensor import Tensor, random
+from ...tensor.partial import Gradient, Rows, held, whole
 from ...tensor.references import ONE_HOLDER
 from ...transaction import Transaction
 from ..base import M
 from ..options.norms import GradientScale
+from ..squares import contiguous
+from .restore import private_copy
+from .rows import as_table, rows_of, with_rows
 from .rule_kernel import FusedRule, rule_inputs
 from .state import ParamState
 
@@ -31,23 +34,26 @@ class StepInputs:
 
     lr: float
     scale: GradientScale
-    spare: set[ParamId]  # the gradients whose memory may take the new weights
+    spare: Collection[ParamId]  # the gradients whose memory may take the new weights
+    donated: Collection[ParamId]  # the weights whose own memory may
     transaction: Transaction
 
 
 def contiguous_and_spare(
-    grads: dict[ParamId, Tensor],
-) -> tuple[dict[ParamId, Tensor], set[ParamId]]:
+    grads: dict[ParamId, Any],
+) -> tuple[dict[ParamId, Gradient], set[ParamId]]:
     """The gradients, contiguous, and the ids of those whose memory may take the new weights."""
     spare = {
         id
         for id in grads
-        if getrefcount(grads[id]) == ONE_HOLDER and grads[id].backend._is_private(grads[id])
+        if getrefcount(grads[id]) == ONE_HOLDER
+        and (type(grads[id]) is Tensor or getrefcount(grads[id].values) == ONE_HOLDER)
+        and grads[id].backend._is_private(held(grads[id]))
     }
     own = dict(grads)
     for id in grads.keys() - spare if len(spare) < len(grads) else ():
-        own[id] = grads[id].backend._contiguous(grads[id])
-        if own[id] is not grads[id]:
+        own[id] = contiguous(grads[id])
+        if held(own[id]) is not held(grads[id]):
             spare.add(id)
     return own, spare
 
@@ -60,19 +66,29 @@ class UpdateQueue:
     """Collects the updates of a step. Nothing changes before its transaction is committed."""
 
     def __init__(self, inputs: StepInputs) -> None:
-        self.lr, self.scale, self.spare = inputs.lr, inputs.scale, inputs.spare
-        self.transaction = inputs.transaction
+        self.lr, self.scale, self.transaction = inputs.lr, inputs.scale, inputs.transaction
+        self.spare, self.donated = inputs.spare, inputs.donated
         # For each kernel: the parameters' states, and their rows end to end.
         self._batches: dict[FusedRule, tuple[list[ParamState], list[Tensor]]]
         self._batches = defaultdict(_new_batch)
+        self._sparse: list[tuple[FusedRule, ParamState, Rows, list[Tensor]]] = []
         self.stream: random.Stream | None = None  # a copy for the rules to draw from
 
-    def add(self, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
+    def add(self, value: Tensor, grad: Any, state: ParamState) -> Tensor:
         """The new value. On the fused path it is the memory that the launch will fill."""
-        fused, result = state.fused, grad
+        fused = state.fused
         if fused is None:
             return self._step_now(value, grad, state)
-        if not (fused.fits_gradient and state.id in self.spare):
+        if type(grad) is Rows:
+            if state.id not in self.donated:
+                value = private_copy(value, value.backend, value.dtype)
+            self._sparse.append((fused, state, grad, [value, *state.buffers]))
+            return value
+        if state.id in self.donated:
+            result = value
+        elif fused.fits_gradient and state.id in self.spare:
+            result = grad
+        else:
             result = grad.backend._empty(value.shape, value.dtype)
         states, tensors = self._batches[fused]
         states.append(state)
@@ -80,35 +96,45 @@ class UpdateQueue:
         tensors += state.buffers
         return result
 
-    def _step_now(self, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
+    def _step_now(self, value: Tensor, grad: Gradient, state: ParamState) -> Tensor:
+        old = value, state.state, state.master
+        if isinstance(grad, Rows) and state.group.is_elementwise:
+            new = self._stepped(state, grad.values, *rows_of(old, grad))
+            value, new_state, master = with_rows(old, grad, new)
+        else:
+            value, new_state, master = self._stepped(state, whole(grad), *old)
+        if new_state is not None or not state.group.is_elementwise:
+            self.transaction.add(setattr, state, "state", new_state)
+        self.transaction.add(setattr, state, "master", master)
+        return value
+
+    def _stepped(
+        self, state: ParamState, grad: Tensor, value: Tensor, old: Any, master: Tensor | None
+    ) -> tuple[Tensor, Any, Tensor | None]:
+        """The value, the state and the master weight after `rule.step`."""
         group, dtype = state.group, value.dtype
         factors: list[Any] = [self.scale.unscale] if group.unscales else []
         if group.clips_by_norm:
             factors.append(self.scale.clip_scales([state.id], grad.backend).reshape(()))
-        value, grad = rule_inputs(group, value, grad, state.master, factors)
+        value, grad = rule_inputs(group, value, grad, master, factors)
         self.stream = self.stream or copy.copy(random.stream())
-        before, lr = self.stream.to_tree(), self.lr * group.lr_factor
+        before = self.stream.to_tree()
         try:  # on a copy of the containers, in case the rule assigns to them and then fails
-            arguments = lr, value, grad, trees.copied(state.state)
-            result, new_state = random.call_using(self.stream, group.rule.step, *arguments)
+            arguments = group.rate(self.lr), value, grad, state.widened(old)
+            result, new = random.call_using(self.stream, group.rule.step, *arguments)
         except ValueError as error:
             raise ValueError(f"step: {state.path}: {error}") from error
         fits = isinstance(result, Tensor) and result.shape == value.shape
         if not fits or result.backend != value.backend:
-            name = type(group.inner).__name__
             raise ValueError(
-                f"step: for {state.path} of shape {value.shape}, {name} gave {result!r}"
+                f"step: for {state.path} of shape {value.shape}, {group.rule_name} gave {result!r}"
             )
-        result = result.astype(value.dtype)
-        if new_state is not None or not group.is_elementwise:
-            self.transaction.add(setattr, state, "state", new_state)
-        if state.master is not None:
-            self.transaction.add(setattr, state, "master", result)
         if (after := self.stream.to_tree()) != before:
             # The copy may be another rank's, so a seed or lane is taken only if the rule set it.
             changed = {name: x for name, x in after.items() if x != before[name] or name == "draws"}
             self.transaction.add(vars(random.stream()).update, changed)
-        return result.astype(dtype)
+        result = result.astype(value.dtype)
+        return result.astype(dtype), state.narrowed(new), None if master is None else result
 
     def finish(self, module: M) -> M:
         """Compile the launches and add them to the transaction. Returns the step's module."""
@@ -117,22 +143,47 @@ class UpdateQueue:
 
     def _prepare_launches(self, transaction: Transaction) -> None:
         for fused, (states, tensors) in self._batches.items():
-            group, fields, scales = fused.group, list(map(_FIELDS, states)), None
-            times = [own["time"] + 1 for own in fields]
-            numbers = fused.numbers(self.lr, times, self.scale.unscale)
-            if group.clips_by_norm:
-                scales = self.scale.clip_scales([state.id for state in states], fused.backend)
-            fused.kernel.prepare(transaction, tensors, numbers, scales)
-            # A loop in C that sets each step count, since a transaction may run no Python.
-            transaction.add(list, map(operator.setitem, fields, repeat("time"), times))
+            self._prepare(fused, states, tensors, transaction, transaction)
+        for fused, state, grad, tables in self._sparse:
+            # The kernel updates copies of the rows now, and the transaction puts them back.
+            tables, launch = [as_table(x, grad) for x in tables], Transaction()
+            value, *buffers = rows = grad.taken_from(tables)
+            self._prepare(
+                fused, [state], [value, grad.values, value, *buffers], launch, transaction
+            )
+            launch.commit()
+            for table, own in zip(tables, rows):
+                fused.backend._put_rows(transaction, table, grad.indices, own)
         self._batches.clear()
+        self._sparse.clear()
+
+    def _prepare(
+        self,
+        fused: FusedRule,
+        states: list[ParamState],
+        tensors: list[Tensor],
+        launch: Transaction,
+        transaction: Transaction,
+    ) -> None:
+        group, fields, scales = fused.group, list(map(_FIELDS, states)), None
+        lr, before = group.rate(self.lr), list(map(operator.itemgetter(*group.counters), fields))
+        if before.count(before[0]) == len(before):
+            counters = [group.inner._counters_after(lr, fields[0])] * len(fields)
+        else:
+            counters = [group.inner._counters_after(lr, own) for own in fields]
+        if group.clips_by_norm:
+            scales = self.scale.clip_scales([state.id for state in states], fused.backend)
+        numbers = fused.numbers(lr, counters, self.scale.unscale)
+        fused.kernel.prepare(launch, tensors, numbers, scales)
+        # A loop in C that sets each step count, since a transaction may run no Python.
+        transaction.add(list, map(dict.update, fields, counters))
 
 
 class ImmediateQueue(UpdateQueue):
     """For a module with a `map` of its own, which may read the new weights before it returns."""
 
-    def add(self, value: Tensor, grad: Tensor, state: ParamState) -> Tensor:
-        self.spare, draft, launch = set(), copy.copy(state), Transaction()
+    def add(self, value: Tensor, grad: Any, state: ParamState) -> Tensor:
+        self.spare, self.donated, draft, launch = (), (), copy.copy(state), Transaction()
         draft.fused = state.fused
         result = super().add(value, grad, draft)
         self._prepare_launches(launch)

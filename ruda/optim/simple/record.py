@@ -15,6 +15,7 @@ from ...module.records import parse_id
 from ...record import RecorderError
 from ...record.errors import warn
 from ...record.plain import field_of, tree_of
+from ...record.split import ARRAYS
 from ...tensor import Backend, Tensor
 from ...tensor.shapes import Shape
 from ..base import map_tensors, tensors_in
@@ -123,7 +124,7 @@ class AdaptorRecord:
             field_of(tree, "rule", str, None),
             field_of(tree, "path", str, None),
             None if shape is None else tuple(shape),
-            field_of(tree, "master", np.ndarray, None),
+            field_of(tree, "master", *ARRAYS, None),
         )
 
     def _with_state(self, state: Any) -> AdaptorRecord:
@@ -140,8 +141,10 @@ class OptimizerRecord(Mapping[ParamId, AdaptorRecord]):
     """An optimizer's state by parameter id.
 
     `groups` has the number of the group of each path, and `loss_scaler` and `average` the plain
-    records of those options, or None.
+    records of those options, or None. `schedules` has those of the groups, by their numbers.
     """
+
+    schedules: Mapping[str, Any] = {}  # for a record that an earlier version pickled
 
     def __init__(
         self,
@@ -149,9 +152,10 @@ class OptimizerRecord(Mapping[ParamId, AdaptorRecord]):
         groups: Mapping[str, int] | None = None,
         loss_scaler: Any = None,
         average: Any = None,
+        schedules: Mapping[str, Any] | None = None,
     ) -> None:
         self._records, self.groups = dict(records), dict(groups or {})
-        self.loss_scaler, self.average = loss_scaler, average
+        self.loss_scaler, self.average, self.schedules = loss_scaler, average, dict(schedules or {})
 
     def __getitem__(self, id: ParamId) -> AdaptorRecord:
         return self._records[id]
@@ -163,12 +167,13 @@ class OptimizerRecord(Mapping[ParamId, AdaptorRecord]):
         return len(self._records)
 
     def _with_records(self, records: Mapping[ParamId, AdaptorRecord]) -> OptimizerRecord:
-        return OptimizerRecord(records, self.groups, self.loss_scaler, self.average)
+        return OptimizerRecord(records, self.groups, self.loss_scaler, self.average, self.schedules)
 
     def to_tree(self) -> dict[str, Any]:
         """The record as plain data."""
         by_id = {str(id): record.to_tree() for id, record in self.items()}
         extras = {"groups": self.groups, "loss_scaler": self.loss_scaler, "average": self.average}
+        extras["schedules"] = self.schedules
         return {"kind": "optimizer", "states": by_id} | {k: v for k, v in extras.items() if v}
 
     @staticmethod
@@ -193,6 +198,7 @@ class OptimizerRecord(Mapping[ParamId, AdaptorRecord]):
             field_of(tree, "groups", Mapping, None),
             tree.get("loss_scaler"),
             tree.get("average"),
+            field_of(tree, "schedules", Mapping, None),
         )
 
 

@@ -3,7 +3,7 @@
 from ...module import Module, ParamId
 from ...module.module import overrides_map
 from ...module.visitors import params_of
-from ...tensor import Tensor
+from ...tensor.partial import Gradient
 from ..base import M
 from ..collective import distributed
 from ..grads import GradientsParams, summed
@@ -14,6 +14,8 @@ from .state import OptimizerState
 class Strategy:
     """The default, for one process. Each method leaves the step as it is."""
 
+    stage = 0  # of ZeRO
+
     def states(self, states: OptimizerState) -> OptimizerState:
         """The state in the form in which this rank keeps it."""
         return states
@@ -22,10 +24,10 @@ class Strategy:
         self,
         module: Module,
         parts: list[GradientsParams],
-        lr: float,
+        rates: tuple[float, ...],
         unscale: float,
         measures: bool,
-    ) -> dict[ParamId, Tensor]:
+    ) -> dict[ParamId, Gradient]:
         """The gradient of each id."""
         return summed(parts, module)
 
@@ -37,8 +39,8 @@ class Strategy:
         return module
 
 
-def strategy_for(module: Module, is_sharded: bool) -> Strategy:
-    if not (is_sharded or any(param.is_distributed for param in params_of(module))):
+def strategy_for(module: Module, stage: int) -> Strategy:
+    if not (stage or any(param.is_distributed for param in params_of(module))):
         return Strategy()
-    strategy: Strategy = distributed().strategy_for(module, is_sharded)
+    strategy: Strategy = distributed().strategy_for(module, stage)
     return strategy

@@ -30,7 +30,7 @@ _RULES: dict[str, _Groups] = {
 _OPTIONAL = {"velocity", "max_moment_2", "grad_avg", "avg", "buf"}
 # The rule, path and shape only describe the state, so Burn's files can do without them.
 _ENTRY_KEYS = {"version", "rank", "rule", "path", "shape", "state"}
-_OPTIONS_WITH_STATE = {"loss_scaler", "average"}
+_OPTIONS_WITH_STATE = {"loss_scaler", "average", "schedules"}
 _RANKS = {f"Rank{rank}": rank for rank in range(9)}
 
 

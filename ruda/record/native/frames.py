@@ -8,12 +8,20 @@ or that come from another save, fail too.
 import io
 import zlib
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ruda.record.errors import RESTORE, RecorderError
 from ruda.record.formats import MAGIC
 from ruda.record.packing import BIN32, MAX_CHUNK, WORD, bin_header
 
 _UINT32 = 0xCE
+
+
+class Position(NamedTuple):
+    """The start of a chunk."""
+
+    offset: int
+    seed: int  # of its checksum
 
 
 class FrameWriter:
@@ -71,6 +79,22 @@ class FrameReader:
             self._file.readinto(buffer[:length])
             yield self._check_for(buffer[:length])
             buffer = buffer[length:]
+
+    def skip(self, size: int) -> None:
+        """Pass over as many chunks as hold `size` bytes, without verifying them."""
+        while size:
+            length = self._length(size)
+            self.require(length)
+            self._file.seek(length, io.SEEK_CUR)
+            self._checksum = WORD.unpack(self._read(WORD.size))[1]
+            size -= length
+
+    def position(self) -> Position:
+        return Position(self._file.tell(), self._checksum)
+
+    def go_to(self, position: Position) -> None:
+        self._file.seek(position.offset)
+        self._checksum = position.seed
 
     def finish(self) -> None:
         """Check that nothing is left."""

@@ -13,6 +13,14 @@ def take(args: int, arrays: int, task: int) -> None:
         copy_bytes(result + at * row_bytes, table + word(rows, at) * row_bytes, row_bytes)
 
 
+def put(args: int, arrays: int, task: int) -> None:
+    """The inverse of `take`, for distinct indices."""
+    table, values, rows = [operand(args, at, arrays) for at in (0, 2, 4)]
+    count, row_bytes, tasks = word(args, 6), word(args, 7), word(args, 8)
+    for at in range(count * task // tasks, count * (task + 1) // tasks):
+        copy_bytes(table + word(rows, at) * row_bytes, values + at * row_bytes, row_bytes)
+
+
 def add_rows(dtype: str, itemsize: int) -> Callable[[int, int, int], None]:
     def kernel(args: int, arrays: int, task: int) -> None:
         # Each task owns some rows of the result, so sums have one order whatever the threads do.
