@@ -218,7 +218,10 @@ class Script:
                 lines.append(f"{step.result} = {word(wrapper)}({expression(step)})")
             else:
                 lines.append(f"{step.result} = {expression(step)}")
-            if dead := {x for x in step.inputs if last_use[x] is step and x not in kept}:
+            dead = {x for x in step.inputs if last_use[x] is step}
+            if isinstance(step, Call) and hasattr(step.function, "_is_barrier"):
+                dead |= {step.result} - last_use.keys()  # a whole weight that no op needs
+            if dead := dead.difference(kept):
                 lines[-1] += f"; del {listed(sorted(dead))}"
         lines = [f"def replay({listed(self.parameters)}):", *lines, f"return {word(self.result)}"]
         return "\n    ".join(lines), constants

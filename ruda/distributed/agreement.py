@@ -5,6 +5,8 @@ from typing import Any
 
 from ..optim import Collective, CollectiveError, ReduceOperation
 
+SAME_LAYERS = "every rank must use the layers of a sharded model in the same order"
+
 
 def checked_operation(op: ReduceOperation | str, name: str = "all_reduce") -> ReduceOperation:
     try:

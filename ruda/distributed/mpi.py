@@ -18,7 +18,7 @@ from ..tensor.decorator import on_base
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
 from ..tensor.stateful import Stateful
-from .agreement import check_same, checked_operation
+from .agreement import SAME_LAYERS, check_same, checked_operation
 from .job import group_of, library, wait
 
 # The most that one call of MPI moves. Before MPI 4, and so in Open MPI 5, counts and offsets are
@@ -53,6 +53,8 @@ class MpiCollective(Stateful, Collective):
     Without `mpiexec` it has one rank. GPU tensors are staged through the host. From here on, a
     rank that raises or leaves early ends the job, and ranks on one machine share out its cores.
     """
+
+    _subject: str | None = None  # the sharded parameter that the next call is about
 
     def __init__(self, communicator: Any = None) -> None:
         self._group = group_of(library().COMM_WORLD if communicator is None else communicator)
@@ -125,8 +127,10 @@ class MpiCollective(Stateful, Collective):
         """The tensor off any tape, once it is known that the other ranks' are like it."""
         tensor = on_base(dispatch.expect_tensor(call, tensor))
         form = f"{tensor.dtype.type.__name__} {tensor.shape} {detail}".strip() + self._route(tensor)
-        if len(set(self._group.meet(call, zlib.crc32(form.encode())))) > 1:
-            check_same(call, "the input", self.all_gather_object(form), "they must be alike")
+        if len(set(self._group.meet(call, zlib.crc32(f"{form} {self._subject!a}".encode())))) > 1:
+            forms, subjects = zip(*self.all_gather_object((form, self._subject)))
+            check_same(call, "the parameter", subjects, SAME_LAYERS)
+            check_same(call, "the input", forms, "they must be alike")
         self._group.last_backend = tensor.backend
         return tensor
 

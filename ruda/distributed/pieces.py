@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +20,8 @@ from ..tensor.partial import Gradient, PartialTensor
 from ..tensor.shapes import Shape
 from ..trees import Opaque
 from . import gathering
-from .agreement import check_same, exchange
+from .agreement import SAME_LAYERS, check_same, exchange
+from .mpi import MpiCollective
 from .weighting import weighted
 
 
@@ -69,21 +72,20 @@ class Cut(Opaque):
     # All ranks send pieces of one length, padded with zeros.
 
     def padded(self, piece: Tensor) -> Tensor:
-        return zero_padded(piece, [(0, self.length - piece.size)])
+        return _padded(piece, self.length)
 
     def joined(self, pieces: Tensor) -> Tensor:
         """The tensor whose padded pieces are the rows of `pieces`."""
-        return pieces.flatten()[: math.prod(self.shape)].reshape(self.shape)
+        return _first(pieces, math.prod(self.shape))._reshape(self.shape)
 
     def stacked(self, whole: Tensor) -> Tensor:
         """The inverse of `joined`."""
         ranks = self.collective.size
-        flat = zero_padded(whole.flatten(), [(0, ranks * self.length - whole.size)])
-        return flat.reshape(ranks, self.length)
+        return _padded(whole, ranks * self.length)._reshape((ranks, self.length))
 
     def trimmed(self, piece: Tensor) -> Tensor:
         """The inverse of `padded`."""
-        return piece[: len(self.span)]
+        return _first(piece, len(self.span))
 
     # For a sharded `Param`
 
@@ -108,14 +110,28 @@ class Cut(Opaque):
         return _scattered(self, weighted(on_base(whole)))
 
 
-def _check_same_tensor(action: str, cut: Cut) -> None:
-    """Two layers of one shape would otherwise be mixed without a word."""
-    check_same(
-        action,
-        "the parameter",
-        exchange(cut.collective, action, cut.name),
-        "every rank must use the layers of a sharded model in the same order",
-    )
+def _padded(x: Tensor, size: int) -> Tensor:
+    return x if x.size == size else zero_padded(x.flatten(), [(0, size - x.size)])
+
+
+def _first(x: Tensor, size: int) -> Tensor:
+    return x if x.size == size else x._reshape((x.size,))._apply(ops.SLICE, region=(range(size),))
+
+
+@contextlib.contextmanager
+def _about(cut: Cut) -> Iterator[None]:
+    """Checks that all ranks mean one parameter. Two of one shape would be mixed without a word."""
+    collective = cut.collective
+    if not isinstance(collective, MpiCollective):
+        name = "a sharded model"
+        check_same(name, "the parameter", exchange(collective, name, cut.name), SAME_LAYERS)
+        yield
+        return
+    try:  # it compares a header before each call anyway, which saves two rounds of messages
+        collective._subject = cut.name
+        yield
+    finally:
+        collective._subject = None
 
 
 def _predict_whole(cut: Cut, piece: Tensor) -> Tensor:
@@ -128,15 +144,14 @@ def _predict_piece(cut: Cut, whole: Tensor) -> Tensor:
 
 @tracing.effect(_predict_whole, is_barrier=True)
 def _gathered(cut: Cut, piece: Tensor) -> Tensor:
-    _check_same_tensor("the gathering of a sharded tensor", cut)
-    return cut.joined(cut.collective.all_gather(cut.padded(piece)))
+    with _about(cut):
+        return cut.joined(cut.collective.all_gather(cut.padded(piece)))
 
 
 @tracing.effect(_predict_piece, is_barrier=True)
 def _scattered(cut: Cut, whole: Tensor) -> Tensor:
-    _check_same_tensor("the backward pass of a sharded model", cut)
-    stacked = cut.stacked(whole)
-    return cut.trimmed(reduce_scatter(cut.collective, stacked, ReduceOperation.Mean))
+    with _about(cut):
+        return cut.trimmed(reduce_scatter(cut.collective, cut.stacked(whole), ReduceOperation.Mean))
 
 
 def reduce_scatter(collective: Collective, tensor: Tensor, op: ReduceOperation) -> Tensor:

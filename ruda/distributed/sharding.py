@@ -204,6 +204,8 @@ class ShardedQueue(UpdateQueue):
             return module
         self.transaction.commit()  # the other ranks need this one's share
         self.transaction.clear()
+        for id in self._old:  # or each state would keep the old weights for a whole step
+            self._states.live[id].last_tensor = self._states.live[id].last_value = None
         cuts, pieces = [self._states.cuts[id] for id in self._pieces], list(self._pieces.values())
         joined = in_buckets(collective.all_gather, pieces, collective.size, cuts, _PIECES_TO_WHOLE)
         values = dict(zip(self._pieces, joined))
@@ -214,4 +216,12 @@ class ShardedQueue(UpdateQueue):
         return replace_values(module, values)
 
 
-_PIECES_TO_WHOLE = Cut.padded, Cut.joined
+def _new_weight(cut: Cut, pieces: Tensor) -> Tensor:
+    """Without the padding, it fits the memory that its gradient has just left to the pool."""
+    weight = cut.joined(pieces)
+    if weight.size == pieces.size or weight.backend._is_symbolic:
+        return weight
+    return private_copy(weight, weight.backend, weight.dtype)
+
+
+_PIECES_TO_WHOLE = Cut.padded, _new_weight

@@ -19,6 +19,7 @@ from .agreement import check_same, exchange
 from .all_reduce import RankGradients, weights_in
 from .all_reduce import all_reduce as all_reduce
 from .buckets import in_buckets
+from .pieces import Piece
 from .sharding import ShardedQueue, ShardedState, sharded_state
 
 
@@ -111,7 +112,9 @@ class DataParallel(Strategy):
         settings = {"the rate": rates if rates[1:] else rates[0], "the loss scale": 1 / unscale}
         settings["sharded"] = self.stage
         settings["the hash of the running state's shapes"] = shapes
-        is_reduced = all(part._is_reduced for part in parts)
+        is_reduced = all(part._is_reduced for part in parts) or (
+            self.stage == 3 and all(type(grad) is Piece for grad in grads.values())
+        )
         message = own.header, is_reduced, tuple(settings.values()), random.random_state()
         headers, are_reduced, theirs, streams = zip(*exchange(self.collective, "step", message))
         for name, values in zip(settings, zip(*theirs)):
@@ -123,9 +126,9 @@ class DataParallel(Strategy):
                 "step: a sparse embedding's rows may lie on any rank of a sharded optimizer; use "
                 "sparse=False, or give its gradient to a second optimizer that is not sharded"
             )
-        locate, mean = _locator(module, self.collective), ReduceOperation.Mean
         if all(are_reduced) and len(set(headers)) == 1:
             return grads
+        locate, mean = _locator(module, self.collective), ReduceOperation.Mean
         means = own.reduce("step", self.collective, mean, headers, locate, self.stage > 1)
         return means | {id: grads[id] for id in local if id in grads}
 

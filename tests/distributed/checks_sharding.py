@@ -76,7 +76,12 @@ def check_each_rank_holds_its_share(collective, folder):
         for _ in range(2):
             results = [x.step(0.1, model, gradients(model, **values)) for x in (whole, sharded)]
             assert bits(results[0]) == bits(results[1])
-            assert 1 <= held(sharded) * collective.size / held(whole) < 1.001
+            shares = collective.all_gather_object(held(sharded))
+            # A piece of each of Adam's two buffers for each tensor ends on a block of 256.
+            assert (
+                sum(shares) == held(whole)
+                and max(shares) <= held(whole) / collective.size + 4 * 256
+            )
             sharded.load_record(sharded.to_record(), model)
 
 

@@ -26,7 +26,7 @@ def _everyones(value):
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
         assert _everyones((ndev, commId, rank)) == [(ndev, commId, x) for x in range(ndev)]
-        self._device = stand_in._current.device
+        self._device, self._size, self._rank = stand_in._current.device, ndev, rank
 
     def _run(self, name, combine, source, target, count, datatype, stream):
         assert stream == stand_in.Stream.null.ptr and self._device == stand_in._current.device
@@ -40,6 +40,14 @@ class NcclCommunicator:
         assert op == NCCL_SUM
         total = functools.partial(functools.reduce, operator.add)
         self._run("allReduce", total, sendbuf, recvbuf, count, datatype, stream)
+
+    def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
+        assert op == NCCL_SUM
+
+        def own(everyones):
+            return functools.reduce(operator.add, everyones).reshape(self._size, -1)[self._rank]
+
+        self._run("reduceScatter", own, sendbuf, recvbuf, recvcount * self._size, datatype, stream)
 
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
         self._run("allGather", np.concatenate, sendbuf, recvbuf, count, datatype, stream)

@@ -14,12 +14,15 @@ from tests.distributed import (
     checks_gpu,
     checks_learner,
     checks_sharding,
+    checks_split_records,
     checks_step,
+    checks_zero,
 )
 
+MODULES = checks_collective, checks_step, checks_sharding, checks_learner, checks_gpu
 CHECKS = {
     name.removeprefix("check_"): check
-    for module in (checks_collective, checks_step, checks_sharding, checks_learner, checks_gpu)
+    for module in (*MODULES, checks_zero, checks_split_records)
     for name, check in vars(module).items()
     if name.startswith("check_")
 }

@@ -5,10 +5,11 @@ import shutil
 import time
 from contextlib import closing
 
+import numpy as np
 import pytest
 
-from ruda.optim import Adam
-from ruda.train import Checkpoints
+from ruda.optim import Adam, Sgd
+from ruda.train import Checkpoints, TrainingRecord
 from tests.distributed.helpers import Weights, gradients
 from tests.distributed.launch import Checker, launch, needs_mpi
 from tests.distributed.ranks import CHECKS
@@ -57,6 +58,18 @@ def test_a_failed_rank_ends_the_job_and_the_checkpoint_resumes(ranks, failure, m
     model = record.restore(Weights(w=5), optim=optim)
     model = optim.step(0.1, model, gradients(model, w=1))
     assert model.w.value.item() == pytest.approx(-0.3 / (1 + 1e-5))
+
+
+@pytest.mark.parametrize(("rank", "file"), [(1, "part"), (0, "ruda.split")])
+def test_a_rank_that_is_killed_during_a_save_leaves_the_last_set_whole(rank, file, tmp_path):
+    job = launch(2, "-m", "tests.distributed.killed_in_a_save", rank, file, tmp_path, timeout=90)
+    assert job.returncode != 0 and len(list(tmp_path.glob("*.parts"))) == 2
+    checkpoints, optim = Checkpoints(tmp_path, keep=1), Sgd(momentum=0.5).init()
+    model = (record := checkpoints.latest()).restore(Weights(w=np.zeros(1000)), optim=optim)
+    model = optim.step(1.0, model, gradients(model, w=np.arange(1000)))
+    assert (record.data, model.w.value.tolist()) == (2, (np.arange(1000) * -4.25).tolist())
+    checkpoints.save(TrainingRecord(model, optim=optim))
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000003.ruda"]
 
 
 ALONE = """

@@ -28,13 +28,14 @@ from ruda.optim import (
     LossScaler,
     LrScheduler,
     ParamGroup,
+    ScheduleFreeAdamW,
 )
 from ruda.record import MsgpackRecorder
 from ruda.tensor.random import Stream, call_using, stream
 from ruda.transaction import Transaction
 from tests.garbage import without_collections
-from tests.module.helpers import Net, batch
-from tests.optim.helpers import gradients
+from tests.module.helpers import Net, assert_identical, batch
+from tests.optim.helpers import gradients, row_gradients, sparse_table
 from tests.optim.test_own_rules import Noisy
 
 BACKEND = Autodiff(NumpyBackend())
@@ -188,6 +189,29 @@ def test_an_interrupt_on_any_line_of_a_steady_run():
         twin = undisturbed.step(0.1, undisturbed.step(0.1, twin, fresh()), fresh())
         for (_, own), (_, expected) in zip(model.named_params(), twin.named_params()):
             assert own.value.numpy().tolist() == expected.value.numpy().tolist()
+        if not was_hit:
+            break
+    assert position > 100
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_interrupts_all_through_a_step_that_writes_in_place(sparse):
+    def started():
+        groups = [ParamGroup("*", schedule=CosineLr(0.1, 10_000))]
+        optim = ScheduleFreeAdamW().init(donate=True, state_dtype="int8", groups=groups)
+        table = sparse_table(BACKEND, np.ones((5, 2)), sparse=sparse)
+        return optim, optim.step(0.0, table, fresh(table))
+
+    def fresh(table):
+        return row_gradients(table, [3, 1, 3], [[1.0, 2], [3, 4], [5, 6]])
+
+    (optim, model), (undisturbed, twin) = started(), started()
+    for position in itertools.count(0, 7):
+        grads = fresh(model)
+        was_hit = interrupted_at(position, lambda m=model, g=grads: optim.step(0.0, m, g))
+        model = optim.step(0.0, model, grads) if optim.last_module is model else optim.last_module
+        twin = undisturbed.step(0.0, twin, fresh(twin))
+        assert_identical([model, optim.state(model.weight)], [twin, undisturbed.state(twin.weight)])
         if not was_hit:
             break
     assert position > 100

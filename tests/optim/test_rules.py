@@ -295,7 +295,9 @@ def test_numpy_scalars_serve_as_settings_and_rates(backend):
     assert (model.w.value.dtype, model.w.value.tolist()) == ("float32", [-1.0])
 
 
-@pytest.mark.parametrize(("name", "bias"), [("custom_rule", 1), ("tensor_rule", 3)])
+@pytest.mark.parametrize(
+    ("name", "bias"), [("custom_rule", 1), ("tensor_rule", 3), ("sharpness_aware", 5)]
+)
 def test_the_examples_fit_their_line(name, bias):
     command = [sys.executable, ROOT / f"examples/{name}.py"]
     output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)

@@ -13,6 +13,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import ruda
+from ruda.nn.functional import embedding
 from ruda.tensor import random
 from ruda.tensor.composites import activations, convolution, norms, reductions, softmax
 from ruda.tensor.composites.attention import APPEND
@@ -226,6 +227,11 @@ _CASES |= {
     "take": _along(
         lambda x, at: x.take([0, -1, 0], at),
         lambda t, x, at: x.index_select(at, t.tensor([0, x.shape[at] - 1, 0])),
+        1,
+    ),
+    "sparse_take": _along(
+        lambda x, at: embedding("", ruda.Tensor([0, len(x) - 1, 0], x.backend), x, sparse=True),
+        lambda t, x, at: x[[0, -1, 0]],
         1,
     ),
     "relu": _unary(lambda x: apply(activations.RELU, x), lambda t, x: x.relu()),

@@ -14,7 +14,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 import ruda
 from ruda import Tensor
 from ruda.tensor import ops, random
-from ruda.tensor.composites import activations, attention, convolution, norms, reductions, softmax
+from ruda.tensor.composites import (
+    activations,
+    attention,
+    convolution,
+    lookup,
+    norms,
+    reductions,
+    softmax,
+)
 from ruda.tensor.dispatch import apply
 from ruda.tensor.linalg import contract
 from tests.oracles import normal
@@ -257,6 +265,9 @@ GROUPS = {
     },
     "rows": {
         "take": alike(lambda x, rows: x[rows], X, ROWS),
+        "sparse_take": Formula(
+            of(lookup.SPARSE_TAKE, padding=None), lambda x, rows: x[rows], [X, ROWS % 3]
+        ),
         "add_rows": Formula(of(ops.ADD_ROWS, shape=(4, 19)), _add_rows, [values(5, 19), ROWS % 3]),
     },
     "contract": {

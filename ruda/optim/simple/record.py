@@ -220,7 +220,7 @@ def _lost_squares(state: object) -> int:
 
 def _fields(value: Any) -> dict[str, Any] | None:
     """Those of a dataclass or a named tuple, which plain data has no form for."""
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, ARRAYS):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value._asdict() if hasattr(value, "_asdict") else None
 
