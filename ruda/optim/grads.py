@@ -296,13 +296,6 @@ class GradientsParams:
         return f"GradientsParams({count})"
 
 
-class Remaining(GradientsParams):
-    """A step's own gradients, which it takes out as they are: whole, as rows or as pieces."""
-
-    def remove(self, id: ParamId) -> Any:
-        return self._by_id.pop(id, None)  # type: ignore[union-attr]
-
-
 CONSUMED = RuntimeError(
     "these gradients were consumed by a step or an accumulator; compute new ones"
 )

@@ -19,14 +19,7 @@ from ...transaction import Transaction
 from .. import pickles
 from ..base import M, Optimizer, UpdateRule, predict_step
 from ..grad_clipping import GradientClipping
-from ..grads import (
-    GradientsParams,
-    MultiGradientsParams,
-    Remaining,
-    check_gradients,
-    parts_of,
-    shape_error,
-)
+from ..grads import GradientsParams, MultiGradientsParams, check_gradients, parts_of, shape_error
 from ..lr_scheduler import LrScheduler, advance, rate_of
 from ..options import checks, donation, skipping
 from ..options.average import ExponentialMovingAverage
@@ -34,7 +27,7 @@ from ..options.groups import Groups, ParamGroup
 from ..options.loss_scaler import LossScaler
 from ..options.norms import GradientScale, StepReport
 from . import reading
-from .fused import StepInputs, UpdateQueue, contiguous_and_spare
+from .fused import Remaining, StepInputs, UpdateQueue, contiguous_and_spare
 from .record import OptimizerRecord
 from .rule_kernel import fused_rule, storage_for
 from .state import OptimizerState, ParamState
@@ -156,9 +149,8 @@ class OptimizerAdaptor(Optimizer):
         else:
             donated = donation.private_weights(module, states.live) if self._donates else ()
             updates = strategy.queue(module, StepInputs(rate, scale, spare, donated, transaction))
-            mapper = SimpleOptimizerMapper(
-                states, groups, GradAdaptor(Remaining._of(grads)), updates
-            )
+            remaining = GradAdaptor(Remaining._of(grads))
+            mapper = SimpleOptimizerMapper(states, groups, remaining, updates)
             result = module.map(mapper)
             if grads:  # of no parameter here, or of one that an override of `map` left out
                 check_gradients("step", module, grads)
@@ -216,9 +208,9 @@ class OptimizerAdaptor(Optimizer):
 
     def _record(self, is_split: bool) -> OptimizerRecord:
         """With `is_split`, what is sharded in stage 2 or 3 stays on its ranks."""
-        is_split = is_split and self._strategy.stage > 1
+        states = self._states.records(is_split and self._strategy.stage > 1)
         parts = checks.saved_parts(self._scaler, self._average, self._groups.schedules, is_split)
-        return OptimizerRecord(self._states.records(is_split), self._groups.members, *parts)
+        return OptimizerRecord(states, self._groups.members, *parts)
 
     def load_record(self, record: Any, module: Module | None = None) -> Self:
         """Take the state of a record, and return this optimizer.

@@ -18,6 +18,7 @@ from ...tensor.partial import Gradient, Rows, held, whole
 from ...tensor.references import ONE_HOLDER
 from ...transaction import Transaction
 from ..base import M
+from ..grads import GradientsParams
 from ..options.norms import GradientScale
 from ..squares import contiguous
 from .restore import private_copy
@@ -37,6 +38,13 @@ class StepInputs:
     spare: Collection[ParamId]  # the gradients whose memory may take the new weights
     donated: Collection[ParamId]  # the weights whose own memory may
     transaction: Transaction
+
+
+class Remaining(GradientsParams):
+    """A step's own gradients, which it takes out as they are: whole, as rows or as pieces."""
+
+    def remove(self, id: ParamId) -> Any:
+        return self._tensors.pop(id, None)
 
 
 def contiguous_and_spare(
