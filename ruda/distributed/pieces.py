@@ -176,6 +176,9 @@ class Piece(PartialTensor):
         dense = other if isinstance(other, Tensor) else other.whole()
         return self.with_values(self.values + self.cut.scattered(dense))
 
+    def same_part_of(self, other: Tensor) -> Piece:
+        return self.with_values(self.cut.to_store(other))
+
     def total(self, sums: Tensor) -> Tensor:
         return self.cut.collective.all_reduce(sums, ReduceOperation.Sum)
 

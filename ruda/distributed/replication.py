@@ -37,10 +37,10 @@ def shard(model: M, collective: Collective) -> M:
     layers in the same order, and must take part in each reading of a weight's values.
     """
     for path, layer in named_modules(model) if isinstance(model, Module) else ():
-        if isinstance(layer, Embedding) and layer.sparse and layer.weight.is_trainable:
+        if isinstance(layer, Embedding) and layer._sparse and layer.weight.is_trainable:
             raise ValueError(
                 f"shard: {path or 'the model'} is a sparse embedding, whose rows may lie on any "
-                "rank; use sparse=False, or replicate that layer and step it by itself"
+                "rank; use sparse=False, or replicate that layer and give it alone to an optimizer"
             )
     return _spread("shard", model, collective)
 
@@ -94,9 +94,8 @@ class _Spread(ModuleMapper):
     def map_float(self, param: Param) -> Any:
         id, value, mapper = self.map_int(param).consume()
         if param.id in self.to_cut:
-            mapper = mapper._replace(
-                cut=Cut(self.to_cut[param.id][0], value.shape, self.collective)
-            )
+            name = f"{self.to_cut[param.id][0]} ({id})"  # two models may have the same paths
+            mapper = mapper._replace(cut=Cut(name, value.shape, self.collective))
         return Param.from_mapped_value(id, value, mapper)
 
 

@@ -123,8 +123,9 @@ class DataParallel(Strategy):
         self._first_stream = streams[0]
         if self.stage and any(header.has_rows for header in headers):
             raise ValueError(
-                "step: a sparse embedding's rows may lie on any rank of a sharded optimizer; use "
-                "sparse=False, or give its gradient to a second optimizer that is not sharded"
+                "step: a sparse embedding's rows may lie on any rank of a sharded step; use "
+                "sparse=False, or step that layer alone with a second optimizer that is not "
+                "sharded, and put the result back with model.replace"
             )
         if all(are_reduced) and len(set(headers)) == 1:
             return grads

@@ -211,9 +211,18 @@ class Param:
             )
         backend, (_, tensor) = dispatch.unify(name, (old, tensor.backend._at_hand(tensor)))
         is_lowered = self._mapper.is_lowered and backend.tapes == old.backend.tapes
+        if self._mapper.cut is not None and not is_tracked(tensor):  # so it can stay sharded
+            return Param.from_mapped_value(
+                self._id, tensor, self._mapper._replace(is_lowered=is_lowered)
+            )
         # A node of its own keeps its gradient apart from that of the tensor's other uses.
         own = tensor._apply(ops.RESHAPE, shape=tensor.shape)
         return _linked(self._id, own, self._mapper._replace(is_lowered=is_lowered, cut=None))
+
+    def _at_hand(self) -> Param:
+        """With its whole value in memory, through which gradients still reach a piece."""
+        value = self.value
+        return make_param(self._id, value.backend._at_hand(value), self._mapper._replace(cut=None))
 
     def _lowered(self) -> Param:
         if self._mapper.is_lowered or not self._value.backend.is_autodiff:
@@ -235,7 +244,7 @@ class Param:
         return hash(self._id)  # so that a set of them has the same order in every trace
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Param.from_mapped_value, (self._id, self._stored, self._mapper)
+        return Param.from_mapped_value, (self._id, self.value, self._mapper)
 
     def __deepcopy__(self, memo: Any) -> Param:
         return self._with_id(ParamId())

@@ -226,3 +226,12 @@ def replace_values(module: M, values: Mapping[ParamId, Tensor]) -> M:
     """The module with other values for some ids, each on its leaf's backend and in its dtype."""
     result: M = transform(module, _ValueMapper(values))
     return result
+
+
+def with_weights_at_hand(module: M) -> M:
+    """For a `forward` that loops: any sharded weight is gathered now, and not in every turn."""
+    layout, leaves = flatten(module)
+    if not any(leaves[at]._mapper.cut for at in layout.params):
+        return module
+    result: M = layout.build([x._at_hand() if type(x) is Param else x for x in leaves])
+    return result

@@ -13,6 +13,16 @@ Sizes: TypeAlias = int | Sequence[int]
 tensor = dispatch.expect_tensor
 
 
+class Setting:
+    """Shows a layer's field `_name` as `name`. Unlike a property, it yields to a field."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._field = f"_{name}"
+
+    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+        return self if layer is None else getattr(layer, self._field)
+
+
 def count(name: str, setting: str, value: Any, least: int = 1) -> int:
     return int(check_value(name, setting, value, at_least(least), TypeError))
 

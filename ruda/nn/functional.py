@@ -7,6 +7,7 @@ functions, `checks` and the public methods of `Tensor`, so a copy of it works ou
 import functools
 
 from ..module import Param
+from ..module.visitors import with_weights_at_hand as with_weights_at_hand
 from ..tensor import Tensor, dispatch, dtypes, functions, indexing, linalg, ops, random
 from ..tensor.composites import convolution, lookup, norms, reductions
 from ..tensor.composites.attention import APPEND, ATTENTION

@@ -47,8 +47,10 @@ class Embedding(Module):
         padding_idx: a row that starts at zero and gets no gradient. It may count from the end.
     """
 
-    sparse = False  # for a layer that an earlier version pickled
-    padding_idx: int | None = None
+    # Subclasses are older than these settings, and may have fields of their own by these names.
+    sparse, padding_idx = checks.Setting(), checks.Setting()
+    _sparse = False
+    _padding_idx: int | None = None
 
     def __init__(
         self,
@@ -61,14 +63,14 @@ class Embedding(Module):
         backend: Backend,
     ) -> None:
         shape = checks.count("Embedding", "n", n), checks.count("Embedding", "d", d)
-        self.sparse = checks.flag("Embedding", "sparse", sparse)
-        self.padding_idx = checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
+        self._sparse = checks.flag("Embedding", "sparse", sparse)
+        self._padding_idx = checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
         initializer = Initializer.normal() if initializer is None else initializer
         self.weight = expect_initializer("Embedding", initializer).init(shape, backend)
-        if self.padding_idx is not None:
-            is_padding = Tensor.arange(shape[0], backend)[:, None] == self.padding_idx
+        if self._padding_idx is not None:
+            is_padding = Tensor.arange(shape[0], backend)[:, None] == self._padding_idx
             self.weight = self.weight.map(lambda weight: where(is_padding, 0.0, weight))
 
     def forward(self, indices: Tensor) -> Tensor:
         weight = self.weight.value
-        return functional.embedding("Embedding", indices, weight, self.sparse, self.padding_idx)
+        return functional.embedding("Embedding", indices, weight, self._sparse, self._padding_idx)

@@ -93,6 +93,7 @@ class _OneWay(Module):
         """
         name = type(self).__name__
         _check_input(name, x, self.d_input, mask)
+        self = functional.with_weights_at_hand(self)  # the ranks' sequences may differ in length
         (batch, seq, _), gates = x.shape, [getattr(self, gate) for gate in self._gates]
         if state is None:
             zeros = Tensor.zeros((batch, self.d_hidden), x.backend, x.dtype)

@@ -163,22 +163,20 @@ class GradientsParams:
     def map(self, function: Callable[[Tensor], Tensor]) -> GradientsParams:
         """New gradients: `function(grad)` for each, in the same shape.
 
-        Of a sparse embedding's gradient, `function` gets only the rows. Of a sharded parameter's,
-        it gets this rank's piece.
+        `function` always gets a whole tensor. Of its result, a sparse embedding's gradient keeps
+        the rows that it had, and a sharded parameter's this rank's piece.
         """
 
-        def checked(grad: Tensor) -> Tensor:
-            new = on_base(dispatch.expect_tensor("map: the function's result", function(grad)))
+        def mapped(grad: Gradient) -> Gradient:
+            new = function(whole(grad))
+            new = on_base(dispatch.expect_tensor("map: the function's result", new))
             if new.shape != grad.shape:
                 raise ValueError(f"map: the function turned shape {grad.shape} into {new.shape}")
             if not dtypes.is_float(new.dtype):
                 raise TypeError(f"map: a gradient holds floats, not {new.dtype}")
-            return new
+            return new if isinstance(grad, Tensor) else grad.same_part_of(new)
 
-        items = self._tensors.items()
-        return self._derived(
-            {id: checked(x) if isinstance(x, Tensor) else x.mapped(checked) for id, x in items}
-        )
+        return self._derived({id: mapped(grad) for id, grad in self._tensors.items()})
 
     def norm(self) -> Tensor:
         """The Euclidean norm of all gradients together, in at least float32. It does not overflow.

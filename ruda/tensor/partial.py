@@ -47,6 +47,10 @@ class PartialTensor(ABC):
     def plus(self, other: Gradient) -> Gradient:
         """The sum, as a partial tensor if it can be one."""
 
+    @abstractmethod
+    def same_part_of(self, other: Tensor) -> Self:
+        """What this holds of its whole, of another tensor of that shape."""
+
     def total(self, sums: Tensor) -> Tensor:
         """Sums over the whole, given those over `values`."""
         return sums
@@ -57,10 +61,6 @@ class PartialTensor(ABC):
 
     def with_values(self, values: Tensor) -> Self:
         return dataclasses.replace(self, values=values)
-
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """With a function applied to the values, which need not keep zeros."""
-        return self.with_values(function(self.values))
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: x for name, x in vars(self).items() if type(x) is Tensor}
@@ -134,21 +134,17 @@ class Rows(PartialTensor):
         distinct = _add_rows(where(is_first, ordered - height, 0), places, count) + height
         return Rows(_add_rows(values, _add_rows(places, order, len(order)), count), shape, distinct)
 
-    def _within(self) -> Tensor:
-        """The indices, with the last row standing in for each spare place."""
-        return self.indices.clip(max=self.shape[0] - 1)
-
     def whole(self) -> Tensor:
-        return _add_rows(self.values, self._within(), self.shape[0])
+        return _add_rows(self.values, self.indices, self.shape[0] + 1)[:-1]
 
     def plus(self, other: Gradient) -> Gradient:
         if not isinstance(other, Rows):
             return added(self.whole(), other)
         return Rows.summed([self, other])
 
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
+    def same_part_of(self, other: Tensor) -> Self:
         is_used = _as_column(self.indices < self.shape[0], self.values.ndim)
-        return self.with_values(where(is_used, function(self.values), 0.0))
+        return self.with_values(where(is_used, self.taken_from([other])[0], 0.0))
 
     def trimmed(self) -> Rows:
         """Without the spare places. The host waits for their number."""
@@ -156,8 +152,8 @@ class Rows(PartialTensor):
         return self.map_tensors(lambda x: x[:count])
 
     def taken_from(self, tables: Sequence[Tensor]) -> list[Tensor]:
-        """A copy of these rows of each table."""
-        indices = self._within()
+        """A copy of these rows of each table. The last row stands in for each spare place."""
+        indices = self.indices.clip(max=self.shape[0] - 1)
         return [dispatch.apply(ops.TAKE, table, indices) for table in tables]
 
     def put_into(self, table: Tensor, rows: Tensor) -> Tensor:

@@ -3,25 +3,17 @@
 import copy
 from typing import TypeVar
 
-from ..module import Module, ModuleMapper, Param
+from ..module import Module
 from ..optim import Optimizer, OptimizerAdaptor, OptimizerRecord
+from ..optim.options.donation import kept
 from .record import TrainingRecord
 
 M = TypeVar("M", bound=Module)
 
 
 def evaluated(model: M, optim: Optimizer) -> M:
-    return optim.eval_module(model) if isinstance(optim, OptimizerAdaptor) else model
-
-
-class _OwnParams(ModuleMapper):
-    def map_float(self, param: Param) -> Param:
-        return param._with_id(param.id)
-
-
-def kept(model: M) -> M:
-    """With running state of its own, and with parameters that no donating step consumes."""
-    return model.map(_OwnParams())
+    """A copy that later steps leave alone."""
+    return optim.eval_module(model) if isinstance(optim, OptimizerAdaptor) else kept(model)
 
 
 def saved_weights(record: TrainingRecord, model: M, optim: Optimizer) -> M:

@@ -24,7 +24,7 @@ from ..record.files import FilePath
 from ..settings import COUNT, NOT_NEGATIVE, check_value
 from ..tensor import random_state, set_random_state
 from . import logs
-from .best import evaluated, kept, saved_weights
+from .best import evaluated, saved_weights
 from .checkpoints import Checkpoints
 from .display import Display, describe
 from .metrics import Sums, means, merged, weighted
@@ -219,7 +219,7 @@ class Learner(Generic[M]):
         self._write_row("epoch", row)
         self._display.say(f"{title}  {describe({k: row[k] for k in row if k != 'epoch'})}")
         if self._best_epoch() == row["epoch"] and not self._checkpoints:
-            self._best = kept(evaluated(self._model, self._optim))
+            self._best = evaluated(self._model, self._optim)
         self._save(self._score(row))
         return True
 

@@ -29,7 +29,9 @@ def save(tree: Any, path: FilePath, ranks: Ranks, like: Iterable[Path] = ()) -> 
     with attempting(f"save {os.fspath(path)!r}"):
         forms = ranks.gather([(x.shape, x.dtype.name, x.bounds) for x in arrays])
         if forms.count(forms[0]) < len(forms):
-            raise RecorderError("the ranks hold different records; each must save the same one")
+            raise RecorderError(
+                "it is sharded, so every rank must make this call, with the same record"
+            )
         target = ranks.on_first(lambda: Path(os.path.realpath(expanded(path))))
         folder = ranks.on_first(lambda: _new_folder(target, like))
         own = parts.part_path(folder, ranks.rank)

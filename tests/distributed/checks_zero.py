@@ -1,5 +1,6 @@
 """ZeRO stages 2 and 3, and sparse gradients, give the weights of one process."""
 
+import copy
 import gc
 import tracemalloc
 
@@ -9,8 +10,10 @@ from pytest import MonkeyPatch, approx, raises
 import ruda
 from ruda import Autocast, Autodiff, Module, NumpyBackend, Param, Tensor, nn
 from ruda.distributed import CollectiveError, replicate, shard
+from ruda.distributed.pieces import Piece
 from ruda.kernel.cpu import buffers
 from ruda.module import ModuleMapper
+from ruda.module.param import held_by
 from ruda.optim import (
     LBFGS,
     Adam,
@@ -39,7 +42,7 @@ from tests.distributed.helpers import (
     samples,
     share,
 )
-from tests.optim.helpers import row_gradients, sparse_table
+from tests.optim.helpers import descend, row_gradients, sparse_table, with_sparse
 from tests.optim.test_own_rules import DividesByRows
 
 
@@ -132,9 +135,9 @@ def check_stages_2_and_3_give_the_weights_of_one_process(collective, folder):
             for name in expected:
                 np.testing.assert_allclose(own[name], expected[name], rtol=0, atol=1e-10)
             # A whole record goes on in one process.
-            copy = wide().load_record(model.into_record())
-            copy = train(copy, make().load_record(optim.to_record(), copy), [3])
-            assert_replica_of(collective, train(model, optim, [3], collective, step), copy)
+            twin = wide().load_record(model.into_record())
+            twin = train(twin, make().load_record(optim.to_record(), twin), [3])
+            assert_replica_of(collective, train(model, optim, [3], collective, step), twin)
 
 
 def check_sharded_windows_averages_and_gradients(collective, folder):
@@ -147,7 +150,7 @@ def check_sharded_windows_averages_and_gradients(collective, folder):
             batch = share(collective, *samples(6, number)) if stage else samples(6, number)
             grads = backward(model, *batch)
             grads = grads.all_reduce(collective, "mean") if stage else grads
-            mixed = (grads / grads.norm() + grads.map(lambda x: x + 1)) * 0.1
+            mixed = (grads / grads.norm() + grads.map(lambda x: x - x.mean(0) + 1)) * 0.1
             seen = grads.get(model.first.weight.id).numpy()
             window.accumulate(model, mixed, number + 1)
             if number % 2:
@@ -207,6 +210,24 @@ def check_every_use_of_a_sharded_weight(collective, folder):
     )
 
 
+def check_a_sharded_recurrent_layer_on_sequences_of_other_lengths(collective, folder):
+    def loss(model, rank):
+        x = np.random.default_rng(rank).normal(size=(2, 1 + 2 * rank, 3))
+        return (model(Tensor(x, BACKEND))[0] ** 2).sum()
+
+    with using(Stream(0)):
+        plain = nn.Gru(3, 20, backend=BACKEND)
+        layers = [plain, plain.map(nn.Lora(2))]
+    for alone in layers:
+        model = shard(alone, collective)
+        total = sum(loss(alone, rank) for rank in range(collective.size)) / collective.size
+        ends = [
+            descend(Sgd().init(), 0.1, *x)
+            for x in ((model, loss(model, collective.rank)), (alone, total))
+        ]
+        assert_replica_of(collective, *ends)
+
+
 def check_a_sharded_module_is_still_a_module(collective, folder):
     alone, x = wide(), Tensor(samples(3)[0], BACKEND)
     model = shard(alone, collective)
@@ -230,6 +251,8 @@ def check_a_sharded_module_is_still_a_module(collective, folder):
         assert bits(change(model)) == bits(change(alone))
         assert change(model)(x).tolist() == change(alone)(x).tolist()
     assert model.valid()(x).tolist() == alone(x).tolist()  # as a teacher, with a taped input
+    assert copy.copy(model.gain).value.tolist() == alone.gain.value.tolist()
+    assert type(held_by(model.with_values({model.gain.id: alone.gain.value}).gain)) is Piece
     whole = replicate(model, collective)
     if collective.rank == 0:
         assert bits(whole) == bits(alone)
@@ -258,8 +281,11 @@ def check_sharded_half_precision(collective, folder):
 
 def check_what_a_sharded_model_refuses(collective, folder):
     model = shard(Weights(a=np.ones(600), b=np.ones(600)), collective)
-    with raises(CollectiveError, match="is a on rank 0, but b on rank 1"):
+    with raises(CollectiveError, match=r"is a \(\w+\) on rank 0, but b \(\w+\) on rank 1"):
         _ = (model.b if collective.rank else model.a).value * 2
+    other = shard(Weights(a=np.ones(600)), collective)
+    with raises(CollectiveError, match="in the same order"):
+        _ = (other if collective.rank else model).a.value * 2
     window, grads = GradientsAccumulator(), gradients(model, a=np.ones(600))
     with raises(CollectiveError, match="Multiply each rank's loss"):
         window.accumulate(model, grads, collective.rank + 1)
@@ -302,7 +328,7 @@ def check_rows_are_reduced_as_rows(collective, folder):
         alone = plain.step(0.1, alone, window.mean() if number < 3 else window.grads())
     assert_replica_of(collective, table, alone)
     assert (table.weight.value.numpy()[20:] == start[20:]).all()
-    mixed = row_gradients(table.replace(sparse=bool(collective.rank)), [3], [[1, 2]])
+    mixed = row_gradients(with_sparse(table, bool(collective.rank)), [3], [[1, 2]])
     assert mixed.all_reduce(collective, "sum").get(table.weight.id)[3].tolist() == [size, 2 * size]
 
 

@@ -28,6 +28,12 @@ def sparse_table(backend, weight, dtype=None, **settings):
     return layer.replace(weight=Param(Tensor(weight, backend, dtype)))
 
 
+def with_sparse(table, sparse):
+    """The same parameter in another layer."""
+    other = nn.Embedding(1, 1, sparse=sparse, backend=table.weight.value.backend)
+    return other.replace(weight=table.weight)
+
+
 def row_gradients(table, rows, values):
     """The gradient in which the lookup of `rows` gets `values`."""
     vectors = table(Tensor(rows, table.weight.value.backend, "int64"))

@@ -195,6 +195,7 @@ def test_an_interrupt_on_any_line_of_a_steady_run():
 
 
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.filterwarnings("ignore:.*needs every step of every row")  # which these rows get
 def test_interrupts_all_through_a_step_that_writes_in_place(sparse):
     def started():
         groups = [ParamGroup("*", schedule=CosineLr(0.1, 10_000))]

@@ -229,6 +229,7 @@ def test_maximize_descends_the_negated_gradient_and_donate_changes_no_bit(rule, 
 
 @pytest.mark.parametrize("rule", ELEMENTWISE, ids=label)
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
+@pytest.mark.filterwarnings("ignore:.*needs every step of every row")  # which these rows get
 def test_rows_follow_the_rule_on_a_table_of_just_those_rows(rule, state_dtype, backend):
     """With 256 columns, a block is half a row in the one table and a whole row in the other."""
     (start,), sequence, rows = noise({"weight": (9, 256)}, 1), noise({"w": (3, 256)}, 7), [7, 0, 4]

@@ -17,6 +17,7 @@ from ruda.optim import (
     Muon,
     OptimizerChoice,
     ParamGroup,
+    RmsProp,
     ScheduleFreeAdamW,
 )
 from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError
@@ -111,6 +112,18 @@ def test_gradients_of_very_different_size_in_one_block_take_no_large_step(backen
     optim = Adam(epsilon=0).init(state_dtype="int8")
     model = run(optim, weights(backend, w=np.zeros(256)), grads, lr=1.0)
     assert np.abs(model.w.value.numpy()).max() < 30
+
+
+@both
+def test_centered_rms_prop_under_a_steady_gradient_takes_no_huge_step(backend, state_dtype):
+    """Its divisor is the small difference of two buffers."""
+    rule, slope = Lookahead(RmsProp(alpha=0.9, centered=True)), np.linspace(-1, 2, 50)
+    sequence = [{"w": slope + x["w"] * 0.05} for x in noise({"w": 50}, 1)] * 60
+    exact, near = (
+        values(run(rule.init(state_dtype=dtype), weights(backend, w=slope), sequence))["w"]
+        for dtype in (None, state_dtype)
+    )
+    np.testing.assert_allclose(near, exact, rtol=0.1)
 
 
 @pytest.mark.parametrize(("state_dtype", "most"), [("bfloat16", 4.01), ("int8", 2.05)])

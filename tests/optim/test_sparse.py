@@ -15,14 +15,16 @@ from ruda.optim import (
     GradientsAccumulator,
     GradientsParams,
     Lamb,
+    Lookahead,
     LossScaler,
     MultiGradientsParams,
     NonFiniteError,
+    ScheduleFreeAdamW,
     Sgd,
 )
 from ruda.record import RecorderError
 from tests.module.helpers import Holder, assert_identical
-from tests.optim.helpers import row_gradients, sparse_table, stored
+from tests.optim.helpers import row_gradients, sparse_table, stored, with_sparse
 from tests.optim.test_own_rules import DividesByRows, Noisy
 from tests.oracles import recorded
 from tests.recording import optional
@@ -150,7 +152,7 @@ def test_dense_and_sparse_steps_may_alternate_with_8_bit_state(backend):
     for optim in (Adam().init(), Adam().init(state_dtype="int8")):
         table = sparse_table(backend, START)
         for number, batch in enumerate(BATCHES):
-            table = train(table.replace(sparse=number % 3 > 0), optim, [batch])
+            table = train(with_sparse(table, number % 3 > 0), optim, [batch])
         ends.append(weight(table) - START)
     assert 0 < np.linalg.norm(ends[0] - ends[1]) < 0.03 * np.linalg.norm(ends[0])
 
@@ -208,6 +210,35 @@ def test_damaged_rows_are_refused(damage):
     tree["gradients"][0] |= damage
     with pytest.raises(RecorderError, match=r"ascending|height"):
         GradientsParams.from_record(tree, NumpyBackend())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_map_sees_the_whole_table_however_often_a_row_was_looked_up(backend, compiled):
+    table = sparse_table(backend, np.ones((8, 1)))
+    centered = ruda.compile(lambda grads: grads.map(lambda x: x - x.mean()), enabled=compiled)
+    for rows, values in [([1, 2], [7, 1]), ([1, 1, 2, 1], [4, 2, 1, 1])]:
+        grads = row_gradients(table, rows, np.array(values)[:, None])
+        assert centered(grads).get(table.weight.id).flatten().tolist() == [0, 6, 0, 0, 0, 0, 0, 0]
+        assert np.flatnonzero((grads * np.inf).get(table.weight.id)).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("rule", [ScheduleFreeAdamW(), Lookahead(Sgd())], ids=["average", "sync"])
+def test_a_rule_that_needs_every_step_of_a_row_says_so_once(backend, rule):
+    with pytest.warns(UserWarning, match="weight is a sparse embedding.*another rule") as caught:
+        train(sparse_table(backend, START), rule.init())
+    assert len(caught) == 1
+
+
+def test_a_subclass_keeps_its_own_fields_by_the_names_of_the_settings(backend):
+    class Own(nn.Embedding):
+        def __init__(self):
+            self.padding_idx = 1
+            super().__init__(3, 1, backend=backend)
+            self.sparse = "of no account"
+
+    layer = Own()
+    assert (layer.padding_idx, layer.sparse) == (1, "of no account")
+    assert row_gradients(layer, [1], [[2.0]]).to_record().to_tree()["gradients"][0]["value"][1] == 2
 
 
 def test_a_guard_sees_rows(backend):

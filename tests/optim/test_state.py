@@ -1,12 +1,13 @@
 """`init_state`, `optim.state`, the weights to evaluate, and a schedule for each group."""
 
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import ruda
-from ruda import Distribution, Tensor, nn
+from ruda import Autodiff, Distribution, NumpyBackend, Tensor, nn
 from ruda.data import DataLoader
 from ruda.optim import (
     Adam,
@@ -134,9 +135,23 @@ def test_schedule_free_under_a_schedule_and_its_weights_to_evaluate(backend64):
         evaluated = values(own.eval_module(model.valid()))
         np.testing.assert_allclose([*evaluated["w"], *evaluated["late"]], [*x, late], rtol=1e-12)
     np.testing.assert_allclose(model.w.value, y, rtol=1e-12)
-    assert AdamW().init().eval_module(model) is model
+    assert_identical(AdamW().init().eval_module(model), model)
     with pytest.raises(ValueError, match="state for no parameter"):
         optim.eval_module(model.clone())
+
+
+def test_the_weights_to_evaluate_outlive_a_donation_and_an_override_of_step(backend64):
+    class Logged(ScheduleFreeAdamW):
+        def step(self, *args):
+            return super().step(*args)
+
+    expected = schedule_free(Logged(), 0.1, 1.0, [1.0, 2.0])[1]
+    for rule in (Logged(), Lookahead(Logged())):
+        optim = rule.init(donate=True, groups=[ParamGroup("b", Sgd())])
+        model = run(optim, weights(backend64, a=1.0, b=1.0), [{"a": 1, "b": 1}, {"a": 2}], 0.1)
+        evaluated = optim.eval_module(model)
+        step(optim, 0.1, model, a=1, b=1)
+        assert [x.item() for x in values(evaluated).values()] == pytest.approx([expected, 0.9])
 
 
 def fit(backend, optim, lr, epochs, **options):
@@ -247,3 +262,13 @@ def test_a_rule_with_a_field_named_schedule_still_gets_it_from_a_group(backend):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         Adam().init(**options)
+
+
+def test_a_resumed_tensor_rule_lets_go_of_the_state_that_it_loaded():
+    model, optim = weights(Autodiff(NumpyBackend()), w=[1.0, 2.0]), Lamb().init()
+    model = step(optim, 0.1, model, w=[1, 1])
+    optim.load_record(stored(optim.to_record()), model)
+    loaded = weakref.ref(optim.to_record()[model.w.id].state["moment_1"].into_primitive())
+    assert loaded() is not None
+    model = step(optim, 0.1, model, w=[1, 1])
+    assert loaded() is None

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from sys import getrefcount
 from typing import Any
 
-from ...module import Module, Param, ParamId
+from ...module import Module, ModuleMapper, Param, ParamId
 from ...module.param import donated
-from ...module.visitors import params_of
+from ...module.visitors import params_of, transform
 from ...tensor.references import ONE_HOLDER
 from ...transaction import Transaction
+from ..base import M
 
 
 def private_weights(module: Module, states: Mapping[ParamId, Any]) -> set[ParamId]:
@@ -37,3 +38,14 @@ def consume(module: Module, result: Module, transaction: Transaction) -> None:
             transaction.add(
                 setattr, param, "_value", donated(param._value.shape, param._value.dtype)
             )
+
+
+class _OwnParams(ModuleMapper):
+    def map_float(self, param: Param) -> Param:
+        return param._with_id(param.id)
+
+
+def kept(module: M) -> M:
+    """A copy with running state of its own, and with parameters that no step consumes."""
+    result: M = transform(module, _OwnParams())
+    return result

@@ -120,7 +120,7 @@ class ResolvedGroup:
             )
         self.state_names = tuple(self.inner.state_names) if self.is_elementwise else ()
         self.counters = self.inner._first_counters() if self.is_elementwise else {}
-        self.has_evaluation_weights = self.is_elementwise and nested[-1]._has_evaluation_weights
+        self.has_evaluation_weights = getattr(nested[-1], "_has_evaluation_weights", False)
         self.kernels: dict[Hashable, Any] = {}  # kept here by `simple.rule_kernel`
 
     def rate(self, lr: float) -> float:

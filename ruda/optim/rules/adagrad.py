@@ -78,6 +78,11 @@ class RmsProp(ElementwiseRule, Checked):
         needed = {"square_avg": True, "grad_avg": self.centered, "buf": self.momentum}
         return [name for name in needed if needed[name]]
 
+    @property
+    def _wide_buffers(self) -> Sequence[str]:
+        # Under a steady gradient their difference, the divisor, is below the rounding of each.
+        return ("square_avg", "grad_avg") if self.centered else ()
+
     def update(self, param: Tensor, grad: Tensor, state: Buffers, scalars: Buffers) -> Tensor:
         grad = with_l2(grad, param, self.weight_decay)
         variance = state.square_avg = average(state.square_avg, grad * grad, self.alpha)

@@ -22,6 +22,7 @@ class Lookahead(ElementwiseRule, Checked):
     rule: Any
     sync_period: Count = 5
     slow_step_size: Fraction = 0.5
+    _on_missed_steps = "it is synchronized only if it is in the batch of such a step"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,6 +88,10 @@ class Lookahead(ElementwiseRule, Checked):
         rule = self.rule._with_settings(inner) if inner else self.rule
         return dataclasses.replace(self, rule=rule, **own)
 
+    @property
+    def _wide_buffers(self) -> Sequence[str]:
+        return tuple(self.rule._wide_buffers)
+
     def _first_counters(self) -> Counters:
         counters: Counters = self.rule._first_counters()
         return counters
@@ -99,5 +104,6 @@ class Lookahead(ElementwiseRule, Checked):
         return {**self.rule._scalars_for(lr, counters), **self.scalars(lr, counters["time"])}
 
     def _for_evaluation(self, param: Tensor, state: Any) -> Tensor:
-        weights: Tensor = self.rule._for_evaluation(param, state)
+        own = state if self.rule._is_elementwise() else state["fast"]
+        weights: Tensor = self.rule._for_evaluation(param, own)
         return weights

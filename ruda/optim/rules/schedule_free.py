@@ -27,6 +27,7 @@ class ScheduleFreeAdamW(ElementwiseRule, Checked):
     weight_decay: NotNegative = 0.0
     warmup_steps: Whole = 0
     weight_lr_power: NotNegative = 2.0
+    _on_missed_steps = "its average hardly moves from the first weights"
 
     @property
     def state_names(self) -> Sequence[str]:

@@ -29,6 +29,7 @@ from ..options.norms import GradientScale, StepReport
 from . import reading
 from .fused import Remaining, StepInputs, UpdateQueue, contiguous_and_spare
 from .record import OptimizerRecord
+from .rows import warn_of_missed_steps
 from .rule_kernel import fused_rule, storage_for
 from .state import OptimizerState, ParamState
 from .strategy import Strategy, strategy_for
@@ -117,7 +118,7 @@ class OptimizerAdaptor(Optimizer):
         return reading.state(self, param)
 
     def eval_module(self, module: M) -> M:
-        """The module with the weights to evaluate, which only a schedule-free rule keeps apart."""
+        """A copy with the weights to evaluate, which only a schedule-free rule keeps apart."""
         return reading.for_evaluation(self._states, self._groups, module)
 
     def _step_common(self, lr: float | LrScheduler, module: M, parts: list[GradientsParams]) -> M:
@@ -297,5 +298,7 @@ class SimpleOptimizerMapper(ModuleMapper):
             state = self.new_states[id] = self.states.fitted(id, group, path, value, storage)
         state.last_tensor = None
         if state.grad_form != (form := (type(grad), grad.dtype)):
+            if type(grad) is Rows:
+                warn_of_missed_steps(group, path)
             state.fused, state.grad_form = fused_rule(group, value, grad.dtype, storage), form
         return state

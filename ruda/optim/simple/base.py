@@ -67,6 +67,9 @@ class ElementwiseRule(SimpleOptimizer):
     Subclass it as a frozen dataclass. Its state is a dict of `state_names` and the count "time".
     """
 
+    # What goes wrong, if anything, for a row of a sparse embedding in the steps that it misses.
+    _on_missed_steps = ""
+
     @property
     def state_names(self) -> Sequence[str]:
         """The rule's buffers. Each has the parameter's shape."""
@@ -105,6 +108,11 @@ class ElementwiseRule(SimpleOptimizer):
     def _for_evaluation(self, param: Tensor, state: Any) -> Tensor:
         """The weights to evaluate, which for most rules are those that are trained."""
         return param
+
+    @property
+    def _wide_buffers(self) -> Sequence[str]:
+        """Those that `state_dtype` must leave alone, besides copies of the weights."""
+        return ()
 
     def _first_counters(self) -> Counters:
         return {"time": 0}

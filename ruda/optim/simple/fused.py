@@ -111,9 +111,16 @@ class UpdateQueue:
             value, new_state, master = with_rows(old, grad, new)
         else:
             value, new_state, master = self._stepped(state, whole(grad), *old)
-        if new_state is not None or not state.group.is_elementwise:
-            self.transaction.add(setattr, state, "state", new_state)
-        self.transaction.add(setattr, state, "master", master)
+        if new_state is None and state.group.is_elementwise:
+            new_state = state.state
+        # What only a kernel needs is dropped, or it would keep the first state alive.
+        changes: dict[str, Any] = {
+            "state": new_state,
+            "master": master,
+            "fields": None,
+            "buffers": [],
+        }
+        self.transaction.add(vars(state).update, changes)
         return value
 
     def _stepped(

@@ -10,6 +10,7 @@ from ...tensor import Tensor, dtypes, tracing
 from ...tensor.decorator import on_base
 from ...tensor.partial import whole
 from ..base import M, map_tensors
+from ..options.donation import kept
 from ..options.groups import Groups
 from ..options.small_state import is_buffer, widened
 from .record import untagged
@@ -88,10 +89,9 @@ def _read_state(optim: Any, param: Param, form: str, *examples: Any) -> tuple[An
 
 
 def for_evaluation(states: OptimizerState, groups: Groups, module: M) -> M:
-    if not groups.have_evaluation_weights:
-        return module
-    result: M = transform(module, _EvaluationWeights(states, groups.following(module), module))
-    return result
+    if groups.have_evaluation_weights:
+        module = transform(module, _EvaluationWeights(states, groups.following(module), module))
+    return kept(module)
 
 
 class _EvaluationWeights(ModuleMapper):

@@ -3,9 +3,20 @@
 from typing import Any
 
 from ... import trees
+from ...record.errors import warn
 from ...tensor import Tensor
 from ...tensor.partial import Rows
 from ..base import map_tensors, tensors_in
+from ..options.groups import ResolvedGroup
+
+
+def warn_of_missed_steps(group: ResolvedGroup, path: str) -> None:
+    if group.is_elementwise and (problem := group.inner._on_missed_steps):
+        warn(
+            f"{path} is a sparse embedding, and {group.rule_name} needs every step of every row: "
+            f"for a row that is seldom looked up, {problem}. Give the table another rule in a "
+            "ParamGroup, or use sparse=False"
+        )
 
 
 def as_table(x: Tensor, grad: Rows) -> Tensor:

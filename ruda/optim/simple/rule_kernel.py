@@ -72,7 +72,9 @@ def _small_buffers(group: ResolvedGroup, shape: Shape, dtype: DType) -> tuple[st
     weights = [
         name for name, x in first.items() if param._value in multi_tensor.sources(graph, [x])
     ]
-    return tuple(name for name in group.state_names if name not in weights)
+    return tuple(
+        name for name in group.state_names if name not in (*weights, *group.inner._wide_buffers)
+    )
 
 
 class FusedRule:

@@ -122,7 +122,8 @@ class PartFiles:
         with attempting(f"read its part {str(path)!r}"):
             if not path.exists():
                 raise RecorderError(
-                    "it is missing; a sharded record needs the folder beside its file"
+                    "it is missing. A sharded record needs the folder beside its file, also "
+                    "after it was loaded, and a later save may have deleted that"
                 )
             with open_regular(path) as file:
                 yield FrameReader(file)
