@@ -5,7 +5,7 @@ import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
@@ -98,12 +98,6 @@ class LrScheduler(Stateful, ABC):
             raise RecorderError(f"the record of {name} has taken {self._steps} steps")
         for part, saved in zip(self._parts(), parts):
             part._restore(saved)
-
-
-def advance(rates: Iterable[Any], transaction: Transaction) -> list[Callable[[], Any]]:
-    """Move each schedule among `rates` on, once. Returns what is left to call after the commit."""
-    schedules = {id(x): x for x in rates if type(x) is not float and isinstance(x, LrScheduler)}
-    return [later for x in schedules.values() if (later := x._advance(transaction))]
 
 
 def rate_of(lr: Any) -> float:

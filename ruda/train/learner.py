@@ -394,7 +394,9 @@ def _check_arguments(model: Any, optim: Any, lr: Any, loss_function: Any, ranks:
 
 def _plateaus(lr: Any, optim: Optimizer) -> list[PlateauLr]:
     """Each one among the rate and the schedules of the optimizer's groups, once."""
-    rates = [lr, *(optim._groups.schedules.values() if isinstance(optim, OptimizerAdaptor) else ())]
+    rates: list[Any] = [lr]
+    if isinstance(optim, OptimizerAdaptor):
+        rates += optim._groups.schedules.values()
     for rate in rates:
         rates += getattr(rate, "schedulers", ())
     return list({id(x): x for x in rates if isinstance(x, PlateauLr)}.values())

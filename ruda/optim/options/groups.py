@@ -155,6 +155,13 @@ class Groups:
         """`lr`, and the rate of each schedule."""
         return (lr, *map(rate_of, self.schedules.values())) if self.schedules else (lr,)
 
+    def schedules_beside(self, lr: Any) -> list[LrScheduler]:
+        """The groups' schedules, and `lr` if it is one. Each comes once."""
+        if type(lr) is float and not self.schedules:
+            return []
+        rates = lr, *self.schedules.values()
+        return list({id(x): x for x in rates if isinstance(x, LrScheduler)}.values())
+
     def with_members(self, members: Mapping[str, int]) -> Groups:
         other = copy.copy(self)
         other.paths, other.by_id, other.members = {}, {}, dict(members)

@@ -20,7 +20,7 @@ from .. import pickles
 from ..base import M, Optimizer, UpdateRule, predict_step
 from ..grad_clipping import GradientClipping
 from ..grads import GradientsParams, MultiGradientsParams, check_gradients, parts_of, shape_error
-from ..lr_scheduler import LrScheduler, advance, rate_of
+from ..lr_scheduler import LrScheduler, rate_of
 from ..options import checks, donation, skipping
 from ..options.average import ExponentialMovingAverage
 from ..options.groups import Groups, ParamGroup
@@ -174,8 +174,8 @@ class OptimizerAdaptor(Optimizer):
             self._scaler._observe(not is_skipped, transaction)
         if self._average and not is_skipped:
             self._average._follow(result, transaction)
-        rates = () if is_skipped else (lr, *groups.schedules.values())
-        self._commit(transaction, result, advance(rates, transaction))
+        schedules = [] if is_skipped else groups.schedules_beside(lr)
+        self._commit(transaction, result, [x._advance(transaction) for x in schedules])
         return result
 
     def _commit(self, transaction: Transaction, result: Module, afterwards: Sequence[Any]) -> None:
@@ -187,7 +187,7 @@ class OptimizerAdaptor(Optimizer):
                 transaction.commit()
             if self._average:
                 self._average._catch_up()
-            for call in afterwards:
+            for call in filter(None, afterwards):
                 call()
         except BaseException as error:
             if self._last_module is result:
@@ -262,7 +262,7 @@ class SimpleOptimizerMapper(ModuleMapper):
         self.mapped: dict[ParamId, Param] = {}  # an override of `map` may bring a tie twice
 
     def map_float(self, param: Param) -> Param:
-        id, tensor, mapper = param._id, param._stored, param._mapper
+        id, tensor, mapper = param._id, param._value, param._mapper
         found = self.grads.remove(id)
         if found is None or not mapper.is_trainable:
             return self.mapped.get(id, param)
@@ -273,7 +273,8 @@ class SimpleOptimizerMapper(ModuleMapper):
             and state.last_tensor is tensor  # so only the gradient is new
             and state.backend is device
             and state.shape == grad.shape
-            and state.grad_form == (type(grad), grad.dtype)
+            and state.grad_dtype is grad.dtype
+            and state.grad_type is type(grad)
         ):
             value = state.last_value
         else:
@@ -297,8 +298,9 @@ class SimpleOptimizerMapper(ModuleMapper):
         if state is None or not state.fits(group, value, storage):
             state = self.new_states[id] = self.states.fitted(id, group, path, value, storage)
         state.last_tensor = None
-        if state.grad_form != (form := (type(grad), grad.dtype)):
+        if state.grad_dtype is not grad.dtype or state.grad_type is not type(grad):
             if type(grad) is Rows:
                 warn_of_missed_steps(group, path)
-            state.fused, state.grad_form = fused_rule(group, value, grad.dtype, storage), form
+            fused = fused_rule(group, value, grad.dtype, storage)
+            state.fused, state.grad_dtype, state.grad_type = fused, grad.dtype, type(grad)
         return state

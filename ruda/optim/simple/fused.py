@@ -43,8 +43,10 @@ class StepInputs:
 class Remaining(GradientsParams):
     """A step's own gradients, which it takes out as they are: whole, as rows or as pieces."""
 
+    _by_id: dict[ParamId, Gradient]
+
     def remove(self, id: ParamId) -> Any:
-        return self._tensors.pop(id, None)
+        return self._by_id.pop(id, None)
 
 
 def contiguous_and_spare(
@@ -55,8 +57,12 @@ def contiguous_and_spare(
         id
         for id in grads
         if getrefcount(grads[id]) == ONE_HOLDER
-        and (type(grads[id]) is Tensor or getrefcount(grads[id].values) == ONE_HOLDER)
-        and grads[id].backend._is_private(held(grads[id]))
+        and (
+            grads[id].backend._is_private(grads[id])
+            if type(grads[id]) is Tensor
+            else getrefcount(grads[id].values) == ONE_HOLDER
+            and grads[id].backend._is_private(grads[id].values)
+        )
     }
     own = dict(grads)
     for id in grads.keys() - spare if len(spare) < len(grads) else ():
@@ -181,7 +187,7 @@ class UpdateQueue:
         transaction: Transaction,
     ) -> None:
         group, fields, scales = fused.group, list(map(_FIELDS, states)), None
-        lr, before = group.rate(self.lr), list(map(operator.itemgetter(*group.counters), fields))
+        lr, before = group.rate(self.lr), list(map(fused.counters_of, fields))
         if before.count(before[0]) == len(before):
             counters = [group.inner._counters_after(lr, fields[0])] * len(fields)
         else:

@@ -1,5 +1,6 @@
 """An element-wise rule's `step`, traced into a kernel for many parameters."""
 
+import operator
 import struct
 from typing import Any
 
@@ -86,6 +87,7 @@ class FusedRule:
         self.group, self.backend, self.dithers = group, value.backend, dithers
         self.kernel = value.backend._multi_tensor_kernel(traced)
         self.scalar_names = _scalar_names(group)
+        self.counters_of = operator.itemgetter(*group.counters)
         self.row = struct.Struct(f"{len(self.scalar_names) + dithers + group.unscales}d")
         self.fits_gradient = value.dtype == grad_dtype  # whether the result can take its memory
 

@@ -73,7 +73,8 @@ class ParamState:
         self.buffers += [] if master is None else [master]
         # The kernel for gradients of this type and dtype, or None if the rule has none.
         self.fused: FusedRule | None = None
-        self.grad_form: tuple[type, DType] | None = None
+        self.grad_type: type | None = None
+        self.grad_dtype: DType | None = None
         # The last step's result, with and without its decorators. It is known to fit.
         self.last_tensor: Tensor | None = None
         self.last_value: Any = None
