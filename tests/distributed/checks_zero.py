@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import tracemalloc
 
 import numpy as np
@@ -341,6 +342,8 @@ def traced_bytes():
 def check_the_memory_of_a_rank_falls_with_the_stage(collective, folder):
     """In units of the weights: what stays between steps, and the most during one."""
     backend, ranks = Autodiff(NumpyBackend()), collective.size
+    # Without kernels, NumPy computes the whole update into new arrays before it writes.
+    has_kernels = os.environ.get("RUDA_JIT") != "0"
 
     def step(model, optim, x):
         return optim.step(0.1, model, GradientsParams.from_grads(model(x).backward(), model))
@@ -364,9 +367,10 @@ def check_the_memory_of_a_rank_falls_with_the_stage(collective, folder):
         measured(3, step)  # which compiles the kernels
         for stage, stays, peak in [(2, 1 + 2 / ranks, 2 + 3 / ranks), (3, 3 / ranks, 4 / ranks)]:
             found = measured(stage, step)
-            assert found[0] < stays + 0.15 and found[1] < peak + 0.35, (stage, found)
+            assert found[0] < stays + 0.15, (stage, found)
+            assert found[1] < peak + 0.35 or not has_kernels, (stage, found)
         found = measured(3, ruda.compile(step))
-        assert found[1] - found[0] < 1 / ranks + 0.35, found
+        assert found[1] - found[0] < 1 / ranks + 0.35 or not has_kernels, found
     buffers.allocator.cache_clear()
 
 
