@@ -211,10 +211,6 @@ class Param:
             )
         backend, (_, tensor) = dispatch.unify(name, (old, tensor.backend._at_hand(tensor)))
         is_lowered = self._mapper.is_lowered and backend.tapes == old.backend.tapes
-        if self._mapper.cut is not None and not is_tracked(tensor):  # so it can stay sharded
-            return Param.from_mapped_value(
-                self._id, tensor, self._mapper._replace(is_lowered=is_lowered)
-            )
         # A node of its own keeps its gradient apart from that of the tensor's other uses.
         own = tensor._apply(ops.RESHAPE, shape=tensor.shape)
         return _linked(self._id, own, self._mapper._replace(is_lowered=is_lowered, cut=None))

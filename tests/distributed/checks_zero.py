@@ -11,10 +11,8 @@ from pytest import MonkeyPatch, approx, raises
 import ruda
 from ruda import Autocast, Autodiff, Module, NumpyBackend, Param, Tensor, nn
 from ruda.distributed import CollectiveError, replicate, shard
-from ruda.distributed.pieces import Piece
 from ruda.kernel.cpu import buffers
 from ruda.module import ModuleMapper
-from ruda.module.param import held_by
 from ruda.optim import (
     LBFGS,
     Adam,
@@ -253,7 +251,10 @@ def check_a_sharded_module_is_still_a_module(collective, folder):
         assert change(model)(x).tolist() == change(alone)(x).tolist()
     assert model.valid()(x).tolist() == alone(x).tolist()  # as a teacher, with a taped input
     assert copy.copy(model.gain).value.tolist() == alone.gain.value.tolist()
-    assert type(held_by(model.with_values({model.gain.id: alone.gain.value}).gain)) is Piece
+    own = Tensor.full((131, 131), collective.rank, BACKEND)  # each rank computes with its own
+    assert (
+        model.with_values({model.twice.weight.id: own}).twice.weight.value.tolist() == own.tolist()
+    )
     whole = replicate(model, collective)
     if collective.rank == 0:
         assert bits(whole) == bits(alone)
