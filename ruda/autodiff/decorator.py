@@ -1,14 +1,25 @@
 """`Autodiff`: the backend decorator that writes the tape."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from ..tensor import Backend, Op, Tensor, dispatch
 from ..tensor.decorator import Decorator
 from ..tensor.dtypes import DType, is_float
+from ..tensor.library import LibraryOp
 from ..tensor.tensor import make
-from .rules import RULES
-from .tape import Gradients, MixedTapeNode, TapeNode, backward, reaches_inner_tape, taping
+from .rules import FIRST_ORDER_ONLY, RULES
+from .tape import (
+    Gradients,
+    JointPullback,
+    MixedTapeNode,
+    TapeNode,
+    backward,
+    joint_nodes,
+    reaches_inner_tape,
+    taping,
+)
 
 
 class Autodiff(Decorator):
@@ -34,10 +45,11 @@ class Autodiff(Decorator):
             else:
                 values.append(value)
                 parents.append(None)
-        rule = RULES.get(op)
-        # A fused backward uses saved values that an inner tape does not follow.
-        if tracked and op.decompose and (rule is None or self.tapes > 1):
-            return dispatch.decomposed(self, op, inputs, attrs)
+        if tracked and op.decompose and (op not in RULES or self.tapes > 1):
+            if isinstance(op, LibraryOp):
+                return self._apply_library(op, inputs, attrs)
+            if op not in RULES or self._needs_higher_orders(op, values):
+                return dispatch.decomposed(self, op, inputs, attrs)
         outputs = self._inner.apply(op, *values, **attrs)
         first = outputs[0] if type(outputs) is tuple else outputs
         node = None
@@ -52,6 +64,21 @@ class Autodiff(Decorator):
             node = kind(first.shape, first.dtype, parents, pullbacks)
         result = make(self, first, first.shape, first.dtype, node)
         return (result, *map(self._wrap, outputs[1:])) if first is not outputs else result
+
+    def _needs_higher_orders(self, op: Op, values: Sequence[Any]) -> bool:
+        """Whether the op's own rule would hide something from an inner tape."""
+        return op in FIRST_ORDER_ONLY
+
+    def _apply_library(self, op: LibraryOp, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
+        """Unlike a composite's, each of its results has a gradient."""
+        values = [x._value for x in inputs]
+        outputs = dispatch.all_results(self._inner.apply(op, *values, **attrs))
+        results = tracked_jointly(
+            list(map(self._wrap, outputs)),
+            inputs,
+            lambda grads: op.pullback(grads, outputs, *values, **attrs),
+        )
+        return tuple(results) if len(results) > 1 else results[0]
 
     def _wrap(self, inner: Tensor, node: TapeNode | None = None) -> Tensor:
         return make(self, inner, inner.shape, inner.dtype, node)
@@ -93,6 +120,18 @@ class Autodiff(Decorator):
         is_partial = self.tapes > 1 and reaches_inner_tape(tensor._node)
         grad = tensor._value.ones_like() if seed is None else seed._value
         return Gradients(backward(tensor._node, grad, keep_tape), is_partial)
+
+
+def tracked_jointly(
+    results: Sequence[Tensor], inputs: Sequence[Tensor], pullback: JointPullback
+) -> list[Tensor]:
+    """`results` as those of one op on `inputs`. Both are on one `Autodiff`."""
+    kind = MixedTapeNode if any(map(is_only_tracked_inside, inputs)) else TapeNode
+    nodes = joint_nodes(results, [x._node for x in inputs], pullback, kind)
+    return [
+        make(x.backend, x._value, x.shape, x.dtype, node if is_float(x.dtype) else None)
+        for x, node in zip(results, nodes)
+    ]
 
 
 def is_only_tracked_inside(value: Any) -> bool:

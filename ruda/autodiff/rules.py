@@ -210,3 +210,6 @@ RULES: dict[Op, Callable[..., Any]] = {
     convolution.CONVOLUTION_INPUT_BACKWARD: _transposed_convolution,
     random.DROPOUT: lambda ys, x, *key, p: _by(random.DROPOUT_BACKWARD, ys[1], p=p),
 }
+# These rules read further results of their op, or give `Rows`, which no other tape follows. For a
+# higher derivative the op is decomposed.
+FIRST_ORDER_ONLY = {softmax.CROSS_ENTROPY, attention.ATTENTION, norms.NORMALIZE, lookup.SPARSE_TAKE}

@@ -20,6 +20,7 @@ from ..tensor.partial import Gradient, Rows, whole
 from ..tensor.shapes import Region, Shape
 from ..tensor.tracing import ON_TAPE, current
 
+JointPullback = Callable[[list[Tensor | None]], Sequence[Gradient | None]]
 _clock = itertools.count(0, -1)  # counts down, so that a heap yields the newest node first
 
 
@@ -84,13 +85,16 @@ def reaches_inner_tape(root: TapeNode) -> bool:
 def joint_nodes(
     results: Sequence[Tensor],
     parents: Sequence[TapeNode | None],
-    pullback: Callable[[list[Tensor | None]], Sequence[Gradient | None]],
+    pullback: JointPullback,
+    kind: type[TapeNode] = TapeNode,
 ) -> list[TapeNode]:
     """A node for each of several results. `pullback` gets all their gradients at once."""
+    if len(results) == 1:
+        return [kind(results[0].shape, results[0].dtype, parents, lambda grad: pullback([grad]))]
     # A node has one gradient, so each result notes its own and hands the hub only a token.
     grads: dict[int, Tensor] = {}
     token, places = Tensor.zeros((), results[0].backend.inner, FLOAT32), range(len(results))
-    hub = TapeNode((), FLOAT32, parents, lambda _: pullback([grads.pop(at, None) for at in places]))
+    hub = kind((), FLOAT32, parents, lambda _: pullback([grads.pop(at, None) for at in places]))
 
     def note(at: int, grad: Tensor) -> Tensor:
         grads[at] = grad

@@ -8,6 +8,7 @@ from ..tensor import Op, Tensor, tracing
 from ..tensor.composites import scan
 from ..tensor.dispatch import map_results
 from ..tensor.dtypes import DType
+from ..tensor.library import LibraryOp
 from ..tensor.shapes import Shape
 from . import strides
 from .graph import Graph
@@ -24,6 +25,9 @@ def results_like(op: Op, float_dtype: DType, inputs: Sequence[Any], attrs: dict[
     """A `Like` for the result, or a tuple of them."""
     if op.infer is not None:
         return Like(*op.infer(*inputs, **attrs))
+    if isinstance(op, LibraryOp):
+        likes = [Like(*form) for form in op.forms(*inputs, **attrs)]
+        return tuple(likes) if len(likes) > 1 else likes[0]
     if op is scan.SCAN:
         return tuple(Like(*form) for form in scan.result_forms(*inputs, **attrs))
     forms = [(x.shape, x.dtype) if type(x) is Tensor else _sample(x) for x in inputs]

@@ -17,6 +17,7 @@ import numpy as np
 from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, shapes
 from ..tensor.dispatch import map_results
 from ..tensor.dtypes import BOOL, FLOAT64, INT64, DType
+from ..tensor.library import LibraryOp
 from ..tensor.protocol import Array
 from ..tensor.shapes import Region, Shape
 from ..tensor.tensor import make
@@ -177,11 +178,19 @@ class Graph(Backend):
         return map_results(self.tensor, known[key])
 
     def _from_table(self, op: Op, inputs: Sequence[Any], values: list[Any], attrs: Any) -> Any:
+        if isinstance(op, LibraryOp):
+            return self._library_call(op, values, attrs)
         if op not in self.kernels or any(type(x) is Node and not x.size for x in values):
             return None
         if op not in self.kernels.takes_half and dispatch.needs_widening(op, inputs):
             return None
         return self.kernels[op](self, *values, **attrs)
+
+    def _library_call(self, op: LibraryOp, inputs: list[Node], attrs: Any) -> Any:
+        first, *more = op.forms(*inputs, **attrs)
+        stored = [self.contiguous(x) if x.size else x for x in inputs]
+        call = self.fallback(op, stored, {"library": attrs}, *first)
+        return (call, *(self.add_result(call, *form) for form in more)) if more else call
 
     def fuses(self, op: Op, inputs: Sequence[Any]) -> bool:
         """Whether the target's emitter knows this element-wise op."""

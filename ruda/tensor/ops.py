@@ -31,6 +31,7 @@ class Op:
         self.name, self.kind, self.infer, self.decompose = name, kind, infer, decompose
         self.widens = kind not in ("view", "movement")  # half precision, for its arithmetic
         self.shares_work = True  # whether a plan may reuse the values inside it for other ops
+        self.is_elementwise = kind == "elementwise"
 
     def __repr__(self) -> str:
         return self.name
@@ -40,9 +41,11 @@ PRIMITIVES: dict[str, Op] = {}
 COMPOSITES: dict[str, Op] = {}
 
 
-def composite(decompose: Callable[..., Any]) -> Op:
-    name = decompose.__name__.lstrip("_")
-    return COMPOSITES.setdefault(name, Op(name, "composite", decompose=decompose))
+def composite(decompose: Callable[..., Any], is_elementwise: bool = False) -> Op:
+    """An element-wise one has one result, and inputs that broadcast. Transforms keep it whole."""
+    op = Op(decompose.__name__.lstrip("_"), "composite", decompose=decompose)
+    op.is_elementwise = is_elementwise
+    return COMPOSITES.setdefault(op.name, op)
 
 
 def _primitive(name: str, kind: str, infer: Rule) -> Op:

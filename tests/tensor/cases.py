@@ -2,12 +2,14 @@
 
 A case draws its arguments: from hypothesis in `CASES[name](data.draw)`, or from a seed in
 `seeded_call`, which gives the same ones in every version and so can have recorded results.
+The files `cases_*.py` add those of further topics.
 """
 
 import functools
+import importlib
 import math
+from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple
 
 import numpy as np
 from hypothesis import strategies as st
@@ -20,104 +22,22 @@ from ruda.tensor.composites.attention import APPEND
 from ruda.tensor.dispatch import apply
 from tests.kernel.programs import convolution_case
 from tests.oracles import Draws, normal
-
-_CASES = {}
-
-
-class Call(NamedTuple):
-    """`theirs` takes the module `torch` and then the same tensors as `ours`."""
-
-    ours: Any
-    theirs: Any
-    arrays: list
-
-
-def case(function, name=None):
-    _CASES[name or function.__name__] = function
-    return function
-
-
-def shape_of(draw, min_dims=0, min_side=0, max_dims=4):
-    """One empty axis empties the whole tensor, so most shapes may have none."""
-    min_side = draw.pick(max(min_side, 1), max(min_side, 1), min_side)
-    return draw.integers(min_side, 4, draw.integer(min_dims, max_dims))
-
-
-def some_of(draw, items):
-    """Any subset, in any order."""
-    rest = list(items)
-    return [rest.pop(draw.integer(0, len(rest) - 1)) for _ in range(draw.integer(0, len(rest)))]
-
-
-def broadcastable(draw, max_dims):
-    whole = shape_of(draw, max_dims, 0, max_dims)
-    tails = [whole[draw.integer(0, max_dims) :] for _ in range(2)]
-    return [tuple(draw.pick(size, size, 1) for size in tail) for tail in tails]
-
-
-def pair(draw):
-    return [normal(*shape, seed=at) for at, shape in enumerate(broadcastable(draw, 3))]
-
-
-def with_axis(draw, min_side=0):
-    shape = shape_of(draw, 1, min_side)
-    return normal(*shape), draw.integer(-len(shape), len(shape) - 1)
-
-
-def positive(x):
-    return np.asarray(np.abs(x) + np.float32(0.5))
-
-
-def whole(x):
-    return np.asarray(x * 20).astype("int32")
-
-
-def _unary(ours, theirs, prepare=np.asarray):
-    return lambda draw: Call(ours, theirs, [prepare(normal(*shape_of(draw)))])
-
-
-def _method(name, prepare=np.asarray):
-    return _unary(lambda x: getattr(x, name)(), lambda t, x: getattr(t, name)(x), prepare)
-
-
-def _operator(function, first=np.asarray, second=np.asarray, theirs=None):
-    def drawn(draw):
-        a, b = pair(draw)
-        operands = [first(a), second(b)]
-        peer = theirs or (lambda t, *xs: function(*xs))
-        form = "tensors" if theirs else draw.pick("tensors", "left", "right")
-        if form == "tensors":
-            return Call(function, peer, operands)
-        number = operands.pop(form == "right").dtype.type(2.5).item()
-        bound = (
-            (lambda x: function(x, number)) if form == "right" else lambda x: function(number, x)
-        )
-        return Call(bound, lambda t, x: bound(x), operands)
-
-    return drawn
-
-
-def _reduction(name, theirs, min_side=0, prepare=np.asarray):
-    def drawn(draw):
-        shape, keep = shape_of(draw, 0, min_side), draw.flag()
-        axes = tuple(axis - len(shape) * draw.flag() for axis in some_of(draw, range(len(shape))))
-        axes = axes or None
-        every = tuple(range(len(shape))) if axes is None else axes
-        return Call(
-            lambda x: getattr(x, name)(axes, keep),
-            lambda t, x: theirs(t, x, every, keep),
-            [prepare(normal(*shape))],
-        )
-
-    return drawn
-
-
-def _along(ours, theirs, min_side=0):
-    def drawn(draw):
-        x, axis = with_axis(draw, min_side)
-        return Call(lambda x: ours(x, axis), lambda t, x: theirs(t, x, axis), [x])
-
-    return drawn
+from tests.tensor.drawing import (
+    TABLE,
+    Call,
+    along,
+    broadcastable,
+    case,
+    method,
+    operator,
+    positive,
+    reduction,
+    shape_of,
+    some_of,
+    unary,
+    whole,
+    with_axis,
+)
 
 
 def _product(t, x, axes, keep):
@@ -128,130 +48,130 @@ def _product(t, x, axes, keep):
 
 def _on_tensor(function):
     """For a function that is spelled alike in both libraries."""
-    return _unary(function, lambda t, x: function(x))
+    return unary(function, lambda t, x: function(x))
 
 
 for _name in "abs sign exp expm1 sin cos tanh erf floor ceil round isnan isfinite".split():  # noqa: SIM905
-    case(_method(_name), _name)
+    case(method(_name), _name)
 for _name in ("sqrt", "log", "log1p"):
-    case(_method(_name, positive), _name)
+    case(method(_name, positive), _name)
 for _name in ("zeros_like", "ones_like"):
-    case(_method(_name), _name)
+    case(method(_name), _name)
 
-_CASES |= {
+TABLE |= {
     "negative": _on_tensor(lambda x: -(+x)),
-    "invert": _unary(lambda x: ~x, lambda t, x: ~x, whole),
+    "invert": unary(lambda x: ~x, lambda t, x: ~x, whole),
     "clip": _on_tensor(lambda x: x.clip(-0.5, 0.7) + x.clip(max=0.1)),
-    "small powers": _unary(
+    "small powers": unary(
         lambda x: x**2 + x**3 + x**0.5 + x**-0.5 + x**0 + x**-1,
         lambda t, x: x**2 + x**3 + x**0.5 + x**-0.5 + x**0 + x**-1,
         positive,
     ),
-    "astype": _unary(
+    "astype": unary(
         lambda x: x.astype("float64") * x.astype("int8"), lambda t, x: x.double() * x.char()
     ),
-    "add": _operator(lambda a, b: a + b),
-    "subtract": _operator(lambda a, b: a - b),
-    "multiply": _operator(lambda a, b: a * b),
-    "divide": _operator(lambda a, b: a / b, second=positive),
-    "power": _operator(lambda a, b: a**b, positive),
-    "remainder": _operator(lambda a, b: a % b, second=positive, theirs=lambda t, a, b: a % b),
-    "floor_divide": _operator(
+    "add": operator(lambda a, b: a + b),
+    "subtract": operator(lambda a, b: a - b),
+    "multiply": operator(lambda a, b: a * b),
+    "divide": operator(lambda a, b: a / b, second=positive),
+    "power": operator(lambda a, b: a**b, positive),
+    "remainder": operator(lambda a, b: a % b, second=positive, theirs=lambda t, a, b: a % b),
+    "floor_divide": operator(
         lambda a, b: a // b,
         second=positive,
         theirs=lambda t, a, b: t.div(a, b, rounding_mode="floor"),
     ),
-    "maximum": _operator(ruda.maximum, theirs=lambda t, a, b: t.maximum(a, b)),
-    "minimum": _operator(ruda.minimum, theirs=lambda t, a, b: t.minimum(a, b)),
-    "where": _operator(
+    "maximum": operator(ruda.maximum, theirs=lambda t, a, b: t.maximum(a, b)),
+    "minimum": operator(ruda.minimum, theirs=lambda t, a, b: t.minimum(a, b)),
+    "where": operator(
         lambda a, b: ruda.where(a > 0, a, b), theirs=lambda t, a, b: t.where(a > 0, a, b)
     ),
-    "order": _operator(lambda a, b: ((a < b) ^ (a >= 0)) | ((a > b) & (a <= 1))),
-    "equality": _operator(lambda a, b: (a == b) | (a != 3), whole, whole),
-    "bits": _operator(lambda a, b: (a & b) + (a | b) * (a ^ b), whole, whole),
-    "shifts": _unary(lambda x: (x << 3) + (x >> 2), lambda t, x: (x << 3) + (x >> 2), whole),
-    "integer division": _operator(
+    "order": operator(lambda a, b: ((a < b) ^ (a >= 0)) | ((a > b) & (a <= 1))),
+    "equality": operator(lambda a, b: (a == b) | (a != 3), whole, whole),
+    "bits": operator(lambda a, b: (a & b) + (a | b) * (a ^ b), whole, whole),
+    "shifts": unary(lambda x: (x << 3) + (x >> 2), lambda t, x: (x << 3) + (x >> 2), whole),
+    "integer division": operator(
         lambda a, b: a // b + a % b + a / b, whole, lambda x: whole(positive(x))
     ),
-    "sum": _reduction("sum", lambda t, x, *how: x.sum(*how)),
-    "integer sum": _reduction("sum", lambda t, x, *how: x.sum(*how), prepare=whole),
-    "mean": _reduction("mean", lambda t, x, *how: x.mean(*how), 1),
-    "max": _reduction("max", lambda t, x, *how: x.amax(*how), 1),
-    "min": _reduction("min", lambda t, x, *how: x.amin(*how), 1),
-    "var": _reduction("var", lambda t, x, at, keep: x.var(at, correction=0, keepdim=keep), 1),
-    "std": _reduction("std", lambda t, x, at, keep: x.std(at, correction=0, keepdim=keep), 1),
-    "norm": _reduction("norm", lambda t, x, *how: t.linalg.vector_norm(x, 2, *how)),
-    "logsumexp": _reduction("logsumexp", lambda t, x, at, keep: x.exp().sum(at, keep).log(), 1),
-    "prod": _reduction("prod", _product),
-    "any": _reduction("any", lambda t, x, *how: x.any(*how), prepare=lambda x: np.asarray(x > 1)),
-    "all": _reduction("all", lambda t, x, *how: x.all(*how), prepare=lambda x: np.asarray(x < 1)),
-    "argmax": _along(lambda x, at: x.argmax(at), lambda t, x, at: x.argmax(at), 1),
-    "argmin": _along(lambda x, at: x.argmin(at, True), lambda t, x, at: x.argmin(at, True), 1),
-    "cumsum": _along(lambda x, at: x.cumsum(at), lambda t, x, at: x.cumsum(at)),
-    "cumprod": _along(lambda x, at: x.cumprod(at), lambda t, x, at: x.cumprod(at)),
-    "sort": _along(lambda x, at: x.sort(at), lambda t, x, at: x.sort(at)[0]),
-    "argsort": _along(
+    "sum": reduction("sum", lambda t, x, *how: x.sum(*how)),
+    "integer sum": reduction("sum", lambda t, x, *how: x.sum(*how), prepare=whole),
+    "mean": reduction("mean", lambda t, x, *how: x.mean(*how), 1),
+    "max": reduction("max", lambda t, x, *how: x.amax(*how), 1),
+    "min": reduction("min", lambda t, x, *how: x.amin(*how), 1),
+    "var": reduction("var", lambda t, x, at, keep: x.var(at, correction=0, keepdim=keep), 1),
+    "std": reduction("std", lambda t, x, at, keep: x.std(at, correction=0, keepdim=keep), 1),
+    "norm": reduction("norm", lambda t, x, *how: t.linalg.vector_norm(x, 2, *how)),
+    "logsumexp": reduction("logsumexp", lambda t, x, at, keep: x.exp().sum(at, keep).log(), 1),
+    "prod": reduction("prod", _product),
+    "any": reduction("any", lambda t, x, *how: x.any(*how), prepare=lambda x: np.asarray(x > 1)),
+    "all": reduction("all", lambda t, x, *how: x.all(*how), prepare=lambda x: np.asarray(x < 1)),
+    "argmax": along(lambda x, at: x.argmax(at), lambda t, x, at: x.argmax(at), 1),
+    "argmin": along(lambda x, at: x.argmin(at, True), lambda t, x, at: x.argmin(at, True), 1),
+    "cumsum": along(lambda x, at: x.cumsum(at), lambda t, x, at: x.cumsum(at)),
+    "cumprod": along(lambda x, at: x.cumprod(at), lambda t, x, at: x.cumprod(at)),
+    "sort": along(lambda x, at: x.sort(at), lambda t, x, at: x.sort(at)[0]),
+    "argsort": along(
         lambda x, at: x.round().argsort(at, descending=True),
         lambda t, x, at: x.round().argsort(dim=at, descending=True, stable=True),
     ),
-    "topk": _along(lambda x, at: x.topk(2, at)[0], lambda t, x, at: x.topk(2, at)[0], 2),
-    "smallest k": _along(
+    "topk": along(lambda x, at: x.topk(2, at)[0], lambda t, x, at: x.topk(2, at)[0], 2),
+    "smallest k": along(
         lambda x, at: x.topk(1, at, False)[1], lambda t, x, at: x.topk(1, at, False)[1], 1
     ),
     "reshape": _on_tensor(lambda x: x.reshape(tuple(x.shape)[::-1]).flatten()),
-    "flatten": _along(lambda x, at: x.flatten(at), lambda t, x, at: x.flatten(at)),
+    "flatten": along(lambda x, at: x.flatten(at), lambda t, x, at: x.flatten(at)),
     "squeeze": _on_tensor(lambda x: x.squeeze()),
     "broadcast_to": _on_tensor(lambda x: x[..., None].broadcast_to((2, *x.shape, 3))),
-    "transpose": _unary(lambda x: x.T, lambda t, x: x.permute(tuple(range(x.ndim))[::-1])),
-    "swapaxes": _along(lambda x, at: x.swapaxes(0, at), lambda t, x, at: x.swapaxes(0, at)),
-    "moveaxis": _along(lambda x, at: x.moveaxis(at, -1), lambda t, x, at: x.moveaxis(at, -1)),
-    "expand_dims": _along(lambda x, at: x.expand_dims(at), lambda t, x, at: x.unsqueeze(at)),
-    "flip": _along(lambda x, at: x.flip(at), lambda t, x, at: x.flip(at)),
-    "repeat": _along(lambda x, at: x.repeat(3, at), lambda t, x, at: x.repeat_interleave(3, at)),
-    "split and concat": _along(
+    "transpose": unary(lambda x: x.T, lambda t, x: x.permute(tuple(range(x.ndim))[::-1])),
+    "swapaxes": along(lambda x, at: x.swapaxes(0, at), lambda t, x, at: x.swapaxes(0, at)),
+    "moveaxis": along(lambda x, at: x.moveaxis(at, -1), lambda t, x, at: x.moveaxis(at, -1)),
+    "expand_dims": along(lambda x, at: x.expand_dims(at), lambda t, x, at: x.unsqueeze(at)),
+    "flip": along(lambda x, at: x.flip(at), lambda t, x, at: x.flip(at)),
+    "repeat": along(lambda x, at: x.repeat(3, at), lambda t, x, at: x.repeat_interleave(3, at)),
+    "split and concat": along(
         lambda x, at: ruda.concat(x.split([1, 3], at)[::-1], at),
         lambda t, x, at: t.cat(x.tensor_split([1, 3], at)[::-1], at),
     ),
-    "overlapping slices": _along(
+    "overlapping slices": along(
         lambda x, at: x[1:] * x[:-1] + x[:1], lambda t, x, at: x[1:] * x[:-1] + x[:1], 1
     ),
-    "stack": _along(
+    "stack": along(
         lambda x, at: ruda.stack([x, x * x], at), lambda t, x, at: t.stack([x, x * x], at)
     ),
-    "pad": _along(
+    "pad": along(
         lambda x, at: x.pad((1, 2), at),
         lambda t, x, at: t.nn.functional.pad(x, (1, 2) * x.ndim, value=at),
     ),
-    "tril": _along(lambda x, k: x[None].tril(k), lambda t, x, k: x[None].tril(k)),
-    "triu": _along(lambda x, k: x[None].triu(k), lambda t, x, k: x[None].triu(k)),
-    "take": _along(
+    "tril": along(lambda x, k: x[None].tril(k), lambda t, x, k: x[None].tril(k)),
+    "triu": along(lambda x, k: x[None].triu(k), lambda t, x, k: x[None].triu(k)),
+    "take": along(
         lambda x, at: x.take([0, -1, 0], at),
         lambda t, x, at: x.index_select(at, t.tensor([0, x.shape[at] - 1, 0])),
         1,
     ),
-    "sparse_take": _along(
+    "sparse_take": along(
         lambda x, at: embedding("", ruda.Tensor([0, len(x) - 1, 0], x.backend), x, sparse=True),
         lambda t, x, at: x[[0, -1, 0]],
         1,
     ),
-    "relu": _unary(lambda x: apply(activations.RELU, x), lambda t, x: x.relu()),
-    "sigmoid": _unary(lambda x: apply(activations.SIGMOID, x), lambda t, x: x.sigmoid()),
-    "softplus": _unary(
+    "relu": unary(lambda x: apply(activations.RELU, x), lambda t, x: x.relu()),
+    "sigmoid": unary(lambda x: apply(activations.SIGMOID, x), lambda t, x: x.sigmoid()),
+    "softplus": unary(
         lambda x: apply(activations.SOFTPLUS, x), lambda t, x: t.nn.functional.softplus(x)
     ),
-    "silu": _unary(ruda.nn.silu, lambda t, x: t.nn.functional.silu(x)),
-    "gelu": _unary(
+    "silu": unary(ruda.nn.silu, lambda t, x: t.nn.functional.silu(x)),
+    "gelu": unary(
         lambda x: apply(activations.GELU, x, approximate=False),
         lambda t, x: t.nn.functional.gelu(x),
     ),
-    "approximate gelu": _unary(
+    "approximate gelu": unary(
         lambda x: apply(activations.GELU, x, approximate=True),
         lambda t, x: t.nn.functional.gelu(x, approximate="tanh"),
     ),
-    "softmax": _along(
+    "softmax": along(
         lambda x, at: apply(softmax.SOFTMAX, x, axis=at), lambda t, x, at: x.softmax(at), 1
     ),
-    "log_softmax": _along(
+    "log_softmax": along(
         lambda x, at: apply(softmax.LOG_SOFTMAX, x, axis=at),
         lambda t, x, at: x.log_softmax(at),
         1,
@@ -444,11 +364,14 @@ class _HypothesisDraws(Draws):
 
 
 def _drawn_call(name, draw):
-    return _CASES[name](_HypothesisDraws(draw))
+    return TABLE[name](_HypothesisDraws(draw))
 
 
 def seeded_call(name, seed):
-    return _CASES[name](Draws([seed, *name.encode()]))
+    return TABLE[name](Draws([seed, *name.encode()]))
 
 
-CASES = {name: functools.partial(_drawn_call, name) for name in _CASES}
+for _path in sorted(Path(__file__).parent.glob("cases_*.py")):
+    importlib.import_module(f"tests.tensor.{_path.stem}")
+
+CASES = {name: functools.partial(_drawn_call, name) for name in TABLE}

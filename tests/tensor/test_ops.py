@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import ruda
 from ruda import Tensor
 from ruda.tensor import ops
+from ruda.tensor.library import LIBRARY
 from ruda.tensor.tensor import make
 from tests.oracles import (
     LAYOUTS,
@@ -134,7 +135,7 @@ def test_the_cases_reach_every_op_and_infer_is_right(device):
 
         settings(max_examples=6)(run)()
     Tensor.random(3, ruda.Distribution.normal(), backend)
-    assert spy.seen == {*ops.PRIMITIVES.values(), *ops.COMPOSITES.values()}
+    assert spy.seen == {*ops.PRIMITIVES.values(), *ops.COMPOSITES.values(), *LIBRARY.values()}
 
 
 def test_the_checker_catches_a_wrong_value_dtype_or_gradient(backend):

@@ -135,11 +135,18 @@ def _run_in_numpy(
         slot, offset = plan.locate(node)
         if node.kind == "input":
             return arrays[slot]
+        if not node.size:
+            return np.empty(node.shape, node.dtype)
         memory = arrays[slot].reshape(-1).view(_BYTE)
         strides = [stride * node.dtype.itemsize for stride in node.strides]
         return np.ndarray(node.shape, node.dtype, memory, offset, strides)
 
     inputs: list[Array | None] = [*map(view, call.inputs)]
+    if "library" in call.attrs:
+        results = call.op.in_numpy(*inputs, **call.attrs["library"])
+        for node, result in zip((call, *call.more_results), results):
+            view(node)[...] = result
+        return
     if call.op is ops.CONTRACT and len(inputs) == 2:
         inputs.append(None)  # the bias
     view(call)[...] = fallback(call.op, *inputs, **call.attrs.get("limits", call.attrs))

@@ -1,5 +1,6 @@
 """Element-wise activations."""
 
+import functools
 import math
 
 from ..functions import where
@@ -65,8 +66,9 @@ def _gelu_backward(grad: Tensor, x: Tensor, approximate: bool) -> Tensor:
     return grad * (cdf + x * density)
 
 
-RELU, RELU_BACKWARD = composite(_relu), composite(_relu_backward)
-SIGMOID, SIGMOID_BACKWARD = composite(_sigmoid), composite(_sigmoid_backward)
-TANH_BACKWARD, SOFTPLUS = composite(_tanh_backward), composite(_softplus)
-GELU, GELU_BACKWARD = composite(_gelu), composite(_gelu_backward)
-SILU, SILU_BACKWARD = composite(_silu), composite(_silu_backward)
+_elementwise = functools.partial(composite, is_elementwise=True)
+RELU, RELU_BACKWARD = _elementwise(_relu), _elementwise(_relu_backward)
+SIGMOID, SIGMOID_BACKWARD = _elementwise(_sigmoid), _elementwise(_sigmoid_backward)
+TANH_BACKWARD, SOFTPLUS = _elementwise(_tanh_backward), _elementwise(_softplus)
+GELU, GELU_BACKWARD = _elementwise(_gelu), _elementwise(_gelu_backward)
+SILU, SILU_BACKWARD = _elementwise(_silu), _elementwise(_silu_backward)
