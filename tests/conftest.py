@@ -11,7 +11,6 @@ import time
 import pytest
 
 import ruda
-from ruda.kernel.cuda import gpu
 from tests.gpu import nvrtc, stand_in
 from tests.recording import Recording
 
@@ -155,7 +154,7 @@ def _signals_as_in_the_foreground():
 def _whole_run_over_the_stand_in(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if is_chosen := pytestconfig.getoption("backend") == "stand-in":
-            patch.setattr(gpu, "library", lambda: stand_in.cupy)
+            stand_in.install(patch)
         yield
     if is_chosen:
         assert not nvrtc.complaints(list(stand_in.compiled))
@@ -183,7 +182,7 @@ def make_gpu(pytestconfig, monkeypatch):
     if pytestconfig.getoption("backend") != "cuda":
         if NO_COMPILER:
             pytest.skip(NO_COMPILER)
-        monkeypatch.setattr(gpu, "library", lambda: stand_in.cupy)
+        stand_in.install(monkeypatch)
     return ruda.CupyBackend
 
 

@@ -13,11 +13,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from ruda.kernel.cuda import gpu
 from tests.gpu import host_build
 
 __version__ = "13.6.0"  # the last without bfloat16, which NumPy could not take from it either
 DEVICES = 2
-# Of uploads, downloads, waits, peer copies, loads, launches and products.
+# Of uploads, downloads, waits, peer copies, loads, launches, products and library calls.
 counts = collections.Counter()
 compiled = {}  # the source of every kernel that was loaded, in order
 # What a launch costs: the bytes of all the sectors that it reads or writes, the same with a sector
@@ -54,6 +55,7 @@ Stream.null = Stream(null=True)
 class _Current(threading.local):
     def __init__(self):
         self.device, self.has_context, self.streams = 0, False, [Stream.null] * DEVICES
+        self.on_linalg_error = "ignore"
 
 
 _current = _Current()
@@ -133,6 +135,11 @@ class BaseMemory:
             costs["bytes in use"] -= self._data.size
 
 
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self.ptr, self._data, self._device = ptr, _bytes(ptr, size, device_id), device_id
+
+
 class MemoryPointer:
     def __init__(self, mem, offset):
         self.mem, self.ptr = mem, mem.ptr + offset
@@ -153,7 +160,7 @@ def alloc(size):
 
 class ndarray:
     def __init__(self, shape, dtype, memptr, strides=None):
-        if np.dtype(dtype).kind not in "biuf":
+        if np.dtype(dtype).kind not in "biufc":
             raise ValueError(f"Unsupported dtype {dtype}")
         self.data, self.shape, self.dtype, self.strides = memptr, shape, np.dtype(dtype), strides
 
@@ -167,6 +174,33 @@ class ndarray:
         _queue()
         counts.update(["downloads", "waits"])
         return self._view().copy()
+
+    def copy(self):
+        return _new(self._view())
+
+    def all(self):
+        return _new(self._view().all())
+
+    def diagonal(self, offset=0, axis1=0, axis2=1):
+        return self._sharing(self._view().diagonal(offset, axis1, axis2))
+
+    def reshape(self, *shape):
+        return self._sharing(self._view().reshape(*shape, copy=False))
+
+    def view(self, dtype=None):
+        return self._sharing(self._view().view(dtype))
+
+    def __getitem__(self, index):
+        if type(index) is not slice:
+            raise TypeError(f"expected a slice, got {index!r}")
+        return self._sharing(self._view()[index])
+
+    def _sharing(self, view):
+        pointer = MemoryPointer(self.data.mem, view.ctypes.data - self.data.mem.ptr)
+        return ndarray(view.shape, view.dtype, pointer, view.strides)
+
+    def __bool__(self):
+        return bool(self.get())
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
@@ -193,6 +227,134 @@ def array(obj):
     result = ndarray(obj.shape, obj.dtype, alloc(obj.nbytes))
     result._view()[...] = obj
     return result
+
+
+def _new(values):
+    values = np.asarray(values)
+    result = ndarray(values.shape, values.dtype, alloc(values.nbytes))
+    result._view()[...] = values
+    return result
+
+
+def isfinite(x, /):
+    return _new(np.isfinite(x._view()))
+
+
+def copyto(dst, src):
+    _queue()
+    if (dst.shape, dst.dtype) != (src.shape, src.dtype):
+        raise TypeError(f"got {src.shape} of {src.dtype} for {dst.shape} of {dst.dtype}")
+    dst._view()[...] = src._view()
+
+
+def _called(function, *arrays, dtypes="fd", **options):
+    """What NumPy's `function` gives, in new device memory."""
+    counts["library calls"] += 1
+    views = [x._view() for x in arrays]
+    if any(x.dtype.char not in dtypes or x.dtype != views[0].dtype or not x.size for x in views):
+        raise TypeError(f"{function.__name__} does not take {views}")
+    with np.errstate(all="ignore"):
+        results = function(*views, **options)
+    return tuple(map(_new, results)) if isinstance(results, tuple) else _new(results)
+
+
+def _factored(function, a, *more, **options):
+    """As in CuPy, a factorization that fails gives garbage unless `errstate` says to raise."""
+    if not np.isfinite(a._view()).all():
+        raise CUDARuntimeError("cuSOLVER promises nothing for a matrix that is not finite")
+    if any(b.shape[:-1] != a.shape[:-1] for b in more):
+        raise ValueError("a must have (..., M, M) shape and b must have (..., M, K)")
+    try:
+        return _called(function, a, *more, **options)
+    except np.linalg.LinAlgError:
+        if _current.on_linalg_error == "raise":
+            raise
+        return (a, *more)[-1].copy()
+
+
+@contextlib.contextmanager
+def errstate(*, linalg=None):
+    before, _current.on_linalg_error = _current.on_linalg_error, linalg
+    try:
+        yield
+    finally:
+        _current.on_linalg_error = before
+
+
+def cholesky(a):
+    return _factored(np.linalg.cholesky, a)
+
+
+def solve(a, b):
+    return _factored(np.linalg.solve, a, b)
+
+
+def inv(a):
+    return _factored(np.linalg.inv, a)
+
+
+def det(a):
+    return _factored(np.linalg.det, a)
+
+
+def slogdet(a):
+    return _factored(np.linalg.slogdet, a)
+
+
+def qr(a, mode="reduced"):
+    return _factored(np.linalg.qr, a, mode=mode)
+
+
+def eigh(a):
+    return _factored(np.linalg.eigh, a)
+
+
+def eigvalsh(a):
+    return _factored(np.linalg.eigvalsh, a)
+
+
+def svd(a, full_matrices=True, compute_uv=True):
+    return _factored(np.linalg.svd, a, full_matrices=full_matrices, compute_uv=compute_uv)
+
+
+def _substituted(a, b, lower):
+    """cuBLAS reads one triangle, and divides by a zero on the diagonal without complaint."""
+    x, size = np.zeros_like(b), a.shape[-1]
+    a = np.tril(a) if lower else np.triu(a)
+    for row in range(size) if lower else reversed(range(size)):
+        rest = b[..., row, :] - (a[..., row, :, None] * x).sum(-2)
+        x[..., row, :] = rest / a[..., row, row, None]
+    return x
+
+
+def solve_triangular(a, b, trans=0, lower=False):
+    assert not trans
+    return _factored(_substituted, a, b, lower=lower)
+
+
+def _transformed(function, dtypes, a, **options):
+    if a.data.ptr % (2 * np.finfo(a.dtype).dtype.itemsize):
+        raise CUDARuntimeError("CUFFT_INVALID_VALUE: the data is not aligned to a complex number")
+    return _called(function, a, dtypes=dtypes, **options)
+
+
+def fft(a, n=None, axis=-1, norm=None):
+    return _transformed(np.fft.fft, "FD", a, n=n, axis=axis, norm=norm)
+
+
+def ifft(a, n=None, axis=-1, norm=None):
+    return _transformed(np.fft.ifft, "FD", a, n=n, axis=axis, norm=norm)
+
+
+def rfft(a, n=None, axis=-1, norm=None):
+    return _transformed(np.fft.rfft, "fd", a, n=n, axis=axis, norm=norm)
+
+
+def irfft(a, n=None, axis=-1, norm=None):
+    real_bins = np.take(a._view(), [0] if n % 2 else [0, n // 2], axis)
+    if real_bins.imag.any():
+        raise CUDARuntimeError("cuFFT's result is undefined for a spectrum that is not Hermitian")
+    return _transformed(np.fft.irfft, "FD", a, n=n, axis=axis, norm=norm)
 
 
 def from_dlpack(array):
@@ -324,7 +486,7 @@ def _namespace(*members, **more):
 
 
 cuda = _namespace(
-    *(Device, BaseMemory, MemoryPointer, Module, Function, Stream),
+    *(Device, BaseMemory, UnownedMemory, MemoryPointer, Module, Function, Stream),
     *(alloc, get_cublas_handle, get_current_stream),
     driver=_namespace(ctxGetCurrent),
     runtime=_namespace(
@@ -345,3 +507,12 @@ cuda = _namespace(
 # All that ruda gets to see.
 cupy = type("cupy", (), {"__version__": __version__, "cuda": cuda, "ndarray": ndarray})()
 cupy.array, cupy.from_dlpack = array, from_dlpack
+cupy.isfinite, cupy.copyto = isfinite, copyto
+cupy.linalg = _namespace(cholesky, solve, inv, det, slogdet, qr, eigh, eigvalsh, svd)
+cupy.fft = _namespace(fft, ifft, rfft, irfft)
+cupyx = _namespace(errstate, scipy=_namespace(linalg=_namespace(solve_triangular)))
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(gpu, "library", lambda: cupy)
+    monkeypatch.setattr(gpu, "extensions", lambda: cupyx)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ruda.kernel.cuda import contraction
+from ruda.kernel.cuda import contraction, gpu
 from tests.gpu import stand_in
 
 # CuPy records no signature for these.
@@ -24,20 +24,25 @@ def parameters(function):
     first_line = (function.__doc__ or "").strip().split("\n")[0]
     if found := re.match(r"[\w.]+\((.*)\)", first_line):  # Cython writes the signature here
         untyped = [re.sub(r"^[\w ]+ (?=\w+(=|$))", "", x) for x in found[1].split(", ")]
+        untyped = [x.lstrip("\\") for x in untyped]  # a ufunc's has an escaped star
         arguments = ast.parse(f"def f({', '.join(untyped)}): pass").body[0].args
-        names = [x.arg for x in arguments.args if x.arg != "self"]
+        names = [x.arg for x in (*arguments.posonlyargs, *arguments.args) if x.arg != "self"]
         keywords = {*names, *(x.arg for x in arguments.kwonlyargs)}
         return names, len(names) - len(arguments.defaults), keywords
     listed = [x for x in inspect.signature(function).parameters.values() if x.name != "self"]
-    positional = [x for x in listed if x.kind is x.POSITIONAL_OR_KEYWORD]
+    positional = [x for x in listed if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     required = sum(x.default is x.empty for x in positional)
-    return [x.name for x in positional], required, {x.name for x in listed}
+    return (
+        [x.name for x in positional],
+        required,
+        {x.name for x in listed if x.kind is not x.VAR_POSITIONAL},
+    )
 
 
 def members(ours):
     if isinstance(ours, type):
         special = ("__init__", "__call__", "__enter__", "__exit__")
-        special += ("__dlpack__", "__dlpack_device__")
+        special += ("__dlpack__", "__dlpack_device__", "__getitem__", "__bool__")
         return [name for name in vars(ours) if name[0] != "_" or name in special]
     return [name for name in dir(ours) if name[0] != "_" and name != "cublas"]
 
@@ -46,7 +51,7 @@ def check(ours, real, path):
     if isinstance(ours, int):
         assert ours == real, path
     elif inspect.isfunction(ours):
-        if path in UNDOCUMENTED or path.endswith(("__enter__", "__exit__")):
+        if path in UNDOCUMENTED or path.endswith(("__enter__", "__exit__", "__getitem__")):
             return
         (names, required, keywords), theirs = parameters(ours), parameters(real)
         assert names == theirs[0][: len(names)], path
@@ -59,6 +64,7 @@ def check(ours, real, path):
 
 def test_every_name_and_signature_is_cupys(cupy):
     check(stand_in.cupy, cupy, "cupy")
+    check(stand_in.cupyx, gpu.extensions(), "cupyx")
     cuda = cupy.cuda
     assert all(map(inspect.isdatadescriptor, (cuda.MemoryPointer.mem, cuda.MemoryPointer.ptr)))
     assert all(map(inspect.isdatadescriptor, (cuda.BaseMemory.ptr, cupy.ndarray.data)))

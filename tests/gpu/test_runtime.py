@@ -33,7 +33,10 @@ def train(device):
 @pytest.mark.parametrize(("extra", "major"), [("cuda", 13), ("cuda12", 12)])
 def test_the_extras_bring_the_libraries(extra, major):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    wanted = {f"cupy-cuda{major}x>=14", f"cuda-toolkit[nvrtc,cublas]=={major}.*"}
+    wanted = {
+        f"cupy-cuda{major}x>=14",
+        f"cuda-toolkit[nvrtc,cublas,cudart,cufft,cusolver]=={major}.*",
+    }
     assert wanted <= set(project["optional-dependencies"][extra])
 
 

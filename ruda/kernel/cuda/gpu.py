@@ -2,6 +2,7 @@
 
 Of CuPy, ruda uses the allocator, copies, NVRTC, the launcher and cuBLAS. It describes arrays
 itself, so every dtype works and no array function can wait for the host or promote differently.
+Only linear algebra and FFTs call CuPy's array functions, in library.py.
 """
 
 from __future__ import annotations
@@ -43,6 +44,17 @@ def library() -> Any:
         cause = "is missing" if is_missing else f"cannot be loaded ({_summary(error)})"
         raise ImportError(f"CupyBackend: CuPy {cause}; {_INSTALL}") from error
     return cupy
+
+
+def extensions() -> Any:
+    """`cupyx`, which has the switch for cuSOLVER's errors, and triangular solves."""
+    import cupyx.scipy.linalg
+
+    return cupyx
+
+
+def missing_library(name: str, error: ImportError) -> ImportError:
+    return ImportError(f"{name}: a CUDA library cannot be loaded ({_summary(error)}); {_INSTALL}")
 
 
 def _summary(error: Exception) -> str:

@@ -25,7 +25,7 @@ _SMALLEST_PIECE = 64  # of the sorted rows that `add_rows` adds up
 
 
 class CudaGraph(Graph):
-    """Every `call` node ends up with a cuBLAS `product`, a `loop`, or a list of kernel `calls`."""
+    """A `call` node has a cuBLAS `product`, a `loop`, a `library` op, or a list of `calls`."""
 
     kernels = KERNELS
     alignment = 256  # cuBLAS chooses a kernel, and so an order of sums, by alignments up to this

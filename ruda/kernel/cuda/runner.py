@@ -1,4 +1,4 @@
-"""Runs a plan, or a multi-tensor kernel, on a GPU. Neither waits for it."""
+"""Runs a plan, or a multi-tensor kernel, on a GPU. Only a library's op waits for it."""
 
 import functools
 import struct
@@ -24,6 +24,7 @@ from .emitter import BLOCK
 from .gpu import DeviceArray, Gpu, by_value
 from .kernels import CudaGraph
 from .launches import Call, launch_call
+from .library import LibraryCall
 
 PIECE = 16 * BLOCK  # the elements of a multi-tensor kernel that one block takes
 _BYTE = np.dtype("uint8")
@@ -54,6 +55,9 @@ class _Launches:
             return [(lambda words: product(*words.tolist()), [step, *step.inputs])]
         if loop := step.attrs.get("loop"):
             return [self._loop(loop)]
+        if "library" in step.attrs:
+            call = LibraryCall(self._gpu, step)
+            return [(call, call.nodes)]
         self.checks_indices |= step.op is ops.CHECK_INDEX
         return list(map(self._kernel, step.attrs["calls"]))
 
@@ -81,8 +85,15 @@ class _Launches:
 
     def __call__(self, bases: list[int]) -> None:
         words = np.array([*bases, 0], INT64)[self._slots] + self._fixed
-        for run, own in self._steps:
-            run(words[own])
+        errors = self._gpu.index_errors
+        if self.checks_indices:  # for a step that reads on the host
+            errors.is_pending = True
+        try:
+            for run, own in self._steps:
+                run(words[own])
+        finally:  # again, since a read may have come before the last check
+            if self.checks_indices:
+                errors.is_pending = True
 
 
 class Runner:
@@ -119,8 +130,6 @@ class Runner:
             bases = [array.address if array else 0 for array in arrays]
             bases += self._bits.unpack(self._doubles.pack(*floats))
             self._launches(bases)
-        if self._launches.checks_indices:
-            gpu.index_errors.is_pending = True
         return [
             DeviceArray(results[at].memory, results[at].address, shape, results[at].dtype, strides)
             for at, shape, strides in self._outputs
