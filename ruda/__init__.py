@@ -25,12 +25,15 @@ from .transforms import scan
 if TYPE_CHECKING:
     from . import data, distributed, nn, optim, record, train
     from .capture import CaptureError, compile
+    from .functions import categorical, one_hot, permutation
 else:
 
     def __getattr__(name: str) -> Any:
         """Imports the larger packages on first use, which keeps `import ruda` quick."""
         if name in ("CaptureError", "compile"):
             globals()[name] = getattr(importlib.import_module("ruda.capture"), name)
+        elif name in ("categorical", "one_hot", "permutation"):
+            globals()[name] = getattr(importlib.import_module("ruda.functions"), name)
         elif name in ("capture", "data", "distributed", "nn", "optim", "record", "train"):
             importlib.import_module(f"ruda.{name}")
         else:
@@ -54,6 +57,7 @@ __all__ = [
     "ParamId",
     "RunningState",
     "Tensor",
+    "categorical",
     "checkpoint",
     "compile",
     "concat",
@@ -66,7 +70,9 @@ __all__ = [
     "minimum",
     "nn",
     "num_threads",
+    "one_hot",
     "optim",
+    "permutation",
     "profile",
     "random_state",
     "record",

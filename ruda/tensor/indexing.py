@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import dispatch, dtypes, ops, shapes
 from .dtypes import BOOL, INT64
-from .shapes import Shape
+from .protocol import Array, Backend
+from .shapes import Region, Shape
 from .tensor import Tensor
 
 
@@ -32,39 +33,80 @@ def checked(name: str, indices: Tensor, size: int, wrap: bool = True) -> Tensor:
     return indices._apply(ops.CHECK_INDEX, name=name, lowest=-size if wrap else 0, size=size)
 
 
+class Selection(NamedTuple):
+    """What an index picks: a view of the tensor, and perhaps some rows of that."""
+
+    region: Region
+    shape: Shape  # of the view, which lacks the axes of integers and has those of None
+    arrays: dict[int, Tensor | Array]  # integer tensors and masks, by their first axis in the view
+    place: int  # of the axes that the arrays give the result
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes of the view that the arrays index."""
+        spans = ((at, max(_axes_used(x), 1)) for at, x in self.arrays.items())
+        return [axis for at, count in spans for axis in range(at, at + count)]
+
+    @property
+    def order(self) -> list[int]:
+        """The axes of the view, with those first."""
+        axes = self.axes
+        return axes + [axis for axis in range(len(self.shape)) if axis not in axes]
+
+    def table(self, view: Tensor) -> Tensor:
+        """The view with the indexed axes as one, in front."""
+        return view.transpose(self.order).flatten(0, len(self.axes) - 1)
+
+    def rows(self, name: str, backend: Backend) -> Tensor:
+        """The rows of the table that are picked. This reads the values of a mask."""
+        indices: list[Any] = []
+        for array in self.arrays.values():
+            if array.dtype == BOOL:
+                indices += [Tensor(x, backend) for x in np.atleast_1d(np.asarray(array)).nonzero()]
+            else:
+                indices.append(array)
+        return _flat_rows(name, indices, [self.shape[axis] for axis in self.axes])
+
+
 def index(x: Tensor, key: Any) -> Tensor:
-    items = _expand(x, key)
-    has_arrays = any(type(item) is Tensor for item in items)
+    chosen = select(x, key)
+    view = x._slice(chosen.region)._reshape(chosen.shape)
+    if not chosen.arrays:
+        return view
+    rows = chosen.rows("index", x.backend)
+    picked = dispatch.apply(ops.TAKE, chosen.table(view), rows)
+    order, moved = list(range(picked.ndim)), rows.ndim + chosen.place
+    return picked.transpose(order[rows.ndim : moved] + order[: rows.ndim] + order[moved:])
+
+
+def select(x: Tensor, key: Any) -> Selection:
     region: list[range] = []
     shape: list[int] = []
-    arrays: dict[int, Tensor] = {}
-    for item in items:
+    arrays: dict[int, Tensor | Array] = {}
+    places: dict[int, int] = {}  # where integers and arrays stand in the key, and in the view
+    for at, item in enumerate(_expand(x, key)):
         if item is None:
             shape.append(1)
-        elif item is not Ellipsis:
-            size = x.shape[len(region)]
-            if type(item) is int and not -size <= item < size:
-                raise ops.index_error(item, f"index: axis {len(region)} of {x.shape}", -size, size)
-            if type(item) is int and not has_arrays:
-                region.append(range(item % size, item % size + 1))
-                continue
-            if type(item) is not slice:
-                arrays[len(shape)] = as_indices("index", item, x)
-            region.append(_sliced(size, item) if type(item) is slice else range(size))
+        elif type(item) is slice:
+            region.append(_sliced(x.shape[len(region)], item))
             shape.append(len(region[-1]))
-    x = x._slice(tuple(region))._reshape(tuple(shape))
-    if not arrays:
-        return x
-    rest = [axis for axis in range(x.ndim) if axis not in arrays]
-    rows = _flat_rows("index", list(arrays.values()), [x.shape[axis] for axis in arrays])
-    table = x.transpose([*arrays, *rest]).flatten(0, len(arrays) - 1)
-    picked = dispatch.apply(ops.TAKE, table, rows)
-    places = [at for at, item in enumerate(items) if type(item) in (int, Tensor)]
-    if places[-1] - places[0] >= len(places):
-        return picked  # as in NumPy, index arrays that stand apart put their axes first
-    order, before = list(range(picked.ndim)), min(arrays)
-    moved = rows.ndim + before
-    return picked.transpose(order[rows.ndim : moved] + order[: rows.ndim] + order[moved:])
+        elif type(item) is int:
+            size, places[at] = x.shape[len(region)], len(shape)
+            if not -size <= item < size:
+                raise ops.index_error(item, f"index: axis {len(region)} of {x.shape}", -size, size)
+            region.append(range(item % size, item % size + 1))
+        elif item is not Ellipsis:
+            sizes = x.shape[len(region) : len(region) + _axes_used(item)]
+            if item.dtype == BOOL and item.shape != sizes:
+                raise IndexError(
+                    f"index: a mask of shape {item.shape} does not fit shape {x.shape}"
+                )
+            arrays[len(shape)], places[at] = item, len(shape)
+            region += map(range, sizes)
+            shape += sizes or [1]  # as in NumPy, a mask of shape () indexes a new axis
+    # As in NumPy, index arrays that stand apart put their axes first.
+    are_adjacent = arrays and max(places) - min(places) < len(places)
+    return Selection(tuple(region), tuple(shape), arrays, min(arrays) if are_adjacent else 0)
 
 
 def _sliced(size: int, item: slice) -> range:
@@ -74,30 +116,30 @@ def _sliced(size: int, item: slice) -> range:
         raise type(error)(f"index: {item} needs integer bounds and a step other than 0") from None
 
 
+def _axes_used(item: Any) -> int:
+    if type(item) in (int, slice):
+        return 1
+    return 0 if item is None or item is Ellipsis else item.ndim if item.dtype == BOOL else 1
+
+
 def _expand(x: Tensor, key: Any) -> list[Any]:
-    """One int, slice or index tensor for each axis of `x`, among any None and Ellipsis."""
+    """Ints, slices, index tensors and masks for all axes of `x`, among any None and Ellipsis."""
     items: list[Any] = []
-    masks: dict[int, Shape] = {}
     for item in key if type(key) is tuple else (key,):
         if item is None or item is Ellipsis or type(item) in (int, slice):
             items.append(item)
         elif isinstance(item, np.integer):
             items.append(operator.index(item))
-        elif (item.dtype if isinstance(item, Tensor) else np.asarray(item).dtype) != BOOL:
-            items.append(as_indices("index", item, x))
-        elif np.ndim(item) == 0:
+        elif isinstance(item, bool | np.bool_):
             raise TypeError("index: a single bool is not an index")
+        elif (array := item if isinstance(item, Tensor) else np.asarray(item)).dtype == BOOL:
+            items.append(array)
         else:
-            masks[len(items)] = np.shape(item)
-            items += [Tensor(places, x.backend) for places in np.nonzero(np.asarray(item))]
+            items.append(as_indices("index", item, x))
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
-    missing = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
+    missing = x.ndim - sum(map(_axes_used, items))
     if missing < 0 or len(ellipses) > 1:
         raise IndexError(f"index: too many indices for shape {x.shape}")
-    for at, shape in masks.items():
-        axis = sum(missing if item is Ellipsis else item is not None for item in items[:at])
-        if x.shape[axis : axis + len(shape)] != shape:
-            raise IndexError(f"index: a mask of shape {shape} does not fit shape {x.shape}")
     at = ellipses[0] if ellipses else len(items)
     return [*items[:at], *[slice(None)] * missing, *items[at:]]
 

@@ -19,6 +19,7 @@ from .shapes import Axes, Shape
 from .tracing import CaptureError, LoopScope, Placeholder, current
 
 if TYPE_CHECKING:
+    from ..functions.updates import At
     from .dispatch import Operand
     from .random import Distribution
 
@@ -673,7 +674,14 @@ class Tensor:
         return indexing.index(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError("a Tensor is immutable; build a new one with where, scatter_add or concat")
+        raise TypeError("a Tensor is immutable; write x = x.at[index].set(value)")
+
+    @property
+    def at(self) -> At:
+        """For changed copies: `x.at[index].set(value)`, `.add`, `.multiply`, `.min` and `.max`."""
+        from ..functions.updates import At  # which builds on this package
+
+        return At(self)
 
     def take(self, indices: Any, axis: int = 0) -> Tensor:
         """The slices at `indices` along `axis`."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import ruda
+import ruda.functions.updates
 from ruda import Tensor
 from ruda.tensor import ops, random
 from ruda.tensor.composites import (
@@ -269,6 +270,13 @@ GROUPS = {
             of(lookup.SPARSE_TAKE, padding=None), lambda x, rows: x[rows], [X, ROWS % 3]
         ),
         "add_rows": Formula(of(ops.ADD_ROWS, shape=(4, 19)), _add_rows, [values(5, 19), ROWS % 3]),
+    },
+    "updates": {
+        "max at rows": Formula(
+            lambda x, values: x.at[ROWS].max(values),
+            lambda x, values: np.maximum(x, [values[at == ROWS % 3].max(0) for at in range(3)]),
+            [X + 1 / 128, distinct(5, 19) + 1.5],
+        ),
     },
     "contract": {
         "contract": Formula(
