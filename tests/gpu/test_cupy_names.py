@@ -22,7 +22,8 @@ def cupy():
 def parameters(function):
     """The positional names, how many of them are required, and all keywords."""
     first_line = (function.__doc__ or "").strip().split("\n")[0]
-    if found := re.match(r"[\w.]+\((.*)\)", first_line):  # Cython writes the signature here
+    found = re.match(r"[\w.]+\((.*)\)", first_line)  # Cython writes the signature here
+    if found and not inspect.isfunction(function):
         untyped = [re.sub(r"^[\w ]+ (?=\w+(=|$))", "", x) for x in found[1].split(", ")]
         untyped = [x.lstrip("\\") for x in untyped]  # a ufunc's has an escaped star
         arguments = ast.parse(f"def f({', '.join(untyped)}): pass").body[0].args
