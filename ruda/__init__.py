@@ -23,7 +23,7 @@ from .tensor import (
 from .transforms import scan
 
 if TYPE_CHECKING:
-    from . import data, distributed, nn, optim, record, train
+    from . import data, distributed, linalg, nn, optim, record, train
     from .capture import CaptureError, compile
     from .functions import categorical, one_hot, permutation
 else:
@@ -34,7 +34,7 @@ else:
             globals()[name] = getattr(importlib.import_module("ruda.capture"), name)
         elif name in ("categorical", "one_hot", "permutation"):
             globals()[name] = getattr(importlib.import_module("ruda.functions"), name)
-        elif name in ("capture", "data", "distributed", "nn", "optim", "record", "train"):
+        elif name in ("capture", "data", "distributed", "linalg", "nn", "optim", "record", "train"):
             importlib.import_module(f"ruda.{name}")
         else:
             raise AttributeError(f"module 'ruda' has no attribute {name!r}")
@@ -66,6 +66,7 @@ __all__ = [
     "detect_nan",
     "distributed",
     "einsum",
+    "linalg",
     "maximum",
     "minimum",
     "nn",
