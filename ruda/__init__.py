@@ -26,15 +26,26 @@ if TYPE_CHECKING:
     from . import data, distributed, linalg, nn, optim, record, train
     from .capture import CaptureError, compile
     from .functions import categorical, one_hot, permutation
+    from .transforms.forward import jvp
+    from .transforms.host import on_host
+    from .transforms.mapping import vmap
+    from .transforms.reverse import grad, value_and_grad, vjp
 else:
+    _PACKAGES = ("capture", "data", "distributed", "linalg", "nn", "optim", "record", "train")
+    _HOMES = {
+        **dict.fromkeys(["CaptureError", "compile"], "capture"),
+        **dict.fromkeys(["categorical", "one_hot", "permutation"], "functions"),
+        **dict.fromkeys(["grad", "value_and_grad", "vjp"], "transforms.reverse"),
+        "jvp": "transforms.forward",
+        "on_host": "transforms.host",
+        "vmap": "transforms.mapping",
+    }
 
     def __getattr__(name: str) -> Any:
         """Imports the larger packages on first use, which keeps `import ruda` quick."""
-        if name in ("CaptureError", "compile"):
-            globals()[name] = getattr(importlib.import_module("ruda.capture"), name)
-        elif name in ("categorical", "one_hot", "permutation"):
-            globals()[name] = getattr(importlib.import_module("ruda.functions"), name)
-        elif name in ("capture", "data", "distributed", "linalg", "nn", "optim", "record", "train"):
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"ruda.{_HOMES[name]}"), name)
+        elif name in _PACKAGES:
             importlib.import_module(f"ruda.{name}")
         else:
             raise AttributeError(f"module 'ruda' has no attribute {name!r}")
@@ -66,11 +77,14 @@ __all__ = [
     "detect_nan",
     "distributed",
     "einsum",
+    "grad",
+    "jvp",
     "linalg",
     "maximum",
     "minimum",
     "nn",
     "num_threads",
+    "on_host",
     "one_hot",
     "optim",
     "permutation",
@@ -83,5 +97,8 @@ __all__ = [
     "set_random_state",
     "stack",
     "train",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "where",
 ]

@@ -101,6 +101,17 @@ def nodes(tree: Any, _ancestors: tuple[int, ...] = ()) -> Iterator[Any]:
             yield from nodes(child, (*_ancestors, id(tree)))
 
 
+def leaves(tree: Any) -> list[Any]:
+    """In order. None stands for nothing, and is no leaf."""
+    return [x for x in nodes(tree) if x is not None and children(x) is None]
+
+
+def with_leaves(tree: Any, new: Iterable[Any]) -> Any:
+    """New containers with other values in the places of `leaves(tree)`."""
+    rest = iter(new)
+    return map_leaves(lambda x: None if x is None else next(rest), tree)
+
+
 def copied(tree: Any) -> Any:
     """New containers around the same leaves."""
     return map_leaves(lambda leaf: leaf, tree)

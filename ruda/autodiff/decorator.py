@@ -9,10 +9,10 @@ from ..tensor.decorator import Decorator
 from ..tensor.dtypes import DType, is_float
 from ..tensor.library import LibraryOp
 from ..tensor.tensor import make
+from ..tensor.tracing import Pullback
 from .rules import FIRST_ORDER_ONLY, RULES
 from .tape import (
     Gradients,
-    JointPullback,
     MixedTapeNode,
     TapeNode,
     backward,
@@ -123,9 +123,11 @@ class Autodiff(Decorator):
 
 
 def tracked_jointly(
-    results: Sequence[Tensor], inputs: Sequence[Tensor], pullback: JointPullback
+    results: Sequence[Tensor], inputs: Sequence[Tensor], pullback: Pullback
 ) -> list[Tensor]:
     """`results` as those of one op on `inputs`. Both are on one `Autodiff`."""
+    if not any(x._node for x in inputs):
+        return [make(x.backend, x._value, x.shape, x.dtype) for x in results]
     kind = MixedTapeNode if any(map(is_only_tracked_inside, inputs)) else TapeNode
     nodes = joint_nodes(results, [x._node for x in inputs], pullback, kind)
     return [

@@ -10,7 +10,7 @@ import heapq
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..tensor import Tensor
@@ -18,9 +18,8 @@ from ..tensor.dtypes import FLOAT32, DType
 from ..tensor.functions import assemble, sum_to
 from ..tensor.partial import Gradient, Rows, whole
 from ..tensor.shapes import Region, Shape
-from ..tensor.tracing import ON_TAPE, current
+from ..tensor.tracing import ON_TAPE, Pullback, current
 
-JointPullback = Callable[[list[Tensor | None]], Sequence[Gradient | None]]
 _clock = itertools.count(0, -1)  # counts down, so that a heap yields the newest node first
 
 
@@ -33,6 +32,7 @@ class Log(NamedTuple):
 
 class _Thread(threading.local):
     log: Log | None = None
+    is_in_custom = False  # whether a function with a backward of its own is running
 
 
 taping = _Thread()
@@ -85,7 +85,7 @@ def reaches_inner_tape(root: TapeNode) -> bool:
 def joint_nodes(
     results: Sequence[Tensor],
     parents: Sequence[TapeNode | None],
-    pullback: JointPullback,
+    pullback: Pullback,
     kind: type[TapeNode] = TapeNode,
 ) -> list[TapeNode]:
     """A node for each of several results. `pullback` gets all their gradients at once."""

@@ -53,7 +53,7 @@ class Compiled(Generic[Arguments, Result]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         is_watched = thread.observers and any(x.needs_eager for x in thread.observers)
         is_inner = tracing.current.capture is not None or tracing.current.is_inlining
-        if not self._enabled or is_watched or is_inner:
+        if not self._enabled or is_watched or is_inner or tracing.current.levels:
             return self._function(*args, **kwargs)
         inputs: list[Any] = []
         key = [describe(value, inputs) for value in (*args, *kwargs.values())]

@@ -171,7 +171,7 @@ class Param:
         if flag == self._mapper.is_trainable and (flag or not is_tracked(self._value)):
             return self
         mapper = self._mapper._replace(is_trainable=flag)
-        return (_linked if flag else new_leaf)(self._id, self._stored, mapper)
+        return (linked if flag else new_leaf)(self._id, self._stored, mapper)
 
     def set_distributed(self, collective: Any) -> Param:
         """The parameter, marked so that `step` averages its gradient over `collective`.
@@ -198,7 +198,7 @@ class Param:
 
     def _moved(self, backend: Backend, keep_link: bool) -> Param:
         tensor, mapper = self._stored.to_device(backend), self._mapper._replace(is_lowered=False)
-        return (_linked if keep_link else new_leaf)(self._id, tensor, mapper)
+        return (linked if keep_link else new_leaf)(self._id, tensor, mapper)
 
     def _with_value(self, path: str, tensor: Tensor) -> Param:
         name, old, shape = f"with_values: {path}", self._value, self._shape
@@ -213,7 +213,7 @@ class Param:
         is_lowered = self._mapper.is_lowered and backend.tapes == old.backend.tapes
         # A node of its own keeps its gradient apart from that of the tensor's other uses.
         own = tensor._apply(ops.RESHAPE, shape=tensor.shape)
-        return _linked(self._id, own, self._mapper._replace(is_lowered=is_lowered, cut=None))
+        return linked(self._id, own, self._mapper._replace(is_lowered=is_lowered, cut=None))
 
     def _at_hand(self) -> Param:
         """With its whole value in memory, through which gradients still reach a piece."""
@@ -221,7 +221,8 @@ class Param:
         return make_param(self._id, value.backend._at_hand(value), self._mapper._replace(cut=None))
 
     def _lowered(self) -> Param:
-        if self._mapper.is_lowered or not self._value.backend.is_autodiff:
+        backend = self._value.backend
+        if self._mapper.is_lowered or not (backend.is_autodiff or backend._level):
             return self
         mapper = self._mapper._replace(is_lowered=True)
         return make_param(self._id, self._stored.inner().detach(), mapper)
@@ -230,7 +231,7 @@ class Param:
         if self._value.backend.is_autodiff and not self._mapper.is_lowered:
             return self
         mapper = self._mapper._replace(is_lowered=False)
-        return _linked(self._id, Tensor.from_inner(self._stored), mapper)
+        return linked(self._id, Tensor.from_inner(self._stored), mapper)
 
     def __repr__(self) -> str:
         frozen = "" if self.is_trainable else ", frozen"
@@ -258,7 +259,7 @@ def make_param(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
 def new_leaf(id: ParamId, stored: Tensor, mapper: ParamMapper) -> Param:
     """A parameter that stores this tensor, cut from any tape that computed it."""
     if stored.backend.tapes:
-        learns = mapper.is_trainable and is_float(stored.dtype)
+        learns = mapper.is_trainable and is_float(stored.dtype) and not stored.backend._level
         stored = stored.backend._leaf(on_base(stored)) if learns else stored.detach()
     return make_param(id, stored, mapper)
 
@@ -271,11 +272,12 @@ def held_by(leaf: Param | RunningState) -> Gradient:
     return values if cut is None else cut.holding(values)
 
 
-def _linked(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
+def linked(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
     """A parameter whose gradient flows on to what `tensor` was computed from, on every tape."""
     if not is_tracked(tensor):
         return new_leaf(id, tensor, mapper)
-    return make_param(id, tensor.require_grad() if mapper.is_trainable else tensor, mapper)
+    is_reported = mapper.is_trainable and not tensor.backend._level
+    return make_param(id, tensor.require_grad() if is_reported else tensor, mapper)
 
 
 class RunningState:
@@ -315,7 +317,13 @@ class RunningState:
         old = self.value
         if dispatch.expect_tensor("RunningState.update", tensor).shape != old.shape:
             raise ValueError(f"RunningState.update: shape {tensor.shape} is not {old.shape}")
-        self._pending = tensor.detach()._move(old.backend, old.dtype)
+        new = tensor.detach()._move(old.backend, old.dtype)
+        if new.backend._level and new.backend != old.backend:
+            raise ValueError(
+                "vmap: each example would give one RunningState another value, as a BatchNorm in "
+                "training does. Use with_training(False), or a norm without statistics"
+            )
+        self._pending = new
 
     def map(self, function: Callable[[Tensor], Tensor]) -> RunningState:
         """A state of its own with the value `function(value)`, and the same id."""

@@ -12,7 +12,7 @@ from ..tensor.dtypes import FLOAT32
 from ..tensor.partial import Gradient
 from ..tensor.random import key_log
 from ..tensor.tensor import make
-from ..tensor.tracing import LoopScope, current
+from ..tensor.tracing import LoopScope, at_levels, current
 from .fields import Frozen
 from .param import Param, RunningState
 from .walker import flatten
@@ -46,6 +46,7 @@ class _Segment:
         self.sources = dict.fromkeys(x._node for x in tensors if type(x) is Tensor and x._node)
         self.pending = {leaf: leaf._pending for leaf in leaves if type(leaf) is RunningState}
         self.keys: list[Any] = []
+        self.levels = current.levels  # of the transforms around it, which may end before backward
 
     def run(self) -> Any:
         with _keys(self.keys, key_log.replayed):
@@ -54,11 +55,11 @@ class _Segment:
             key_log.noted += self.keys
         if not used:
             return result
-        self.shapes = [x.shape for x in outputs]
+        self.shapes, taped = [x.shape for x in outputs], list(map(_at_tape, outputs))
         self.sources = dict.fromkeys(node for node in self.sources if node in used)
-        self.token = Tensor.zeros((), outputs[0].backend.inner, FLOAT32)
-        nodes = zip(outputs, joint_nodes(outputs, list(self.sources), self._pull))
-        fresh = {id(x): make(x.backend, x._value, x.shape, x.dtype, node) for x, node in nodes}
+        self.token = Tensor.zeros((), taped[0].backend.inner, FLOAT32)
+        nodes = zip(outputs, joint_nodes(taped, list(self.sources), self._pull))
+        fresh = {id(x): _with_node(x, node) for x, node in nodes}
         return _mapped(lambda x: fresh.get(id(x), x), result)
 
     def _call(
@@ -69,7 +70,10 @@ class _Segment:
         args, kwargs = _mapped(prepare, self.arguments)
         result = self.function(*args, **kwargs)
         tracked = [x for x in trees.nodes(result) if type(x) is Tensor and x._node]
-        outputs = [x for x in tracked if x._node.order < start]
+        outputs = [x for x in tracked if _at_tape(x).backend.is_autodiff and x._node.order < start]
+        # Each transform has a tape of its own, and one of them is spared.
+        tapes = [_at_tape(x).backend._level for x in outputs]
+        outputs = [x for x, tape in zip(outputs, tapes) if tape is tapes[0]]
         used: dict[TapeNode, list[TapeNode]] = {}
         queue = list(dict.fromkeys(x._node for x in outputs))
         seen = set(queue)
@@ -95,7 +99,7 @@ class _Segment:
 
     def _second_tape(self, grads: list[Tensor | None]) -> tuple[TapeNode, dict[TapeNode, TapeNode]]:
         """A root that feeds `grads` to a new run, whose tape ends in stand-ins for the sources."""
-        with _keys(None, _replay(self.keys)), _rewound(self.pending):
+        with _keys(None, _replay(self.keys)), _rewound(self.pending), at_levels(self.levels):
             _, outputs, used = self._call(_disguised)
         if [x.shape for x in outputs] != self.shapes:
             raise _differs("returned other shapes")
@@ -124,10 +128,22 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     )
 
 
+def _at_tape(x: Tensor) -> Tensor:
+    """A tracked tensor under the decorators that only pass its node on, as that of `vmap` does."""
+    return _at_tape(x._value) if x._node is x._value._node else x
+
+
+def _with_node(x: Tensor, node: TapeNode) -> Tensor:
+    inner = x._value if _at_tape(x) is x else _with_node(x._value, node)
+    return make(x.backend, inner, x.shape, x.dtype, node)
+
+
 def _disguised(x: Any) -> Any:
     """While tracing, a new view of `x`. Otherwise a plan would share the two runs' activations."""
     if current.capture is None or type(x) is not Tensor:
         return x
+    if x.backend._level:
+        return make(x.backend, _disguised(x._value), x.shape, x.dtype, x._node)
     view = x.inner()._apply(ops.BROADCAST, shape=x.shape)
     return make(x.backend, view, x.shape, x.dtype, x._node) if x.backend.is_autodiff else view
 

@@ -16,7 +16,7 @@ from ..module.records import abridged
 from ..module.visitors import paths_by_id
 from ..tensor import Backend, Tensor, dispatch, dtypes, tracing
 from ..tensor.decorator import moved_to, on_base
-from ..tensor.partial import Gradient, added, whole
+from ..tensor.partial import Gradient, added, map_held, whole
 from ..tensor.tracing import Function, Placeholder
 from ..transaction import Transaction
 from .collective import Collective, ReduceOperation, distributed
@@ -62,6 +62,8 @@ class GradientsParams:
 
     `a + b`, `a - b`, `a * number` and `a / number` give new gradients in at least float32, and
     leave their operands as they are. A gradient that one side lacks counts as zero.
+
+    They are on the device. Only those from `ruda.grad` stay on the module's tape.
     """
 
     _weight: float | None = None  # of the window whose mean they are
@@ -138,10 +140,11 @@ class GradientsParams:
 
     def register(self, id: ParamId, value: Tensor) -> None:
         """Set the gradient for `id` to a private copy of `value`."""
-        value = on_base(dispatch.expect_tensor("register", value))
-        if not dtypes.is_float(value.dtype):
+        if not dtypes.is_float(dispatch.expect_tensor("register", value).dtype):
             raise TypeError(f"register: a gradient holds floats, not {value.dtype}")
-        self._tensors[_checked_id("register", id)] = value.backend._receive(value, value.dtype)
+        if not value.backend._level:
+            value = value.backend.base._receive(on_base(value), value.dtype)
+        self._tensors[_checked_id("register", id)] = value
 
     def len(self) -> int:
         """The number of gradients."""
@@ -169,7 +172,7 @@ class GradientsParams:
 
         def mapped(grad: Gradient) -> Gradient:
             new = function(whole(grad))
-            new = on_base(dispatch.expect_tensor("map: the function's result", new))
+            new = _like(grad, dispatch.expect_tensor("map: the function's result", new))
             if new.shape != grad.shape:
                 raise ValueError(f"map: the function turned shape {grad.shape} into {new.shape}")
             if not dtypes.is_float(new.dtype):
@@ -239,7 +242,8 @@ class GradientsParams:
             grad = grad.astype(dtypes.working(grad.dtype))
             if not isinstance(factor, Tensor):
                 return grad * factor
-            return grad * moved_to(grad.backend, on_base(factor)).astype(grad.dtype).reshape(())
+            own = moved_to(grad.backend.base, _like(grad, factor))
+            return grad * own.astype(grad.dtype).reshape(())
 
         return self._derived({id: scaled(grad) for id, grad in self._tensors.items()})
 
@@ -262,7 +266,7 @@ class GradientsParams:
         A gradient that a rank lacks counts as zero. Those from an accumulator's `mean` count by
         its weight, and half precision becomes float32. `step` does not reduce them again.
         """
-        by_id = distributed().all_reduce(self._tensors, self._weight, collective, op)
+        by_id = distributed().all_reduce(parts_of(self)[0]._tensors, self._weight, collective, op)
         if collective.size > 1:
             self._by_id, self._weight, self._is_reduced = by_id, None, True
         return self
@@ -297,6 +301,11 @@ class GradientsParams:
 CONSUMED = RuntimeError(
     "these gradients were consumed by a step or an accumulator; compute new ones"
 )
+
+
+def _like(grad: Gradient, tensor: Tensor) -> Tensor:
+    """`tensor` on the device, unless that would cut a derivative that `ruda.grad` has kept."""
+    return tensor if grad.backend.depth or tensor.backend._level else on_base(tensor)
 
 
 def _checked_id(name: str, id: ParamId) -> ParamId:
@@ -385,7 +394,12 @@ def parts_of(grads: GradientsParams | MultiGradientsParams) -> list[GradientsPar
             f"expected GradientsParams, got {type(grads).__name__}; "
             "use GradientsParams.from_grads(loss.backward(), model)"
         )
-    return [grads] if isinstance(grads, GradientsParams) else grads.grads
+    parts = [grads] if isinstance(grads, GradientsParams) else grads.grads
+    for by_id in [part._by_id for part in parts if type(part._by_id) is dict]:
+        for id, grad in by_id.items():
+            if grad.backend.depth:  # it is from `ruda.grad`, and its tape ends here
+                by_id[id] = map_held(on_base, grad)
+    return parts
 
 
 def summed(parts: list[GradientsParams], module: Module) -> dict[ParamId, Gradient]:

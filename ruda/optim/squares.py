@@ -1,7 +1,7 @@
 """Sums of squares of many gradients, in one pass and without overflow."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,8 +59,11 @@ def contiguous(grad: Any) -> Any:
     return grad.map_tensors(grad.backend._contiguous)
 
 
-def joint_norm(grads: Iterable[Gradient]) -> Tensor:
+def joint_norm(grads: Collection[Gradient]) -> Tensor:
     """The norm of all the gradients together, in at least float32, on the first one's backend."""
+    if any(grad.backend.depth for grad in grads):  # a decorator must see each op
+        parts = [held(grad).astype(dtypes.working(grad.dtype)).norm() for grad in grads]
+        return stack([moved_to(parts[0].backend.base, x) for x in parts]).norm()
     batches: dict[tuple[type, DType, Backend], list[Gradient]] = {}
     for grad in grads:
         batches.setdefault((type(grad), grad.dtype, grad.backend), []).append(contiguous(grad))

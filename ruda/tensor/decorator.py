@@ -21,6 +21,11 @@ class Decorator(Backend):
         if not isinstance(inner, Backend):
             name = type(self).__name__
             raise TypeError(f"{name}: expected a backend such as NumpyBackend(), got {inner!r}")
+        if inner._level and not self._level:
+            raise TypeError(
+                f"{type(self).__name__}: the backend of a tensor in {inner._level.name} takes no "
+                "further decorator. Use ruda.grad for a gradient, and with_training for a mode"
+            )
         self._inner, self._base, self.float_dtype = inner, inner.base, inner.float_dtype
         self.depth, self.tapes = inner.depth + 1, inner.tapes
 
@@ -87,6 +92,11 @@ class Decorator(Backend):
 
 def on_base(tensor: Tensor) -> Tensor:
     """The tensor under every decorator."""
+    if level := tensor.backend._level:
+        raise TypeError(
+            f"{level.name}: its tensors cannot be stored outside of it, as an optimizer or a "
+            "record would; return them, and do that after the call"
+        )
     while tensor.backend.depth:
         tensor = tensor._value
     return tensor

@@ -56,8 +56,14 @@ def unify(name: str, inputs: Sequence[Any]) -> tuple[Backend, Sequence[Any]]:
 def _lift_all(name: str, inputs: Sequence[Any]) -> tuple[Backend, list[Any]]:
     if capture := current.capture:
         inputs = [capture.adopt(x) if type(x) is core.Tensor else x for x in inputs]
-    backends = (value.backend for value in inputs if type(value) is core.Tensor)
-    backend = max(backends, key=lambda backend: (backend._is_deferred, backend.depth))
+    backends = [value.backend for value in inputs if type(value) is core.Tensor]
+    for backend in backends:
+        if level := backend._level:
+            inputs = [x.backend._at_hand(x) if type(x) is core.Tensor else x for x in inputs]
+            backend = level.joined(name, [x.backend for x in inputs if type(x) is core.Tensor])
+            break
+    else:
+        backend = max(backends, key=lambda backend: (backend._is_deferred, backend.depth))
     lifted = [backend._lift(value) if type(value) is core.Tensor else value for value in inputs]
     for before, after in zip(inputs, lifted):
         if after is None and before is not None:

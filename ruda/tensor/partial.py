@@ -96,13 +96,18 @@ def held(x: Gradient) -> Tensor:
     return x if isinstance(x, Tensor) else x.values
 
 
+def map_held(function: Callable[[Tensor], Tensor], x: Gradient) -> Gradient:
+    return function(x) if isinstance(x, Tensor) else x.map_tensors(function)
+
+
 def on_host(x: Gradient, is_split: bool) -> Any:
     return x.numpy() if isinstance(x, Tensor) else x.on_host(is_split)
 
 
 def added(a: Gradient, b: Gradient) -> Gradient:
-    """a + b, on the backend of `a`."""
-    b = b._move(a.backend, b.dtype)
+    """a + b, on the device of `a`."""
+    if b.backend.base is not a.backend.base:
+        b = b._move(b.backend._on_device(lambda _: a.backend.base), b.dtype)
     if not isinstance(a, Tensor):
         return a.plus(b)
     return a + b if isinstance(b, Tensor) else b.plus(a)

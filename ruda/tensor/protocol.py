@@ -14,6 +14,7 @@ from .ops import SUM, Op
 
 if TYPE_CHECKING:
     from .tensor import Tensor
+    from .tracing import Level
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -47,8 +48,9 @@ class Backend(ABC):
 
     float_dtype: DType
     depth = 0  # how many decorators stand around the device
-    tapes = 0  # how many of them are `Autodiff`
-    is_autodiff = False  # whether the outermost one is
+    tapes = 0  # how many of them take derivatives, as `Autodiff` does
+    is_autodiff = False  # whether the outermost one is an `Autodiff`
+    _level: Level | None = None  # if the outermost one is that of a transform
     _is_symbolic = False  # whether it only notes ops, so that its tensors have no values
     _has_kernels = False  # whether it has `_multi_tensor_kernel`, `_empty` and `_put_rows`
     _is_deferred = False  # whether its tensors get their values only for an op; see `_at_hand`

@@ -190,8 +190,12 @@ def threefry(key: tuple[Tensor, Tensor], low: Tensor, high: Tensor) -> tuple[Ten
     return low, high
 
 
-def _places(shape: Shape, backend: Backend) -> Tensor:
-    return Tensor.arange(math.prod(shape), backend)._reshape(shape)
+def _counters(first: Tensor, second: Tensor, shape: Shape) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """The key and the place of each element. Under `vmap` the leading axes have a key each."""
+    own = shape[first.ndim :]
+    spread = first.shape + (1,) * len(own) if first.ndim else ()
+    places = Tensor.arange(math.prod(own), first.backend)._reshape(own)
+    return (first._reshape(spread), second._reshape(spread)), places
 
 
 def _bits(key: tuple[Tensor, Tensor], places: Tensor) -> tuple[Tensor, Tensor]:
@@ -208,7 +212,7 @@ def _unit(low: Tensor, high: Tensor, dtype: DType) -> Tensor:
 def _sample(
     first: Tensor, second: Tensor, a: float, b: float, kind: str, shape: Shape, dtype: DType
 ) -> Tensor:
-    low, high = _bits((first, second), _places(shape, first.backend))
+    low, high = _bits(*_counters(first, second, shape))
     if kind == "normal":  # Box-Muller, from 32 bits for the radius and 32 for the angle
         radius = (((low.astype(dtype) + 0.5) * 2.0**-32).log() * -2.0).sqrt()
         return radius * (high.astype(dtype) * (2.0**-31 * math.pi)).cos() * b + a
@@ -217,7 +221,7 @@ def _sample(
 
 
 def _dropout(x: Tensor, first: Tensor, second: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    return dropped_out(x, (first, second), _places(x.shape, first.backend), p)
+    return dropped_out(x, *_counters(first, second, x.shape), p)
 
 
 def dropped_out(
@@ -239,8 +243,14 @@ DROPOUT, DROPOUT_BACKWARD = composite(_dropout), composite(_dropout_backward)
 def key_on(backend: Backend) -> list[Tensor]:
     """The stream's next key, as two uint32 tensors."""
     if isinstance(scope := tracing.current.capture, tracing.LoopScope):
-        return scope.step_key()
-    return [Tensor.full((), word, backend, UINT32) for word in next_key()]
+        words = scope.step_key()
+    else:
+        while backend._level:
+            backend = backend.inner
+        words = [Tensor.full((), word, backend, UINT32) for word in next_key()]
+    for level in dict.fromkeys(tracing.current.levels):
+        words = level.key(words)
+    return words
 
 
 def keys_on(device: Backend, steps: int, draws: int) -> Tensor:

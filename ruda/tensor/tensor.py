@@ -208,6 +208,8 @@ class Tensor:
             return lifted.astype(dtype)
         # Only a tape that the other backend has too can carry a gradient across.
         own = self.backend
+        if level := own._level or backend._level:
+            return level.moved(self, backend, dtype)
         if own.depth and not (own.is_autodiff and own.tapes <= backend.tapes):
             inner: Tensor = self._value
             return inner._move(backend, dtype)
@@ -236,7 +238,9 @@ class Tensor:
 
     def inner(self) -> Tensor:
         """The same values on the inner backend."""
-        result: Tensor = self._value if self.backend.is_autodiff else self
+        if not self.backend.is_autodiff:
+            return self.backend._level.inner(self) if self.backend._level else self
+        result: Tensor = self._value
         return result
 
     @staticmethod
@@ -269,6 +273,8 @@ class Tensor:
                 f"backward: the tensor has shape {self.shape}, but gradient has {gradient.shape}"
             )
         lifted: Tensor = dispatch.unify("backward", (self, gradient))[1][1]
+        if lifted.backend._level:
+            raise lifted.backend._no_tape("backward")
         while lifted.backend.depth > self.backend.depth:
             lifted = lifted._value
         return lifted.astype(self.dtype)
@@ -735,6 +741,8 @@ class Tensor:
         return format(self.item(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
+        if self.backend._level:
+            return f"{self.backend._level.name} of {self._value!r}"
         try:
             values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(", precision=4)
         except CaptureError:

@@ -1,14 +1,16 @@
-"""The hooks through which `ruda.compile` sees what a function does besides tensor ops."""
+"""The hooks through which `ruda.compile` and transforms see what a function does besides ops."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 if TYPE_CHECKING:
+    from .dtypes import DType
     from .protocol import Backend
     from .tensor import Tensor
 
@@ -67,12 +69,41 @@ def refused_in_scan(what: str) -> CaptureError:
     )
 
 
+Pullback = Callable[[list["Tensor | None"]], Sequence[Any]]  # from all results to all inputs
+
+
+class Level(Protocol):
+    """One call of a transform such as `vmap`. Its decorator stands around the user's backend, and
+    around those of the calls that it is in. `ruda/transforms/level.py` explains each method."""
+
+    name: str
+
+    def joined(self, name: str, backends: Sequence[Backend]) -> Backend: ...
+    def moved(self, tensor: Tensor, backend: Backend, dtype: DType) -> Tensor: ...
+    def inner(self, tensor: Tensor) -> Tensor: ...
+    def key(self, words: list[Tensor]) -> list[Tensor]: ...
+    def with_pullback(
+        self, results: Sequence[Tensor], inputs: Sequence[Tensor], pullback: Pullback
+    ) -> list[Tensor]: ...
+
+
 class _Current(threading.local):
     capture: Capture | None = None
     is_inlining = False  # see `inlined`
+    levels: tuple[Level, ...] = ()  # from the outermost call
 
 
 current = _Current()
+
+
+@contextlib.contextmanager
+def at_levels(levels: tuple[Level, ...]) -> Iterator[None]:
+    before = current.levels
+    try:
+        current.levels = levels
+        yield
+    finally:
+        current.levels = before
 
 
 def effect(predict: Callable[..., Any], is_barrier: bool = False) -> Callable[[Function], Function]:

@@ -1,6 +1,6 @@
 """`scan`: a loop with a carry, traced once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,7 +43,7 @@ def scan(
     if not isinstance(reverse, bool | np.bool_):
         raise TypeError(f"scan: reverse must be True or False, got {reverse!r}")
     init, xs = (_at_hand(tree) for tree in (init, xs))
-    backend = _backend_of(_leaves((init, xs)))
+    backend = _backend_of(trees.leaves((init, xs)))
     carries, sequences = _tensors("init", init, backend), _tensors("xs", xs, backend)
     lengths = {x.shape[:1] for x in sequences}
     if len(lengths) != 1 or () in lengths:
@@ -64,15 +64,17 @@ def scan(
                 [x._move(backend, x.dtype) for x in xs] for xs in (carries, sequences)
             )
         else:
-            return _filled(init, carries), _filled(step.y, stacks)
+            return trees.with_leaves(init, carries), trees.with_leaves(step.y, stacks)
 
 
 def _at_hand(tree: Any) -> Any:
     """With the values of any sharded weight gathered."""
-    leaves = _leaves(tree)
+    leaves = trees.leaves(tree)
     if not any(type(x) is Tensor and x.backend._is_deferred for x in leaves):
         return tree
-    return _filled(tree, [x.backend._at_hand(x) if type(x) is Tensor else x for x in leaves])
+    return trees.with_leaves(
+        tree, [x.backend._at_hand(x) if type(x) is Tensor else x for x in leaves]
+    )
 
 
 def _backend_of(leaves: list[Any]) -> Backend:
@@ -80,15 +82,6 @@ def _backend_of(leaves: list[Any]) -> Backend:
     if capture := current.capture:
         leaves = [capture.adopt(x) if type(x) is Tensor else x for x in leaves]
     return dispatch.unify("scan", leaves)[0]
-
-
-def _leaves(tree: Any) -> list[Any]:
-    return [x for x in trees.nodes(tree) if x is not None and trees.children(x) is None]
-
-
-def _filled(tree: Any, leaves: Sequence[Any]) -> Any:
-    rest = iter(leaves)
-    return trees.map_leaves(lambda x: None if x is None else next(rest), tree)
 
 
 def _outline(tree: Any) -> Any:
@@ -107,7 +100,7 @@ def _in_order_of(like: Any, tree: Any) -> Any:
 
 def _tensors(what: str, tree: Any, backend: Backend) -> list[Tensor]:
     """The leaves. Numbers and arrays become tensors."""
-    leaves = _leaves(tree)
+    leaves = trees.leaves(tree)
     for leaf in leaves:
         if not isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | Placeholder):
             raise TypeError(
@@ -134,7 +127,7 @@ class _FlatStep:
     def __call__(
         self, carries: list[Tensor], xs: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        result = self._f(_filled(self._init, carries), _filled(self._xs, xs))
+        result = self._f(trees.with_leaves(self._init, carries), trees.with_leaves(self._xs, xs))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("scan: f must return a pair (carry, y); y may be None")
         carry = _in_order_of(self._init, result[0])
@@ -144,9 +137,9 @@ class _FlatStep:
         if _outline(carry) != _outline(self._init) or before != after:
             raise TypeError(
                 f"scan: f must return a carry like the one that it gets, but turns "
-                f"{_filled(self._init, before)} into {_filled(carry, after)}"
+                f"{trees.with_leaves(self._init, before)} into {trees.with_leaves(carry, after)}"
             )
-        self.y = _filled(result[1], [0] * len(_leaves(result[1])))
+        self.y = trees.with_leaves(result[1], [0] * len(trees.leaves(result[1])))
         return new, _tensors("y", result[1], xs[0].backend)
 
 
@@ -158,7 +151,7 @@ def _run(
         with random.using(random.Stream(0)):
             _, ys = step(carries, [x.sum(0).astype(x.dtype) for x in sequences])
         return carries, [y.expand_dims(0)[:0] for y in ys]
-    is_watched = any(observer.needs_eager for observer in thread.observers)
+    is_watched = current.levels or any(observer.needs_eager for observer in thread.observers)
     if length > 1 and backend.tapes == backend.is_autodiff and not is_watched:  # none, or on top
         return _traced(step, carries, sequences, backend, reverse)
     rows, order = [], -1 if reverse else 1

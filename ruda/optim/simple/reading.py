@@ -54,13 +54,11 @@ def _traced_state(optim: Any, groups: Groups, param: Param) -> Any:
             "take the first step outside the compiled function"
         )
     example = tracing.inlined(example_state, (possible[0], held_by(param)), {}) or {"time": 0}
-    changing = list(filter(_changes, _leaves(example)))
-    found = iter(_read_state(optim, param, repr(list(map(_form, _leaves(example)))), *changing))
+    changing = list(filter(_changes, trees.leaves(example)))
+    found = iter(
+        _read_state(optim, param, repr(list(map(_form, trees.leaves(example)))), *changing)
+    )
     return trees.map_leaves(lambda x: next(found) if _changes(x) else x, example)
-
-
-def _leaves(state: Any) -> list[Any]:
-    return [x for x in trees.nodes(state) if trees.children(x) is None]
 
 
 def _changes(leaf: Any) -> bool:
@@ -79,7 +77,7 @@ def _predict_state(optim: Any, param: Param, form: str, *examples: Any) -> tuple
 
 @tracing.effect(_predict_state)
 def _read_state(optim: Any, param: Param, form: str, *examples: Any) -> tuple[Any, ...]:
-    leaves = _leaves(optim.state(param))
+    leaves = trees.leaves(optim.state(param))
     if repr(list(map(_form, leaves))) != form:
         raise tracing.CaptureError(
             "state: the parameter has no state yet, or none like that of its first step. In a "
