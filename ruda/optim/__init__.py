@@ -30,6 +30,7 @@ from .rules.lbfgs import LBFGS
 from .rules.lookahead import Lookahead
 from .rules.schedule_free import ScheduleFreeAdamW
 from .rules.sgd import Lars, Lion, Muon, Sgd
+from .rules.soap import Soap
 from .simple.adaptor import GradAdaptor, OptimizerAdaptor
 from .simple.base import ElementwiseRule, SimpleOptimizer
 from .simple.choice import OptimizerChoice
@@ -94,6 +95,7 @@ __all__ = [
     "SequentialLr",
     "Sgd",
     "SimpleOptimizer",
+    "Soap",
     "StepLr",
     "StepReport",
 ]

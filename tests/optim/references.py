@@ -1,6 +1,7 @@
 """Oracles for the update rules. Each maps (rule, lr, start, gradients) to the final weights."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -93,12 +94,40 @@ def _in_optax(optax, name, lr, start, sequence, lookahead, settings):
 
 
 def with_numpy(rule, lr, start, sequence):
-    formula = {"AdamW": _adamw, "Adan": _adan, "Muon": _muon, "Sgd": _nesterov}
+    formula = {"AdamW": _adamw, "Adan": _adan, "Muon": _muon, "Sgd": _nesterov, "Soap": _soap}
     formula |= {"AdEMAMix": _ademamix, "ScheduleFreeAdamW": lambda *x: schedule_free(*x)[0]}
     return {
         path: formula[type(rule).__name__](rule, lr, value, [grads[path] for grads in sequence])
         for path, value in start.items()
     }
+
+
+def _soap(rule, lr, p, gradients):
+    """Algorithm 3 of the paper on the flattened tensor, whose basis is a Kronecker product."""
+    shape, beta = p.shape, rule.beta_2 if rule.shampoo_beta is None else rule.shampoo_beta
+    is_rotated = p.ndim > 1 or rule.precondition_1d
+    axes = [at for at, size in enumerate(shape) if is_rotated and size <= rule.max_precond_dim]
+
+    def gram(g, at):
+        rows = np.moveaxis(g, at, 0).reshape(shape[at], -1)
+        return rows @ rows.T
+
+    sides = {at: (1 - beta) * gram(gradients[0], at) for at in axes}
+    bases = [np.linalg.svd(sides[at])[0] if at in axes else np.eye(n) for at, n in enumerate(shape)]
+    p, m, v = p.ravel(), 0, 0
+    for t, g in enumerate(gradients[1:], 1):
+        q = functools.reduce(np.kron, bases, np.eye(1))
+        m = rule.beta_1 * m + (1 - rule.beta_1) * g.ravel()
+        v = rule.beta_2 * v + (1 - rule.beta_2) * (q.T @ g.ravel()) ** 2
+        n = q.T @ m / (1 - rule.beta_1**t) / (np.sqrt(v / (1 - rule.beta_2**t)) + rule.epsilon)
+        p = p - lr * (q @ n + rule.weight_decay * p)
+        for at in axes:
+            sides[at] = beta * sides[at] + (1 - beta) * gram(g, at)
+            if t % rule.precondition_frequency == 0:
+                order = np.argsort(-np.diag(bases[at].T @ sides[at] @ bases[at]))
+                bases[at] = np.linalg.qr(sides[at] @ bases[at][:, order])[0]
+                v = np.take(v.reshape(shape), order, at).ravel()
+    return p.reshape(shape)
 
 
 def _nesterov(rule, lr, p, gradients):

@@ -30,6 +30,7 @@ from ruda.optim import (
     ScheduleFreeAdamW,
     Sgd,
     SimpleOptimizer,
+    Soap,
 )
 from ruda.record import MsgpackRecorder
 from tests.module.helpers import assert_identical, values, weights
@@ -79,6 +80,12 @@ TABLE = [
         {"momentum": 0.5, "nesterov": True, "trust_coefficient": 0.1, "epsilon": 0.5, **L2},
     ),
     (Lookahead(Lion()), with_optax, {"sync_period": 3, "slow_step_size": 0.8, "rule": Lamb()}),
+    (
+        Soap(),
+        with_numpy,
+        {**MOMENTS, "shampoo_beta": 0.5, "precondition_frequency": 3, "max_precond_dim": 3}
+        | {"precondition_1d": True},
+    ),
 ]
 # Each rule with the most state that it can have.
 RULES = [
@@ -86,6 +93,7 @@ RULES = [
     *(AdamW(cautious_weight_decay=True, **L2), RmsProp(centered=True), Adan(**L2), Lion(**L2)),
     *(NAdam(), RAdam(), Adamax(), Adadelta(), Lamb(), Adafactor(), Muon(), AdaBelief(), OwnLars()),
     *(AdEMAMix(warmup_steps=6), ScheduleFreeAdamW(warmup_steps=6), Lars()),
+    Soap(precondition_frequency=3, precondition_1d=True),
     *(Lookahead(Adam(), 3), Lookahead(Lamb(), 3), Lookahead(Lookahead(ScheduleFreeAdamW(), 2), 3)),
 ]
 ELEMENTWISE = [rule for rule in RULES if rule._is_elementwise()]
@@ -102,6 +110,8 @@ def problem(rule, steps=50):
     shapes = {"tall": (7, 3), "wide": (2, 19)}
     if not isinstance(rule, Muon):
         shapes |= {"scalar": (), "vector": (5,), "cube": (2, 3, 4)}
+    if isinstance(rule, Soap):  # a repeated eigenvalue of 0 would leave its first basis open
+        shapes |= {"tall": (4, 3), "wide": (5, 6), "vector": (2,)}
     return noise(shapes, 1, seed=1)[0], noise(shapes, steps)
 
 
