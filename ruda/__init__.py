@@ -23,7 +23,7 @@ from .tensor import (
 from .transforms import scan
 
 if TYPE_CHECKING:
-    from . import data, distributed, linalg, nn, optim, record, train
+    from . import data, distributed, linalg, nn, optim, record, signal, train
     from .capture import CaptureError, compile
     from .functions import categorical, one_hot, permutation
     from .transforms.forward import jvp
@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from .transforms.mapping import vmap
     from .transforms.reverse import grad, value_and_grad, vjp
 else:
-    _PACKAGES = ("capture", "data", "distributed", "linalg", "nn", "optim", "record", "train")
+    _PACKAGES = ("capture", "data", "distributed", "nn", "optim", "record", "train")
+    _PACKAGES += ("linalg", "signal")
     _HOMES = {
         **dict.fromkeys(["CaptureError", "compile"], "capture"),
         **dict.fromkeys(["categorical", "one_hot", "permutation"], "functions"),
@@ -95,6 +96,7 @@ __all__ = [
     "seed",
     "set_num_threads",
     "set_random_state",
+    "signal",
     "stack",
     "train",
     "value_and_grad",
