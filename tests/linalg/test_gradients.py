@@ -1,0 +1,164 @@
+"""Gradients where the textbook formulas divide by zero, and those that PyTorch does not have."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import ruda
+from ruda import Autocast, Autodiff, Tensor, linalg
+from tests.oracles import assert_close, check_derivatives, normal
+from tests.tensor.cases import seeded_call
+from tests.tensor.cases_linalg import with_values
+
+
+@pytest.fixture
+def device64(backend64):
+    return backend64.inner
+
+
+def gradient(function, array, backend):
+    x = Tensor(array, backend).require_grad()
+    return x.grad(function(x).backward()).numpy()
+
+
+def projector(columns):
+    return columns @ linalg.matrix_transpose(columns)
+
+
+def det_by_permutations(x):
+    total, size = 0.0, x.shape[-1]
+    for order in itertools.permutations(range(size)):
+        sign = (-1.0) ** sum(a > b for a, b in itertools.combinations(order, 2))
+        total = total + math.prod((x[row, at] for row, at in enumerate(order)), start=sign)
+    return total
+
+
+@pytest.mark.parametrize(
+    "values", [(2, 1, 3, 1), (1, 1, 1, 1), (2, 1, 3, 0), (2, 1, 1e-13, 0), (2, 0, 0, 0), (0,) * 4]
+)
+def test_every_derivative_of_det_at_every_rank(device64, values):
+    def derivatives(function, array):
+        backend = device64
+        for _ in range(4):
+            backend = Autodiff(backend)
+        x = Tensor(array, backend).require_grad()
+        y = function(x)
+        for order in range(4):
+            grad = x.grad(y.backward())
+            yield grad.numpy()
+            x, y = x.inner(), (grad * normal(4, 4, dtype="float64", seed=order)).sum()
+
+    for array in (with_values((), 4, 4, values), np.diag(values) * 1.0):
+        pairs = zip(derivatives(linalg.det, array), derivatives(det_by_permutations, array))
+        for ours, expected in pairs:
+            assert_close(ours, expected)
+
+
+def test_a_singular_matrix_has_a_determinant_and_spoils_no_other(backend):
+    batch = np.float32([[[1, 2], [2, 4]], [[0, 2], [1, 0]]])
+    sign, logabsdet = linalg.slogdet(Tensor(batch, backend))
+    assert (sign.tolist(), logabsdet[0].item()) == ([0, -1], -math.inf)
+    assert_close(linalg.det(Tensor(batch, backend)), np.float32([0, -2]))
+    expected = np.float32([[[0, 0], [0, 0]], [[0, 0.5], [1, 0]]])
+    assert_close(gradient(lambda x: linalg.slogdet(x)[1][1], batch, backend), expected)
+    expected[0] = np.nan
+    assert_close(gradient(lambda x: linalg.slogdet(x)[1], batch, backend), expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "function"),
+    [
+        ((1, 1, 1, 1), lambda x: linalg.eigvalsh(x).exp().sum()),
+        ((0, 0, 0, 0), lambda x: linalg.eigh(x).eigenvalues.exp().sum()),
+        ((0, 0, 0, 2), lambda x: projector(linalg.eigh(x).eigenvectors[:, -1:])),
+        ((0, 0, 2, 2), lambda x: projector(linalg.eigh(x).eigenvectors[:, :2])),
+    ],
+)
+def test_repeated_eigenvalues(device64, values, function):
+    for array in (with_values((), 4, 4, values, is_symmetric=True), np.diag(values) * 1.0):
+        check_derivatives(device64, function, array, order=1)
+
+
+def polar_factor(x):
+    u, _, vh = linalg.svd(x, full_matrices=False)
+    return u @ vh
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (5, 3), (3, 5)])
+@pytest.mark.parametrize(
+    ("values", "function"),
+    [
+        ((1, 1, 1), lambda x: linalg.matrix_norm(x, ord="nuc")),
+        ((2, 0, 0), lambda x: (linalg.svd(x).S ** 2).sum()),
+        ((1, 1, 1), polar_factor),
+        ((2, 2, 0), lambda x: projector(linalg.svd(x).U[:, :2])),
+        ((2, 0, 0), lambda x: projector(linalg.svd(x).Vh[1:].T)),
+    ],
+)
+def test_repeated_and_zero_singular_values(device64, shape, values, function):
+    for array in (with_values((), *shape, values), np.eye(*shape) * np.resize(values, shape[1])):
+        check_derivatives(device64, function, array, order=1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: projector(linalg.svd(x).U[..., 2:]),
+        lambda x: projector(linalg.svd(x.swapaxes(1, 2)).Vh[:, 2:].swapaxes(1, 2)),
+        lambda x: projector(linalg.qr(x, mode="complete").Q[..., 2:]),
+        lambda x: linalg.matmul(*linalg.qr(x, mode="complete")),
+    ],
+)
+def test_the_columns_that_complete_a_basis(device64, function):
+    check_derivatives(device64, function, with_values((2,), 4, 2))
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (5, 3), (3, 5)])
+def test_pinv_where_the_svd_is_not_smooth_and_where_it_drops_values(device64, shape):
+    check_derivatives(device64, linalg.pinv, with_values((), *shape, (1, 1, 1)))
+    truncated = with_values((), *shape, (2, 1, 0.3))
+    check_derivatives(device64, lambda x: linalg.pinv(x, rtol=0.25), truncated)
+    factors = normal(shape[0], 2), normal(2, shape[1], seed=1)  # of a constant rank
+    check_derivatives(device64, lambda a, b: linalg.pinv(a @ b), *factors)
+
+
+@pytest.mark.parametrize("order", [0.5, 1, 1.5, 2, 3, math.inf, -1, -math.inf])
+def test_zeros_in_a_norm_get_no_gradient(backend, order):
+    rows = np.float32([[0, 0, 0], [0, -2, 0]])
+    expected = np.sign(rows) * np.float32(order > 0)
+    assert_close(
+        gradient(lambda x: linalg.vector_norm(x, axis=1, ord=order), rows, backend), expected
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["cholesky", "solve", "inv", "det", "qr", "lu", "eigvalsh", "pinv", "matrix_power"],
+)
+def test_autocast_rounds_no_product_of_the_value_or_the_gradient(device, name):
+    for seed in range(3):
+        function, _, arrays = seeded_call(name, seed)
+
+        def results(backend, function=function, arrays=arrays):
+            leaves = [Tensor(x, backend).require_grad() for x in arrays]
+            y = function(*leaves)
+            grads = y.backward(gradient=normal(*y.shape))
+            return [y.numpy(), *(x.grad(grads) for x in leaves)]
+
+        for ours, exact in zip(*map(results, map(Autodiff, (Autocast(device, "float16"), device)))):
+            assert_close(ours, exact)
+
+
+def test_a_compiled_gradient_equals_the_eager_one(backend):
+    def loss_gradient(x):
+        x = x.require_grad()
+        gram = projector(x) + Tensor.eye(3, x.backend)
+        loss = linalg.cholesky_solve(linalg.cholesky(gram), x).sum() + linalg.det(gram).sum()
+        return x.grad((loss + (polar_factor(x) * x).sum()).backward())
+
+    compiled = ruda.compile(loss_gradient)
+    for seed in range(2):
+        array = normal(2, 3, 2, seed=seed)
+        assert_close(compiled(Tensor(array, backend)), loss_gradient(Tensor(array, backend)))
