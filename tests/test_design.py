@@ -188,7 +188,9 @@ def test_watching_patches_no_class():
         "recurrent",
         "sequential",
         "transformer",
+        "unfold",
         "upsample",
+        "windows",
     ],
 )
 def test_a_layer_touches_nothing_private_of_a_tensor_or_a_sublayer(name):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple, overload
 
 from ..module import Module
 from ..tensor import Backend, Tensor, where
@@ -14,6 +14,7 @@ from .positions import RotaryEncoding
 _NAME = "MultiHeadAttention"
 
 
+@overload
 def attention(
     q: Tensor,
     k: Tensor,
@@ -23,7 +24,35 @@ def attention(
     *,
     scale: float | None = None,
     dropout: float = 0.0,
-) -> Tensor:
+    return_weights: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    return_weights: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    return_weights: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(q·kᵀ · scale + mask) · v, on [batch, heads, seq, dim]. `scale` defaults to 1 / √dim.
 
     `mask` broadcasts to [batch, heads, queries, keys]: True means "may attend", and floats are
@@ -33,6 +62,9 @@ def attention(
 
     A key and value that a bool mask hides from every query are never read, so padding may be NaN.
     Half precision is computed in float32 and rounded once, except under `Autocast`.
+
+    With `return_weights` the result is a pair: the output, and the weights [batch, heads, queries,
+    keys] that gave it, after dropout. Memory then grows with queries·keys.
     """
     name = "attention"
     q, k, v = checks.operands(name, q, *(checks.tensor(name, x) for x in (k, v)), is_product=True)
@@ -53,30 +85,36 @@ def attention(
         dropout = checks.number(name, "dropout", dropout, 0, 1)
     if mask is not None:
         _check_mask(name, mask, (*q.shape[:3], k.shape[2]))
-    return _attend(q, k, v, mask, None, functional.Settings(scale, bool(causal), float(dropout)))
+    settings = functional.Settings(scale, bool(causal), float(dropout))
+    k, v, mask = _masked(q, k, v, mask, None, settings.causal)
+    if not return_weights:
+        return functional.attention(q, k, v, mask, None, settings)
+    if mask is not None:  # a weight of 0 would not keep a NaN in q from the keys' gradient
+        may_attend = mask if mask.dtype == bool else mask != -math.inf
+        sees, _ = _used(may_attend, settings.causal, q.shape[2], k.shape[2])
+        q = where(sees.expand_dims(3), q, 0.0)
+    return functional.attention_with_weights(q, k, v, mask, settings)
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    length: Tensor | None,
-    settings: functional.Settings,
-) -> Tensor:
-    """`attention` of checked operands. With a `length`, only so many keys exist."""
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, causal: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """k and v with zeros for what no query sees, and the mask with four axes.
+
+    With a `length`, only so many keys exist.
+    """
     if mask is not None:
         mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
         (batch, shared, keys, _), queries = k.shape, q.shape[2]
         if mask.dtype == bool and not functional.is_padding(mask.shape, q.shape[1] // shared):
             seen, count = mask, keys if length is None else length
-            if settings.causal:
+            if causal:
                 last = Tensor.arange(queries, q.backend) + (count - queries)
                 seen = mask & (Tensor.arange(keys, q.backend) <= last[:, None])
             is_seen = seen.any(2).broadcast_to(batch, q.shape[1], keys)
             is_seen = is_seen.reshape(batch, shared, q.shape[1] // shared, keys, 1).any(2)
             k, v = where(is_seen, k, 0.0), where(is_seen, v, 0.0)
-    return functional.attention(q, k, v, mask, length, settings)
+    return k, v, mask
 
 
 def _used(mask: Tensor, causal: bool, queries: int, keys: int) -> tuple[Tensor, Tensor]:
@@ -130,9 +168,20 @@ class KeyValueCache(NamedTuple):
 class MultiHeadAttention(Module):
     """`attention` between projections, from [batch, seq, d_model] to the same shape.
 
-    With `n_kv_heads` below `n_heads`, groups of query heads share keys and values. `rotary` turns
-    the queries and keys, and has the size of one head. `dropout` acts on the weights.
+    Args:
+        n_heads: the number of heads of the queries.
+        dropout: acts on the weights.
+        bias: whether the four projections have one.
+        n_kv_heads: if it is below `n_heads`, groups of query heads share keys and values.
+        d_context: the width of the sequence that gives the keys and values, if not `d_model`.
+        d_head: the size of one head, if not d_model / n_heads. The field `d_k` holds it.
+        rotary: turns the queries and keys, and has the size of one head.
+        initializer: for the weights of the projections.
     """
+
+    # Subclasses are older than this setting, and may have a field of their own by its name.
+    d_context = checks.Setting()
+    _d_context: int | None = None
 
     def __init__(
         self,
@@ -142,6 +191,8 @@ class MultiHeadAttention(Module):
         bias: bool = True,
         *,
         n_kv_heads: int | None = None,
+        d_context: int | None = None,
+        d_head: int | None = None,
         rotary: RotaryEncoding | None = None,
         initializer: Initializer | None = None,
         backend: Backend,
@@ -150,17 +201,21 @@ class MultiHeadAttention(Module):
         self.n_heads = checks.count(_NAME, "n_heads", n_heads)
         shared = n_heads if n_kv_heads is None else n_kv_heads
         self.n_kv_heads = checks.count(_NAME, "n_kv_heads", shared)
-        checks.divides(_NAME, "n_heads", n_heads, "d_model", d_model)
+        if d_head is None:
+            checks.divides(_NAME, "n_heads", n_heads, "d_model", d_model)
+            d_head = d_model // n_heads
         checks.divides(_NAME, "n_kv_heads", shared, "n_heads", n_heads)
-        self.d_k, self.dropout = d_model // n_heads, checks.number(_NAME, "dropout", dropout, 0, 1)
+        self.d_k = checks.count(_NAME, "d_head", d_head)
+        self.dropout = checks.number(_NAME, "dropout", dropout, 0, 1)
+        if d_context is not None:
+            self._d_context = checks.count(_NAME, "d_context", d_context)
         if rotary is not None and getattr(rotary, "d", None) != self.d_k:
             raise ValueError(f"{_NAME}: rotary must be a RotaryEncoding({self.d_k}), got {rotary}")
-        linear = functools.partial(
-            Linear, d_model, bias=bias, initializer=initializer, backend=backend
-        )
-        self.query = linear(d_model)
-        self.key, self.value = linear(shared * self.d_k), linear(shared * self.d_k)
-        self.output, self.rotary = linear(d_model), rotary
+        linear = functools.partial(Linear, bias=bias, initializer=initializer, backend=backend)
+        self.query = linear(d_model, n_heads * d_head)
+        self.key = linear(d_context or d_model, shared * d_head)
+        self.value = linear(d_context or d_model, shared * d_head)
+        self.output, self.rotary = linear(n_heads * d_head, d_model), rotary
 
     def forward(
         self,
@@ -170,12 +225,18 @@ class MultiHeadAttention(Module):
         *,
         mask: Tensor | None = None,
         causal: bool = False,
-    ) -> Tensor:
-        """`key` defaults to `query`, and `value` to `key`. For the masks see `attention`."""
+        return_weights: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """`key` defaults to `query`, and `value` to `key`.
+
+        For the masks, and for the weights of each head that `return_weights` adds, see `attention`.
+        """
         batch = checks.shaped(_NAME, query, "batch", "seq", self.d_model).shape[0]
-        if key is not None:
-            checks.shaped(_NAME, key, batch, "keys", self.d_model, what="a key")
-        key = query if key is None else key
+        if key is None:
+            self._check_attends_to_itself()
+            key = query
+        else:
+            checks.shaped(_NAME, key, batch, "keys", self._d_context or self.d_model, what="a key")
         value = key if value is None else checks.shaped(_NAME, value, *key.shape, what="a value")
         if isinstance(mask, Tensor) and mask.dtype == bool:
             # `attention` reads nothing that is hidden, but the projections' gradients would.
@@ -187,8 +248,9 @@ class MultiHeadAttention(Module):
         # Under `causal` the last query has the position of the last key.
         lead = key.shape[1] - query.shape[1] if causal else 0
         keys, values = self.keys_and_values(key, value, max(-lead, 0))
+        request = {"return_weights": True} if return_weights else {}  # an override may not take it
         return self.forward_projected(
-            query, keys, values, mask=mask, causal=causal, start=max(lead, 0)
+            query, keys, values, mask=mask, causal=causal, start=max(lead, 0), **request
         )
 
     def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
@@ -209,6 +271,7 @@ class MultiHeadAttention(Module):
         """
         if not isinstance(cache, KeyValueCache):
             raise TypeError(f"{_NAME}: expected a cache from new_cache, got {type(cache).__name__}")
+        self._check_attends_to_itself()
         heads = self.n_kv_heads, self.d_k
         checks.shaped(_NAME, cache.keys, "batch", "capacity", *heads, what="a cache")
         batch, capacity = cache.keys.shape[:2]
@@ -227,8 +290,8 @@ class MultiHeadAttention(Module):
         )
         dropout = self.dropout if self.training else 0.0
         settings = functional.Settings(1 / math.sqrt(self.d_k), causal=True, p=dropout)
-        mixed = _attend(q, k, v, mask, length, settings)
-        y = self.output(mixed.swapaxes(1, 2).reshape(x.shape))
+        k, v, mask = _masked(q, k, v, mask, length, causal=True)
+        y = self._merged(functional.attention(q, k, v, mask, length, settings))
         return y, KeyValueCache(keys, values, length)
 
     def keys_and_values(
@@ -252,13 +315,29 @@ class MultiHeadAttention(Module):
         mask: Tensor | None = None,
         causal: bool = False,
         start: int | Tensor = 0,
-    ) -> Tensor:
+        return_weights: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """The second half, on what `keys_and_values` gave, for queries from position `start`."""
         q, k, v = self._queries(query, start), keys.swapaxes(1, 2), values.swapaxes(1, 2)
         if mask is not None:
             _check_layer_mask(mask, (*q.shape[:3], k.shape[2]))
-        mixed = attention(q, k, v, mask, causal, dropout=self.dropout if self.training else 0)
-        result: Tensor = self.output(mixed.swapaxes(1, 2).reshape(query.shape))
+        dropout = self.dropout if self.training else 0
+        if not return_weights:
+            return self._merged(attention(q, k, v, mask, causal, dropout=dropout))
+        mixed, weights = attention(q, k, v, mask, causal, dropout=dropout, return_weights=True)
+        return self._merged(mixed), weights
+
+    def _check_attends_to_itself(self) -> None:
+        if self._d_context not in (None, self.d_model):
+            raise ValueError(
+                f"{_NAME}: with d_context = {self._d_context} and d_model = {self.d_model} a "
+                "sequence cannot attend to itself; call layer(query, context)"
+            )
+
+    def _merged(self, mixed: Tensor) -> Tensor:
+        """The output, from that of each head."""
+        batch, heads, seq, dim = mixed.shape
+        result: Tensor = self.output(mixed.swapaxes(1, 2).reshape(batch, seq, heads * dim))
         return result
 
     def _queries(self, x: Tensor, start: int | Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The checks that layers share. Every message starts with the layer's name."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ..module import Param
@@ -54,6 +54,13 @@ def optional_index(name: str, setting: str, value: Any, size: int) -> int | None
 
 def choice(name: str, setting: str, value: Any, *options: str) -> str:
     return options[options.index(check_value(name, setting, value, options))]
+
+
+def activation(name: str, setting: str, value: Any) -> Callable[[Tensor], Tensor]:
+    if not callable(value) or isinstance(value, type):
+        raise TypeError(f"{name}: {setting} must be, say, nn.relu, got {value!r}")
+    function: Callable[[Tensor], Tensor] = value
+    return function
 
 
 def divides(name: str, setting: str, part: int, other: str, whole: int) -> None:

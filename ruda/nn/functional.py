@@ -5,16 +5,19 @@ functions, `checks` and the public methods of `Tensor`, so a copy of it works ou
 """
 
 import functools
+import math
+from collections.abc import Sequence
 
 from ..module import Param
 from ..module.visitors import with_weights_at_hand as with_weights_at_hand
 from ..tensor import Tensor, dispatch, dtypes, functions, indexing, linalg, ops, random
-from ..tensor.composites import convolution, lookup, norms, reductions
-from ..tensor.composites.attention import APPEND, ATTENTION
+from ..tensor.composites import convolution, lookup, norms, reductions, softmax
+from ..tensor.composites.attention import APPEND, ATTENTION, Attention
 from ..tensor.composites.attention import Settings as Settings
 from ..tensor.composites.attention import is_padding as is_padding
 from ..tensor.composites.convolution import Geometry as Geometry
 from ..tensor.dtypes import DType
+from ..tensor.functions import windows as windows
 from ..tensor.shapes import Shape
 from . import checks
 
@@ -79,30 +82,66 @@ def normalize(
     return results
 
 
+def norm_dtype(x: Tensor) -> DType:
+    """The dtype that a norm of `x` gives, which is float32 under `Autocast`."""
+    return x.backend._dtype_for(norms.NORMALIZE, x.dtype)
+
+
 def max_pool(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:
     op = reductions.MAX_POOL
     result: Tensor = dispatch.apply_all(op, x, size=size, stride=stride, dilation=dilation)[0]
     return result
 
 
+def max_pool_with_places(
+    x: Tensor, size: Shape, stride: Shape, dilation: Shape
+) -> tuple[Tensor, Tensor]:
+    """The maxima, and the place of each in its flattened window."""
+    op = reductions.MAX_POOL
+    y, places = dispatch.apply_all(op, x, size=size, stride=stride, dilation=dilation)
+    return y, places.reshape(y.shape).astype(dtypes.INT64)
+
+
 def avg_pool(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:
-    return functions.windows(x, size, stride, dilation).mean(range(-len(size), 0))
+    return windows(x, size, stride, dilation).mean(range(-len(size), 0))
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, settings: Settings
 ) -> Tensor:
     """On [batch, heads, seq, dim], with a `mask` of four axes. Only `length` keys exist."""
-    dtype, wide = q.dtype, dtypes.working(q.dtype)
+    inputs = _attention_inputs(q, k, v, mask, length, settings)
+    y: Tensor = dispatch.apply_all(ATTENTION, *inputs, settings=settings)[0]
+    return y.astype(q.dtype)
+
+
+def attention_with_weights(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """The same from all weights at once, with the same draws for dropout, and those weights."""
+    whole = Attention(*_attention_inputs(q, k, v, mask, None, settings), settings=settings)
+    whole.block_size = max(q.shape[2], 1)
+    (block,) = whole.blocks()
+    weights = scores = whole.scores(block, whole.q)
+    if scores.size:
+        sees = (scores != -math.inf).any(3, keepdims=True)
+        weights = dispatch.apply(softmax.SOFTMAX, functions.where(sees, scores, 0.0), axis=3)
+        weights = whole.dropped_out(block, functions.where(sees, weights, 0.0))
+    y = whole.product("bhgqk,bhkd->bhgqd", weights, whole.v)
+    return y.astype(q.dtype), weights.astype(q.dtype)
+
+
+def _attention_inputs(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, settings: Settings
+) -> Sequence[Tensor | None]:
+    wide = dtypes.working(q.dtype)
     q = q.astype(q.backend._dtype_for(ATTENTION, wide))  # only `Autocast` keeps it narrow
     if q.backend.tapes:  # otherwise a kernel widens only the keys and values that it reads
         k, v = k.astype(q.dtype), v.astype(q.dtype)
     if mask is not None and mask.dtype != bool:
         mask = mask.astype(wide)
     key = random.key_on(q.backend) if settings.p else (None, None)
-    inputs = dispatch.unify("attention", (q, k, v, mask, length, *key))[1]
-    y: Tensor = dispatch.apply_all(ATTENTION, *inputs, settings=settings)[0]
-    return y.astype(dtype)
+    return dispatch.unify("attention", (q, k, v, mask, length, *key))[1]
 
 
 def attention_dtype(x: Tensor) -> DType:

@@ -1,9 +1,21 @@
-"""`Linear` and `Embedding`: the layers that are one matrix."""
+"""`linear`, and the layers that are one matrix: `Linear` and `Embedding`."""
 
-from ..module import ForeignLayout, Module
+from ..module import ForeignLayout, Module, Param
 from ..tensor import Backend, Tensor, where
 from . import checks, functional
 from .initializer import Initializer, expect_initializer, weight_and_bias
+
+
+def linear(x: Tensor, weight: Param | Tensor, bias: Param | Tensor | None = None) -> Tensor:
+    """x @ weight + bias, from [..., d_input] to [..., d_output], as in `Linear`.
+
+    `weight` is [d_input, d_output], the transpose of PyTorch's, and `bias` is [d_output].
+    """
+    x, matrix, shift = checks.operands("linear", x, weight, bias, is_product=True)
+    checks.shaped("linear", matrix, "d_input", "d_output", what="a weight")
+    if shift is not None:
+        checks.shaped("linear", shift, matrix.shape[1], what="a bias")
+    return functional.linear("linear", x, matrix, shift)
 
 
 class Linear(Module):

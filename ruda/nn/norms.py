@@ -1,4 +1,4 @@
-"""Normalization layers: y = (x - mean) / √(variance + epsilon) · gamma + beta."""
+"""Normalization layers. Most are y = (x - mean) / √(variance + epsilon) · gamma + beta."""
 
 from typing import Any
 
@@ -138,3 +138,29 @@ class BatchNorm(_Norm):
     def foreign_layout(self, layout: str) -> ForeignLayout:
         constants = {"num_batches_tracked": 0} if layout == "pytorch" else {}
         return ForeignLayout(super().foreign_layout(layout).rename, constants=constants)
+
+
+class LocalResponseNorm(Module):
+    """y = x / (k + alpha · mean(x²))^beta on [batch, channels, *space] (Krizhevsky et al., 2012).
+
+    The mean is over the `size` channels around each one, with zeros beyond the first and the last.
+    An even `size` takes one more from before than from after.
+    """
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        self.size = checks.count("LocalResponseNorm", "size", size)
+        self.alpha = checks.number("LocalResponseNorm", "alpha", alpha)
+        self.beta = checks.number("LocalResponseNorm", "beta", beta)
+        self.k = checks.number("LocalResponseNorm", "k", k)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = checks.floats("LocalResponseNorm", x)
+        if x.ndim < 3:
+            raise checks.shape_error("LocalResponseNorm", x, "batch", "channels", "length", ...)
+        y = x.astype(dtypes.working(x.dtype))  # squares overflow half precision
+        if x.size:
+            ends, ones = (self.size // 2, (self.size - 1) // 2), (1,) * (x.ndim - 1)
+            squares = (y * y).pad([ends if axis == 1 else (0, 0) for axis in range(x.ndim)])
+            means = functional.avg_pool(squares, (self.size, *ones[1:]), ones, ones)
+            y = y / (means * self.alpha + self.k) ** self.beta
+        return y.astype(functional.norm_dtype(x))

@@ -2,9 +2,11 @@
 
 The fields are Burn's, one pair of transforms for each gate. If they are plain `Linear` layers, a
 call joins them, projects the inputs of all steps in one product, and then runs a `scan` with one
-product a step. Any other layer in their place is called on each step.
+product a step. Any other layer in their place is called on each step, and so is an activation that
+is not ruda's own, since a `scan` would run its Python only once.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,7 +14,8 @@ from ..module import ForeignLayout, Module
 from ..tensor import Backend, Tensor, concat, stack, where
 from ..transforms import scan
 from . import checks, functional
-from .activations import sigmoid
+from .activations import sigmoid, tanh
+from .feed_forward import Activation
 from .initializer import Initializer
 from .linear import Linear
 
@@ -32,6 +35,12 @@ class _Gate(Module):
 def _are_plain(layers: Sequence[Any]) -> bool:
     are_linear = all(type(layer) is Linear for layer in layers)
     return are_linear and len({layer.bias is None for layer in layers}) == 1
+
+
+def _is_own(activation: Activation) -> bool:
+    """Whether it is one of ruda's activations or a method of `Tensor`, which are made of ops."""
+    function = activation.func if type(activation) is functools.partial else activation
+    return getattr(function, "__module__", None) in (sigmoid.__module__, Tensor.__module__)
 
 
 def _side_by_side(name: str, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
@@ -62,15 +71,23 @@ class _OneWay(Module):
     _gates: ClassVar[tuple[str, ...]]
     _has_cell: ClassVar[bool] = False
 
+    # Subclasses are older than these settings, and may have fields of their own by their names.
+    reverse, hidden_activation = checks.Setting(), checks.Setting()
+    _reverse = False
+    _gate_activation: Activation = staticmethod(sigmoid)
+    _cell_activation: Activation = staticmethod(tanh)
+    _hidden_activation: Activation = staticmethod(tanh)
+
     def __init__(
         self,
         d_input: int,
         d_hidden: int,
-        bias: bool = True,
-        *,
-        initializer: Initializer | None = None,
+        bias: bool,
+        reverse: bool,
+        initializer: Initializer | None,
         backend: Backend,
     ) -> None:
+        self._reverse = checks.flag(type(self).__name__, "reverse", reverse)
         self.d_input = checks.count(type(self).__name__, "d_input", d_input)
         self.d_hidden = checks.count(type(self).__name__, "d_hidden", d_hidden)
         spread = Initializer.uniform(-(d_hidden**-0.5), d_hidden**-0.5)
@@ -89,7 +106,8 @@ class _OneWay(Module):
         """The outputs [batch, seq, d_hidden] and the last state, of [batch, d_hidden].
 
         `state` defaults to zeros. Where the bool `mask` of [batch, seq] is False, a step does
-        not read its input, keeps the state and gives zeros.
+        not read its input, keeps the state and gives zeros. Under `reverse` the outputs still line
+        up with the inputs, and the last state is the one after the first element.
         """
         name = type(self).__name__
         _check_input(name, x, self.d_input, mask)
@@ -119,22 +137,29 @@ class _OneWay(Module):
             kept = [where(is_real, after, before) for after, before in zip(new, parts)]
             return kept, where(is_real, new[0], 0.0)
 
-        has_plain_step = self._step.__module__ == __name__  # a subclass's may need its Python
         if seq == 0:
             y = Tensor.zeros((batch, 0, self.d_hidden), x.backend, x.dtype)
-        elif _are_plain(input_transforms) and _are_plain(hidden_transforms) and has_plain_step:
+        elif (
+            _are_plain(input_transforms) and _are_plain(hidden_transforms) and self._is_traceable()
+        ):
             weights = [value for x in hidden_transforms for value in (x.weight, x.bias)]
             projected, *rest = checks.operands(name, from_input(steps), *parts, *weights)
-            parts, y = scan(step, rest[: len(parts)], (projected, are_real))
+            parts, y = scan(step, rest[: len(parts)], (projected, are_real), self._reverse)
             y = y.swapaxes(0, 1)
         else:
-            outputs = []
-            inputs = from_input(steps) if _are_plain(input_transforms) else map(from_input, steps)
-            for at, projected in enumerate(inputs):
+            outputs, order = [], -1 if self._reverse else 1
+            ahead = from_input(steps) if _are_plain(input_transforms) else None
+            for at in range(seq)[::order]:
+                projected = from_input(steps[at]) if ahead is None else ahead[at]
                 parts, y = step(parts, (projected, None if are_real is None else are_real[at]))
                 outputs.append(y)
-            y = stack(outputs, 1)
+            y = stack(outputs[::order], 1)
         return y, LstmState(*parts) if self._has_cell else parts[0]
+
+    def _is_traceable(self) -> bool:
+        """Whether `_step` is all ruda's code. A user's may need its Python on each step."""
+        activations = self._gate_activation, self._cell_activation, self._hidden_activation
+        return self._step.__module__ == __name__ and all(map(_is_own, activations))
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
         """The next state, from both transforms of all gates, side by side."""
@@ -142,46 +167,17 @@ class _OneWay(Module):
 
 
 class Rnn(_OneWay):
-    """h' = tanh(input_transform(x) + hidden_transform(h))"""
+    """h' = hidden_activation(input_transform(x) + hidden_transform(h)), on [batch, seq, d_input].
+
+    Args:
+        d_hidden: the size of h.
+        bias: whether the transforms have one.
+        hidden_activation: a function or a layer, such as `nn.relu`.
+        reverse: read the sequence from its end.
+        initializer: for the weights. By default they are uniform within 1 / √d_hidden.
+    """
 
     _gates = ("gate",)
-
-    def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
-        return [(from_input + from_hidden).tanh()]
-
-
-class Lstm(_OneWay):
-    """c' = σ(forget)·c + σ(input)·tanh(cell), h' = σ(output)·tanh(c'), with an `LstmState`.
-
-    Each gate is input_transform(x) + hidden_transform(h).
-    """
-
-    _gates, _has_cell = ("input_gate", "forget_gate", "output_gate", "cell_gate"), True
-
-    def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
-        pairs = zip(from_input.split(4, 1), from_hidden.split(4, 1))
-        input_gate, forget_gate, output_gate, candidate = (x + h for x, h in pairs)
-        cell = sigmoid(forget_gate) * state[1] + sigmoid(input_gate) * candidate.tanh()
-        return [sigmoid(output_gate) * cell.tanh(), cell]
-
-
-class Gru(_OneWay):
-    """h' = (1 - σ(update))·n + σ(update)·h.
-
-    n = tanh(input_transform(x) + σ(reset)·hidden_transform(h)), with those of `new_gate`.
-    """
-
-    _gates = ("update_gate", "reset_gate", "new_gate")
-
-    def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
-        x_update, x_reset, x_new = from_input.split(3, 1)
-        h_update, h_reset, h_new = from_hidden.split(3, 1)
-        new = (x_new + sigmoid(x_reset + h_reset) * h_new).tanh()
-        return [new + sigmoid(x_update + h_update) * (state[0] - new)]
-
-
-class _TwoWay(Module):
-    _kind: ClassVar[type[_OneWay]]
 
     def __init__(
         self,
@@ -189,13 +185,94 @@ class _TwoWay(Module):
         d_hidden: int,
         bias: bool = True,
         *,
+        hidden_activation: Activation = tanh,
+        reverse: bool = False,
         initializer: Initializer | None = None,
         backend: Backend,
     ) -> None:
-        self.onward, self.reverse = (
-            self._kind(d_input, d_hidden, bias, initializer=initializer, backend=backend)
-            for _ in range(2)
-        )
+        super().__init__(d_input, d_hidden, bias, reverse, initializer, backend)
+        name = type(self).__name__
+        self._hidden_activation = checks.activation(name, "hidden_activation", hidden_activation)
+
+    def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
+        return [self._hidden_activation(from_input + from_hidden)]
+
+
+class Lstm(_OneWay):
+    """c' = σ(forget)·c + σ(input)·g(cell), h' = σ(output)·f(c'), with an `LstmState`.
+
+    Each gate is input_transform(x) + hidden_transform(h). σ is `gate_activation`, g is
+    `cell_activation` and f is `hidden_activation`. The other arguments are those of `Rnn`.
+    """
+
+    _gates, _has_cell = ("input_gate", "forget_gate", "output_gate", "cell_gate"), True
+    gate_activation, cell_activation = checks.Setting(), checks.Setting()
+
+    def __init__(
+        self,
+        d_input: int,
+        d_hidden: int,
+        bias: bool = True,
+        *,
+        gate_activation: Activation = sigmoid,
+        cell_activation: Activation = tanh,
+        hidden_activation: Activation = tanh,
+        reverse: bool = False,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        super().__init__(d_input, d_hidden, bias, reverse, initializer, backend)
+        name = type(self).__name__
+        self._gate_activation = checks.activation(name, "gate_activation", gate_activation)
+        self._cell_activation = checks.activation(name, "cell_activation", cell_activation)
+        self._hidden_activation = checks.activation(name, "hidden_activation", hidden_activation)
+
+    def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
+        pairs = zip(from_input.split(4, 1), from_hidden.split(4, 1))
+        input_gate, forget_gate, output_gate, candidate = (x + h for x, h in pairs)
+        gate = self._gate_activation
+        cell = gate(forget_gate) * state[1] + gate(input_gate) * self._cell_activation(candidate)
+        return [gate(output_gate) * self._hidden_activation(cell), cell]
+
+
+class Gru(_OneWay):
+    """h' = (1 - σ(update))·n + σ(update)·h.
+
+    n = f(input_transform(x) + σ(reset)·hidden_transform(h)), with those of `new_gate`. σ is
+    `gate_activation` and f is `hidden_activation`. The other arguments are those of `Rnn`.
+    """
+
+    _gates = ("update_gate", "reset_gate", "new_gate")
+    gate_activation = checks.Setting()
+
+    def __init__(
+        self,
+        d_input: int,
+        d_hidden: int,
+        bias: bool = True,
+        *,
+        gate_activation: Activation = sigmoid,
+        hidden_activation: Activation = tanh,
+        reverse: bool = False,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        super().__init__(d_input, d_hidden, bias, reverse, initializer, backend)
+        name = type(self).__name__
+        self._gate_activation = checks.activation(name, "gate_activation", gate_activation)
+        self._hidden_activation = checks.activation(name, "hidden_activation", hidden_activation)
+
+    def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
+        x_update, x_reset, x_new = from_input.split(3, 1)
+        h_update, h_reset, h_new = from_hidden.split(3, 1)
+        new = self._hidden_activation(x_new + self._gate_activation(x_reset + h_reset) * h_new)
+        return [new + self._gate_activation(x_update + h_update) * (state[0] - new)]
+
+
+class _TwoWay(Module):
+    _has_cell: ClassVar[bool] = False
+    onward: Module
+    reverse: Module  # it runs forward too, on the flipped sequence
 
     def forward(
         self, x: Tensor, state: Any = None, *, mask: Tensor | None = None
@@ -205,7 +282,7 @@ class _TwoWay(Module):
         In both, `onward` comes before `reverse`. Where the bool `mask` of [batch, seq] is False, a
         step does not read its input, keeps the state and gives zeros.
         """
-        name, has_cell = type(self).__name__, self._kind is Lstm
+        name, has_cell = type(self).__name__, self._has_cell
         states: list[Any] = [None, None]
         d_hidden: int | str = "d_hidden"
         if isinstance(self.onward, _OneWay):  # otherwise a mapper has wrapped it
@@ -228,18 +305,95 @@ class _TwoWay(Module):
 
 
 class BiRnn(_TwoWay):
-    """Two `Rnn` layers: `onward` reads the sequence from its start, and `reverse` from its end."""
+    """Two `Rnn` layers: `onward` reads the sequence from its start, and `reverse` from its end.
 
-    _kind = Rnn
+    Both get the arguments of this layer.
+    """
+
+    def __init__(
+        self,
+        d_input: int,
+        d_hidden: int,
+        bias: bool = True,
+        *,
+        hidden_activation: Activation = tanh,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        self.onward, self.reverse = (
+            Rnn(
+                d_input,
+                d_hidden,
+                bias,
+                hidden_activation=hidden_activation,
+                initializer=initializer,
+                backend=backend,
+            )
+            for _ in range(2)
+        )
 
 
 class BiLstm(_TwoWay):
-    """Two `Lstm` layers: `onward` reads the sequence from its start, and `reverse` from its end."""
+    """Two `Lstm` layers: `onward` reads the sequence from its start, and `reverse` from its end.
 
-    _kind = Lstm
+    Both get the arguments of this layer.
+    """
+
+    _has_cell = True
+
+    def __init__(
+        self,
+        d_input: int,
+        d_hidden: int,
+        bias: bool = True,
+        *,
+        gate_activation: Activation = sigmoid,
+        cell_activation: Activation = tanh,
+        hidden_activation: Activation = tanh,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        self.onward, self.reverse = (
+            Lstm(
+                d_input,
+                d_hidden,
+                bias,
+                gate_activation=gate_activation,
+                cell_activation=cell_activation,
+                hidden_activation=hidden_activation,
+                initializer=initializer,
+                backend=backend,
+            )
+            for _ in range(2)
+        )
 
 
 class BiGru(_TwoWay):
-    """Two `Gru` layers: `onward` reads the sequence from its start, and `reverse` from its end."""
+    """Two `Gru` layers: `onward` reads the sequence from its start, and `reverse` from its end.
 
-    _kind = Gru
+    Both get the arguments of this layer.
+    """
+
+    def __init__(
+        self,
+        d_input: int,
+        d_hidden: int,
+        bias: bool = True,
+        *,
+        gate_activation: Activation = sigmoid,
+        hidden_activation: Activation = tanh,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        self.onward, self.reverse = (
+            Gru(
+                d_input,
+                d_hidden,
+                bias,
+                gate_activation=gate_activation,
+                hidden_activation=hidden_activation,
+                initializer=initializer,
+                backend=backend,
+            )
+            for _ in range(2)
+        )

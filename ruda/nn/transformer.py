@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from ..module import ForeignLayout, Module
 from ..tensor import Backend, Tensor
@@ -50,10 +50,16 @@ class _EncoderLayer(Module):
 
 class _DecoderLayer(Module):
     def __init__(
-        self, norm_first: bool, dropout: float, attention: Make, feed_forward: Make, norm: Make
+        self,
+        norm_first: bool,
+        dropout: float,
+        attention: Make,
+        feed_forward: Make,
+        norm: Make,
+        d_context: int | None,
     ) -> None:
         self.norm_first, self.dropout = norm_first, Dropout(dropout)
-        self.cross_attn, self.self_attn = attention(rotary=None), attention()
+        self.cross_attn, self.self_attn = attention(rotary=None, d_context=d_context), attention()
         self.pwff = feed_forward()
         self.norm_1, self.norm_2, self.norm_3 = norm(), norm(), norm()
 
@@ -81,13 +87,13 @@ class _DecoderLayer(Module):
         if self.norm_first:
             attended, own = self.self_attn.forward_cached(self.norm_1(x), own, mask=mask)
             x = x + self.dropout(attended)
-            attended = self.cross_attn.forward_projected(self.norm_2(x), *memory, mask=memory_mask)
-            x = x + self.dropout(attended)
+            recalled = self.cross_attn.forward_projected(self.norm_2(x), *memory, mask=memory_mask)
+            x = x + self.dropout(recalled)
             return x + self.dropout(self.pwff(self.norm_3(x))), (own, *memory)
         attended, own = self.self_attn.forward_cached(x, own, mask=mask)
         x = self.norm_1(x + self.dropout(attended))
-        attended = self.cross_attn.forward_projected(x, *memory, mask=memory_mask)
-        x = self.norm_2(x + self.dropout(attended))
+        recalled = self.cross_attn.forward_projected(x, *memory, mask=memory_mask)
+        x = self.norm_2(x + self.dropout(recalled))
         return self.norm_3(x + self.dropout(self.pwff(x))), (own, *memory)
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
@@ -96,8 +102,6 @@ class _DecoderLayer(Module):
 
 
 class _Stack(Module):
-    _layer: ClassVar[type[Module]]
-
     def __init__(
         self,
         d_model: int,
@@ -121,13 +125,15 @@ class _Stack(Module):
             ),
             partial(LayerNorm, d_model, epsilon, backend=backend),
         )
-        make: Make = self._layer
         count = checks.count(type(self).__name__, "n_layers", n_layers)
-        self.layers: list[Any] = [make(norm_first, dropout, *parts) for _ in range(count)]
+        self.layers: list[Any] = [self._layer(norm_first, dropout, *parts) for _ in range(count)]
         self.d_model = int(d_model)
 
-    def _checked(self, x: Tensor, batch: int | str = "batch", what: str = "input") -> Tensor:
-        return checks.shaped(type(self).__name__, x, batch, "seq", self.d_model, what=what)
+    def _layer(self, norm_first: bool, dropout: float, *parts: Make) -> Module:
+        raise NotImplementedError
+
+    def _checked(self, x: Tensor) -> Tensor:
+        return checks.shaped(type(self).__name__, x, "batch", "seq", self.d_model)
 
     def _cached(self, x: Tensor, cache: Sequence[Any], *masks: Any) -> tuple[Tensor, list[Any]]:
         if not isinstance(cache, list | tuple) or len(cache) != len(self.layers):
@@ -145,7 +151,8 @@ class TransformerEncoder(_Stack):
     `norm_first` normalizes each sublayer's input instead of the sum. No norm follows the stack.
     """
 
-    _layer = _EncoderLayer
+    def _layer(self, norm_first: bool, dropout: float, *parts: Make) -> Module:
+        return _EncoderLayer(norm_first, dropout, *parts)
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         """For the masks see `attention`."""
@@ -166,9 +173,55 @@ class TransformerEncoder(_Stack):
 
 
 class TransformerDecoder(_Stack):
-    """`n_layers` of self-attention, attention to an encoder's `memory`, and feed-forward."""
+    """`n_layers` of self-attention, attention to an encoder's `memory`, and feed-forward.
 
-    _layer = _DecoderLayer
+    The memory is [batch, length, d_context], and `d_context` defaults to `d_model`. The other
+    arguments are those of `TransformerEncoder`.
+    """
+
+    # Subclasses are older than this setting, and may have a field of their own by its name.
+    d_context = checks.Setting()
+    _d_context: int | None = None
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        n_heads: int,
+        n_layers: int,
+        dropout: float = 0.1,
+        norm_first: bool = False,
+        *,
+        d_context: int | None = None,
+        activation: Activation = gelu,
+        epsilon: float = 1e-5,
+        rotary: RotaryEncoding | None = None,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        if d_context is not None:
+            self._d_context = checks.count(type(self).__name__, "d_context", d_context)
+        super().__init__(
+            d_model,
+            d_ff,
+            n_heads,
+            n_layers,
+            dropout,
+            norm_first,
+            activation=activation,
+            epsilon=epsilon,
+            rotary=rotary,
+            initializer=initializer,
+            backend=backend,
+        )
+
+    def _layer(self, norm_first: bool, dropout: float, *parts: Make) -> Module:
+        attention, feed_forward, norm = parts
+        return _DecoderLayer(norm_first, dropout, attention, feed_forward, norm, self._d_context)
+
+    def _checked_memory(self, memory: Tensor, batch: int | str = "batch") -> Tensor:
+        width = self._d_context or self.d_model
+        return checks.shaped(type(self).__name__, memory, batch, "seq", width, what="memory")
 
     def forward(
         self,
@@ -180,14 +233,14 @@ class TransformerDecoder(_Stack):
         causal: bool = True,
     ) -> Tensor:
         """`mask` and `causal` are for self-attention, and `memory_mask` for the memory."""
-        self._checked(memory, self._checked(x).shape[0], "memory")
+        self._checked_memory(memory, self._checked(x).shape[0])
         for layer in self.layers:
             x = layer(x, memory, mask=mask, memory_mask=memory_mask, causal=causal)
         return x
 
     def new_cache(self, memory: Tensor, capacity: int) -> list[Any]:
         """For each layer an empty cache, and the keys and values of `memory`."""
-        batch = self._checked(memory, what="memory").shape[0]
+        batch = self._checked_memory(memory).shape[0]
         return [
             (x.self_attn.new_cache(batch, capacity), *x.cross_attn.keys_and_values(memory, memory))
             for x in self.layers

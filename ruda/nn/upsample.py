@@ -1,36 +1,40 @@
-"""`Upsample`: nearest and bilinear resizing."""
+"""`Upsample`: nearest, linear and cubic resizing."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
 from ..module import Module
-from ..tensor import Tensor
+from ..tensor import Tensor, dtypes
 from . import checks
 from .checks import Sizes
+
+Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "trilinear", "bicubic"]
 
 
 class Upsample(Module):
     """Resizes the space of [batch, channels, *space] to `size`, or by `scale_factor`.
 
-    Either is one number, or one for each axis. "bilinear" is linear along each axis in turn. With
-    `align_corners` the first and last samples keep their places; otherwise the outer edges do.
+    Either is one number, or one for each axis. Every `mode` works on any number of axes, one after
+    the other, so "linear", "bilinear" and "trilinear" are the same. "bicubic" weighs four samples
+    by Keys's kernel with a = -0.75, and may overshoot them. With `align_corners` the first and last
+    samples keep their places; otherwise the outer edges do.
     """
 
     def __init__(
         self,
         size: Sizes | None = None,
         scale_factor: float | Sequence[float] | None = None,
-        mode: Literal["nearest", "bilinear"] = "nearest",
+        mode: Mode = "nearest",
         align_corners: bool = False,
     ) -> None:
         if (size is None) == (scale_factor is None):
             raise ValueError(f"Upsample: give size or scale_factor, got {size} and {scale_factor}")
-        self.mode = checks.choice("Upsample", "mode", mode, "nearest", "bilinear")
+        self.mode = checks.choice("Upsample", "mode", mode, *get_args(Mode))
         if align_corners and mode == "nearest":
-            raise ValueError('Upsample: align_corners needs mode="bilinear"')
+            raise ValueError("Upsample: align_corners needs a linear or cubic mode")
         self.align_corners = align_corners
         self.size = tuple(checks.count("Upsample", "size", n) for n in _listed(size))
         self.scale_factor = tuple(
@@ -39,17 +43,21 @@ class Upsample(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x, given = checks.floats("Upsample", x), self.size or self.scale_factor
-        shape = x.shape
+        shape, dtype = x.shape, x.dtype
         if x.ndim < 3 or len(given) not in (1, x.ndim - 2):
             raise checks.shape_error("Upsample", x, "batch", "channels", *["length"] * len(given))
+        if self.mode == "bicubic":  # its terms cancel, so half precision is rounded only once
+            x, resize = x.astype(dtypes.working(dtype)), self._cubic
+        else:
+            resize = _nearest if self.mode == "nearest" else self._linear
         for axis, setting in zip(range(2, x.ndim), given * x.ndim):
             old = shape[axis]
             new = math.floor(setting if self.size else old * setting)
             if min(old, new) < 1:
                 raise ValueError(f"Upsample: resizing shape {shape} by {given} leaves nothing")
             step = old / new if self.size else 1 / setting
-            x = (_nearest if self.mode == "nearest" else self._linear)(x, axis, new, step)
-        return x
+            x = resize(x, axis, new, step)
+        return x.astype(dtype)
 
     def _linear(self, x: Tensor, axis: int, new: int, step: float) -> Tensor:
         last = x.shape[axis] - 1
@@ -62,6 +70,20 @@ class Upsample(Module):
         return low * Tensor(1 - share, x.backend, x.dtype) + high * Tensor(
             share, x.backend, x.dtype
         )
+
+    def _cubic(self, x: Tensor, axis: int, new: int, step: float) -> Tensor:
+        last = x.shape[axis] - 1
+        places = (np.arange(new) + 0.5) * step - 0.5
+        if self.align_corners:
+            places = np.linspace(0, last, new)
+        terms = []
+        for samples in np.floor(places).astype(np.int64) + np.arange(-1, 3)[:, None]:
+            distance, a = np.abs(places - samples), -0.75
+            near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+            far = a * (distance - 1) * (distance - 2) ** 2
+            weights = np.where(distance <= 1, near, far).reshape(new, *[1] * (x.ndim - axis - 1))
+            terms.append(x.take(samples.clip(0, last), axis) * Tensor(weights, x.backend, x.dtype))
+        return sum(terms[1:], terms[0])
 
 
 def _listed(value: object) -> Sequence[object]:

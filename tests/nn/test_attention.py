@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from ruda import Tensor, concat, nn
+import ruda
+from ruda import Autocast, Tensor, concat, nn
 from tests.nn.helpers import TOLERANCE, check_layer, scrambled
 from tests.oracles import assert_close, check_against_torch, normal
 from tests.recording import optional
@@ -227,3 +228,100 @@ def test_a_full_cache_raises(backend):
     layer = nn.MultiHeadAttention(4, 2, backend=backend)
     with pytest.raises(IndexError, match="the cache is full"):
         in_pieces(layer, Tensor(normal(1, 5, 4), backend), layer.new_cache(1, 4)).numpy()
+
+
+def test_the_weights_give_the_output_that_comes_without_them(backend, draw):
+    shared, group, queries, keys = draw.integers(1, 2, 4)
+    masks = draw.mask(1, 1, 1, keys), draw.mask(1, 1, queries, keys), normal(queries, keys)
+    mask = draw.pick(None, *(Tensor(mask, backend) for mask in masks))
+    options = {"causal": draw.flag(), "dropout": draw.pick(0.0, 0.4, 0.4)}
+    q = Tensor(normal(1, shared * group, queries, 2), backend).require_grad()
+    k, v = (Tensor(normal(1, shared, keys, 2, seed=at), backend).require_grad() for at in (1, 2))
+    ruda.seed(1)
+    y, weights = nn.attention(q, k, v, mask, **options, return_weights=True)
+    ruda.seed(1)
+    plain = nn.attention(q, k, v, mask, **options)
+    assert_close(y, plain)
+    assert_close(y, weights @ v.repeat(group, 1))
+    grads, expected = y.sin().backward(), plain.sin().backward()
+    for x in (q, k, v):
+        assert_close(x.grad(grads), x.grad(expected))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_weights_do_not_read_left_padding(backend, rows):
+    values = normal(1, 1, 3, 2)
+    values[:, :, 0] = math.nan
+    x, mask = Tensor(values, backend).require_grad(), Tensor([[False, True, True]] * rows, backend)
+    y, weights = nn.attention(x, x, x, mask, causal=True, return_weights=True)
+    assert weights[0, 0, :2].tolist() == [[0, 0, 0], [0, 1, 0]]
+    assert x.grad((y.sum() + (weights**2).sum()).backward()).isfinite().all()
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 2, 2), (1, 0, 2), (1, 2, 0)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_weights_of_nothing(backend, batch, queries, keys, causal):
+    q, k = (Tensor.ones((batch, 2, n, 3), backend) for n in (queries, keys))
+    y, weights = nn.attention(q, k, k, causal=causal, return_weights=True)
+    assert (y.shape, weights.shape) == (q.shape, (batch, 2, queries, keys)) and not y.any()
+
+
+def test_the_weights_in_half_precision(device):
+    large = Tensor.full((1, 1, 2, 2), 300, device, "float16")  # its scores overflow float16
+    mixed = Tensor.ones((1, 1, 2, 2), Autocast(device).with_autodiff())
+    for x, dtype in ((large, "float16"), (mixed, "bfloat16")):
+        y, weights = nn.attention(x, x, x, return_weights=True)
+        assert y.dtype == weights.dtype == dtype and (weights == 0.5).all() and (y == x).all()
+
+
+def test_attention_to_a_context_of_another_width(backend, draw):
+    heads, dim, queries, keys = draw.integers(1, 2, 4)
+    d, width, mask = heads * dim, 5, draw.mask(queries, keys) | (np.arange(keys) == 0)
+
+    def pack(arrays):
+        parts = "query", "key", "value"
+        result = {f"{part[0]}_proj_weight": arrays[f"{part}.weight"] for part in parts}
+        result["in_proj_bias"] = np.concatenate([arrays[f"{part}.bias"] for part in parts])
+        return result | {f"out_proj.{x}": arrays[f"output.{x}"] for x in ("weight", "bias")}
+
+    check_layer(
+        torch,
+        backend,
+        nn.MultiHeadAttention(d, heads, d_context=width, backend=backend),
+        lambda: torch.nn.MultiheadAttention(d, heads, kdim=width, vdim=width, batch_first=True),
+        normal(2, queries, d),
+        normal(2, keys, width),
+        mask,
+        ours=lambda layer, x, context, mask: layer(x, context, mask=mask, return_weights=True),
+        theirs=lambda peer, x, c, mask: peer(x, c, c, attn_mask=~mask, average_attn_weights=False),
+        pack=pack,
+    )
+
+
+def test_heads_of_any_size(backend):
+    layer = scrambled(nn.MultiHeadAttention(3, 2, n_kv_heads=1, d_head=2, backend=backend))
+    x = Tensor(normal(1, 5, 3), backend)
+    q, k, v = (
+        f(x).reshape(1, 5, -1, 2).swapaxes(1, 2) for f in (layer.query, layer.key, layer.value)
+    )
+    expected = layer.output(nn.attention(q, k, v, causal=True).swapaxes(1, 2).flatten(2))
+    assert (q.shape[1], k.shape[1], expected.shape) == (2, 1, x.shape)
+    assert_close(layer(x, causal=True), expected)
+    assert_close(in_pieces(layer, x, layer.new_cache(1, 5)), expected)
+
+
+def test_a_decoder_with_a_memory_of_another_width(backend):
+    narrow = scrambled(nn.TransformerDecoder(4, 4, 2, 1, 0.0, d_context=3, backend=backend))
+    x, memory = Tensor(normal(1, 5, 4), backend), Tensor(normal(1, 2, 3), backend)
+    tree = narrow.into_record().to_tree()
+    for name in ("key", "value"):  # a fourth feature that is ignored
+        entry = tree["params"][f"layers.0.cross_attn.{name}.weight"]
+        entry["value"] = np.pad(entry["value"], ((0, 1), (0, 0)))
+    wide = nn.TransformerDecoder(4, 4, 2, 1, 0.0, backend=backend).load_record(tree)
+    expected = wide(x, memory.pad(((0, 0), (0, 0), (0, 1)), 7))
+    assert_close(narrow(x, memory), expected)
+    assert_close(in_pieces(narrow, x, narrow.new_cache(memory, 5)), expected)
+    with pytest.raises(ValueError, match=r"^TransformerDecoder: .*memory of shape \(1, seq, 3\)"):
+        narrow(x, x)
+    with pytest.raises(ValueError, match=r"^MultiHeadAttention: .* cannot attend to itself"):
+        narrow.layers[0].cross_attn(x)

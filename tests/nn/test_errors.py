@@ -33,11 +33,18 @@ INPUTS = [
     ("AdaptiveAvgPool2d", (2,), (1, 1, 0, 3), "(2, 2)"),
     ("Upsample", ((2, 2),), (1, 1, 3), "(batch, channels, length, length)"),
     ("RotaryEncoding", (4,), (3, 2), "(..., seq, 4)"),
+    ("Conv3d", (3, 2, 1), (3, 2, 2, 2), "(batch, 3, depth, height, width)"),
+    ("Conv1d", (3, 2, 3, 2, "same"), (1, 3, 0), "too small"),
+    ("Unfold", (3,), (1, 1, 4, 2), "(3, 3)"),
+    ("ChannelDropout", (), (2, 4), "(batch, channels, length, ...)"),
+    ("LocalResponseNorm", (3,), (2, 4), "(batch, channels, length, ...)"),
 ]
 
 
 def constructor(name, backend):
-    has_tensors = not re.search("Pool|Upsample|Encoding|Dropout|Sequential|Lora", name)
+    has_tensors = not re.search(
+        "Pool|Upsample|Encoding|Dropout|Sequential|Lora|Unfold|Noise|Local", name
+    )
     return functools.partial(getattr(nn, name), **{"backend": backend} if has_tensors else {})
 
 
@@ -60,7 +67,13 @@ def test_a_wrong_input_names_the_layer_and_both_shapes(backend, name, settings, 
         ("Dropout", (1.5,), "p must be finite and in [0, 1], got 1.5"),
         ("Conv2d", (3, 4, (1, 2, 3)), "kernel_size must be one integer or 2"),
         ("Conv2d", (3, 4, 3, 1, 0, 1, 2), "groups = 2 must divide c_in = 3"),
-        ("Conv1d", (3, 4, 3, 2, "same"), '"same" needs stride 1'),
+        ("Conv2d", (3, 4, 3, 1, (1, 2, 3)), "for each of 2 axes, got (1, 2, 3)"),
+        ("Conv2d", (3, 4, 3, 1, (1, (2, -1))), "padding must be at least 0, got -1"),
+        ("ConvTranspose1d", (3, 4, 3, 2, "same", 1), "padding_out must be 0"),
+        ("AvgPool1d", (3, 1, (3, 0)), "or all of it on one"),
+        ("GaussianNoise", (-1,), "std must be finite"),
+        ("ChannelDropout", (2,), "p must be finite and in [0, 1]"),
+        ("LocalResponseNorm", (0,), "size must be at least 1"),
         ("Conv1d", (3, 4, 3, 1, "full"), "got 'full'"),
         ("ConvTranspose1d", (3, 4, 3, 2, 0, 2), "padding_out 2 must be below"),
         ("MaxPool2d", (2, 2, 2), "more than half the kernel"),
@@ -117,6 +130,23 @@ def test_bad_arguments_of_functions(backend):
         r"Lstm: the state is \(hidden, cell\)": lambda: lstm(x[0], x),
         r"Lstm: expected a state of shape \(3, 2\)": lambda: lstm(x[0], (x, x)),
         "Lstm: the mask must be bool": lambda: lstm(x[0], mask=x[0, ..., 0]),
+        "Lstm: cell_activation must be, say": lambda: nn.Lstm(
+            1, 1, cell_activation=nn.Relu, backend=backend
+        ),
+        r"linear: .*weight of shape \(d_input, d_output\)": lambda: nn.linear(x, x),
+        r"linear: .*bias of shape \(5\), got \(1,\)": lambda: nn.linear(x, x[0, 0], x[0, 0, 0, :1]),
+        r"linear: .*\(\.\.\., 4\).*the weight has shape": lambda: nn.linear(x, x[0, 0]),
+        r"conv1d: .*weight of shape \(c_out, c_in / groups, length\)": lambda: nn.conv1d(x[0], x),
+        "conv2d: the weight is empty": lambda: nn.conv2d(x, x[:0]),
+        "conv2d: groups = 3 must divide c_out = 2": lambda: nn.conv2d(x, x, groups=3),
+        r"conv2d: .*input of shape \(batch, 6, ": lambda: nn.conv2d(x, x, groups=2),
+        r"conv2d: .*bias of shape \(2\)": lambda: nn.conv2d(x, x, x[0, 0, 0]),
+        "conv2d: stride must be at least 1": lambda: nn.conv2d(x, x, None, 0),
+        "conv2d: expected a Tensor, got NoneType": lambda: nn.conv2d(x, None),
+        r"conv_transpose2d: .*bias of shape \(3\)": lambda: nn.conv_transpose2d(
+            x, x, x[:, 0, 0, 0]
+        ),
+        r"conv_transpose2d: .*input of shape \(batch, 2, ": lambda: nn.conv_transpose2d(x, x),
     }
     for message, call in calls.items():
         with pytest.raises((TypeError, ValueError), match=message):

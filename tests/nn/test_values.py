@@ -39,6 +39,38 @@ def test_dropout_scales_what_it_keeps_and_follows_the_stream(backend):
     assert not nn.Dropout(1)(x).any()
 
 
+@pytest.mark.parametrize("space", [(2,), (2, 1, 2)])
+def test_channel_dropout_drops_whole_channels(backend, space):
+    x, layer = Tensor.ones((40, 50, *space), backend).require_grad(), nn.ChannelDropout(0.25)
+    y = layer(x)
+    channels = y.numpy().reshape(40, 50, -1)
+    assert (channels == channels[..., :1]).all() and (channels[0] != channels[1]).any()
+    assert np.unique(channels).tolist() == pytest.approx([0, 4 / 3])
+    assert (channels == 0).mean() == pytest.approx(0.25, abs=0.03)
+    assert_close(x.grad(y.backward()), y)
+    assert layer.valid()(x) is x and nn.ChannelDropout(0)(x) is x
+    assert not nn.ChannelDropout(1)(Tensor([[[math.nan]]], backend)).any()
+
+
+def test_gaussian_noise(backend):
+    x, layer = Tensor.ones(4000, backend).require_grad(), nn.GaussianNoise(0.5)
+    y = layer(x)
+    assert (y.numpy().mean(), y.numpy().std()) == pytest.approx((1, 0.5), abs=0.03)
+    assert_close(x.grad(y.backward()), x)
+    assert layer.valid()(x) is x and nn.GaussianNoise(0)(x) is x
+    assert layer(Tensor([1], backend, "float16")).dtype == "float16"
+
+
+@pytest.mark.parametrize("layer", [nn.ChannelDropout(), nn.GaussianNoise(1)], ids=["drop", "add"])
+def test_compiled_noise_follows_the_stream(device, layer):
+    x, draws = Tensor.ones((2, 6, 2), device), []
+    for function in (layer, ruda.compile(lambda x: layer(x))):
+        ruda.seed(1)
+        draws.append(np.stack([function(x).numpy() for _ in range(3)]))
+    assert_close(*draws)
+    assert (draws[0][1] != draws[0][2]).any()
+
+
 def test_a_model_built_without_autodiff_is_not_in_training(device):
     model = nn.Sequential(nn.BatchNorm(2, backend=device), nn.Dropout(0.9))
     x = Tensor(normal(4, 2), device)
