@@ -27,6 +27,7 @@ from ..tensor.tensor import make
 from ..tensor.tracing import ON_TAPE, CaptureError
 from . import origins
 from .attributes import unwalked
+from .backward import Backward
 from .containers import is_same
 from .copies import Copy, with_children
 from .made import CONSTANTS, Made
@@ -66,7 +67,11 @@ class Capture:
     A user's override of an effect is an effect too, unless this trace `enters_overrides`.
     """
 
-    def __init__(self, array_backend: Callable[[], Backend], enters_overrides: bool) -> None:
+    def __init__(
+        self, array_backend: Callable[[], Backend], enters_overrides: bool, cause: str | None
+    ) -> None:
+        """`cause` says why no gradient can pass through the results, if that is known."""
+        self.uses_state = False  # whether it has called an optimizer, a schedule or the like
         self.overriders: list[Stateful] = []  # the objects whose overrides became effects
         self.last_host: Stateful | None = None  # of the latest effect that may run a user's code
         self.is_nested = False  # whether an argument is on several tapes
@@ -75,6 +80,7 @@ class Capture:
         self.outside = Outside(self.script, self.real)
         self.made = Made(self.script, self.outside.reads, self.real)
         self._tapes = Tapes(self.script, self._gradient_stand_in)
+        self._tapes.cause = cause or self._tapes.cause
         self._traces: dict[Backend, Trace] = {}
         # Proxies for which a replay has the real object at hand, by their `id`.
         self._known: dict[int, tuple[Any, Variable]] = {}
@@ -139,6 +145,7 @@ class Capture:
             self._write_states()
         if is_method := bool(args) and isinstance(args[0], Stateful):
             self._add_writes()
+            self.uses_state = True
         real_args = [self.real(value) for value in args]
         real_kwargs = {name: self.real(value) for name, value in kwargs.items()}
         prediction = predict(*args, **kwargs)
@@ -301,8 +308,8 @@ class Capture:
 
     # From proxies to real values
 
-    def finish(self, result: Any) -> None:
-        """End the script."""
+    def hand_over(self, result: Any) -> Any:
+        """Add the steps that give the caller all that the function did. Returns the real result."""
         self._add_writes()
         self.outside.finish(self._copies)
         # Reading a plain field leaves no step, so a module is checked if anything came after it.
@@ -312,7 +319,24 @@ class Capture:
             if has_constants or position != end:
                 self.script.effect(len, check)  # any use keeps it from being dropped
         self._write_states()
-        self.script.finish(self.real(result))
+        return self.real(result)
+
+    @property
+    def has_tracked_results(self) -> bool:
+        return bool(self._tapes.outputs)
+
+    def add_backward(self, keeps_activations: bool) -> Backward:
+        """Trace the backward pass of the tracked results, and put them on the caller's tape."""
+        if any(hasattr(call.function, "_is_barrier") for call in self.script.calls):
+            raise CaptureError("it uses sharded weights")
+        with self.outside.only_reading():
+            backward = Backward(self.symbols, *self._tapes.ends(), keeps_activations)
+        self._tapes.link_results(backward.link, backward.saved)
+        return backward
+
+    def finish(self, result: Any) -> None:
+        """End the script with the real result."""
+        self.script.finish(result)
         reads = self.outside.reads
         if not self._attributes_handed_out.isdisjoint(reads.met_again):  # by which way is unknown
             reads.use_once("it hands out an argument's attribute that it also reaches elsewhere")

@@ -10,6 +10,7 @@ from .. import trees
 from ..module.walker import Layout
 from ..tensor import Tensor
 from ..tensor.stateful import Stateful
+from .backward import Backward
 from .late import Places
 from .places import Place
 from .script import Call, Script, Segment, Variable, variables_in
@@ -79,6 +80,8 @@ class Fingerprint:
             return value.__func__, self._constant(value.__self__)
         if isinstance(value, types.FunctionType) and not has_state(value) and not vars(value):
             return Same(value.__code__), Same(value.__globals__)  # a lambda is new in each trace
+        if isinstance(value, Backward):
+            return Fingerprint(value.whole).plan
         if isinstance(value, Layout):
             return structure_of(value)
         if isinstance(value, Stateful):  # one that the function makes anew on each call

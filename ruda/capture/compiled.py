@@ -48,6 +48,8 @@ class Compiled(Generic[Arguments, Result]):
         self._enabled = enabled and os.environ.get("RUDA_COMPILE") != "0"
         self._replays: list[Replay] = []  # the latest first
         self._streak = 0  # the calls in a row that were traced
+        self._is_closed = False  # whether any trace was; see `tapes`
+        self._keeps_activations = False  # for a backward pass, once one has come through
         self._next_warning, self._budget = QUIET_PLANS, untraced.Budget()
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -70,7 +72,7 @@ class Compiled(Generic[Arguments, Result]):
                 break
         if found is None or found.calls >= found.next_check or self._check:
             if self._runs_untraced(inputs, is_new=found is None):
-                return cast(Result, untraced.run(self._function, args, kwargs))
+                return cast(Result, untraced.run(self._function, args, kwargs, self._is_closed))
             found = self._trace(found, key, inputs, args, kwargs)
         else:
             self._budget.credit += 1
@@ -78,6 +80,8 @@ class Compiled(Generic[Arguments, Result]):
             if found is not replays[0]:
                 self._replays = [found, *(x for x in replays if x is not found)]
         found.calls += 1
+        if found.needs_eager:
+            return cast(Result, untraced.run(self._function, args, kwargs, is_closed=False))
         result: Result = found.run(*inputs)
         return result
 
@@ -101,7 +105,7 @@ class Compiled(Generic[Arguments, Result]):
         return "\n".join([*(x if len(x) <= 100 else x[:97] + "..." for x in lines), "", *plans])
 
     def _runs_untraced(self, inputs: list[Any], is_new: bool) -> bool:
-        if self._check or not untraced.can_run(inputs):
+        if self._check or (self._is_closed and not untraced.can_run(inputs)):
             return False
         return not self._budget.allows_trace(untraced.shapes_of(inputs), is_new)
 
@@ -109,7 +113,10 @@ class Compiled(Generic[Arguments, Result]):
         self, expected: Replay | None, key: list[Any], inputs: list[Any], args: Any, kwargs: Any
     ) -> Replay:
         """A new replay. `expected` is one whose guards hold, which it must then agree with."""
-        traced = trace(self._function, args, kwargs)
+        traced = trace(self._function, args, kwargs, self._keeps_activations)
+        self._is_closed |= not traced.is_open
+        if traced.backward is not None:
+            traced.backward.on_use = self._keep_activations
         alike = [replay for replay in self._replays if replay.key == key]
         new = Replay(key, inputs, traced, alike, self._check)
         twins = [old for old in alike if old.fingerprint.plan == new.fingerprint.plan]
@@ -118,6 +125,8 @@ class Compiled(Generic[Arguments, Result]):
         others = [x for x in self._replays if x is not expected and not (x.is_spent and x in twins)]
         if expected is None:
             self._streak += 1
+        elif expected.is_outdated:
+            twins.append(expected)  # to the caller it is the same plan
         else:
             self._replays = others
             self._compare(expected, new)
@@ -136,6 +145,14 @@ class Compiled(Generic[Arguments, Result]):
                 stacklevel=3,
             )
         return new
+
+    def _keep_activations(self) -> None:
+        """A gradient has come through, so from now on none is computed twice."""
+        if not self._keeps_activations:
+            self._keeps_activations = True
+            for replay in self._replays:
+                if replay.backward is not None:
+                    replay.is_outdated, replay.next_check = True, 0
 
     def _compare(self, old: Replay, new: Replay) -> None:
         """The safety net under the guards. It also sets when `new` is to be checked in its turn."""

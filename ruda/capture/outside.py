@@ -5,11 +5,13 @@ An effect, such as a user's `step`, really runs only in a replay, and may use th
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..tensor import Backend, Tensor
 from ..tensor.tracing import CaptureError
+from .containers import contents_of, is_same
 from .copies import Copy
 from .guards import Guards
 from .late import CODE, LateReads
@@ -67,6 +69,25 @@ class Outside:
                 )
         self._late.finish(self.written)
         self._is_finished = True
+
+    @contextlib.contextmanager
+    def only_reading(self) -> Iterator[None]:
+        """After `finish`, for code that a replay does not run at once, as a backward pass."""
+        flaw, watched = self.reads.flaw, self._writes.watched
+        before = {key: contents_of(x.container) for key, x in watched.items()}
+        try:
+            yield
+            self.reads.check_generators()
+            is_changed = any(
+                not is_same(contents_of(x.container), before.get(key, x.initial))
+                for key, x in watched.items()
+            )
+            if is_changed or not self._writes.is_noted or self.reads.flaw != flaw:
+                raise CaptureError("its backward pass changes an object outside of it")
+        except Exception:  # no replay will follow, so every change is undone
+            for x in watched.values():
+                x.is_refilled = x.is_changed
+            raise
 
     def holds_proxy(self, container: object) -> bool:
         queue, seen = [container], {id(container)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,9 +11,9 @@ from ..module.fields import Frozen
 from ..optim import GradientsParams
 from ..tensor import Tensor
 from ..tensor.tracing import CaptureError
-from . import checking
 from .comparing import Fingerprint
 from .reads import fields_of
+from .runnable import plans_of, runnable
 from .signature import relations, repeats
 from .tracer import Traced
 from .untraced import shapes_of
@@ -35,22 +34,21 @@ class Replay:
         self.is_spent = traced.guards.flaw is not None
         self.calls, self.next_check, self.probation = 0, 1, 0
         self.is_unchecked = False  # whether it has served a call that was not traced
-        self._relations = relations(inputs, traced.is_nested)
+        self._relations = relations(inputs, traced.is_nested, traced.is_open)
         self._pinned = self._ids_that_matter(inputs)
 
         script = traced.script
         donor = next((x for x in alike if x.fingerprint.kernels == self.fingerprint.kernels), None)
-        self.fused: list[Any] = (
-            donor.fused if donor else [x.device._fuse(x) for x in script.segments]
-        )
-        self.source, names = script.source()
-        for number, (segment, fused) in enumerate(zip(script.segments, self.fused)):
-            # A segment may take no tensor at all, so this one shows it where it runs.
-            anchor = Tensor.zeros((), segment.device)
-            plan = functools.partial(fused, anchor)
-            names[f"plan_{number}"] = checking.checked(segment, plan, anchor) if check else plan
-        exec(compile(self.source, "<ruda.compile>", "exec"), names)
-        self.run = names.pop("replay")
+        self.fused: list[Any] = donor.fused if donor else plans_of(script)
+        self.source, self.run = runnable(script, self.fused, check)
+        self.is_open, self.needs_eager = traced.is_open, traced.needs_eager
+        self.backward = traced.backward
+        self.is_outdated = False  # whether it computes again what the function now keeps
+        if self.backward is not None:
+            self.backward.check = check
+            for old in alike:
+                if old.backward is not None and old.fingerprint.plan == self.fingerprint.plan:
+                    self.backward.programs = old.backward.programs
 
     def _ids_that_matter(self, inputs: list[Any]) -> list[int]:
         """Their positions. A module that is only computed with may have any ids, as a clone has."""
@@ -64,7 +62,7 @@ class Replay:
     def mismatch(self, inputs: list[Any]) -> str | None:
         """Why it does not serve a call with its key and these inputs, or None if it does."""
         traced, own = self._traced, self._relations
-        given = relations(inputs, traced.is_nested)
+        given = relations(inputs, traced.is_nested, traced.is_open)
         if given != own:
             if given.aliases != own.aliases:
                 return "other arguments are now one and the same object"

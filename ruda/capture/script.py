@@ -110,13 +110,13 @@ class Script:
         return Variable(self.position - 1)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Variable:
-        return self._add(Call(self.variable(), function, args, {}, is_pure=True))
+        return self.add(Call(self.variable(), function, args, {}, is_pure=True))
 
     def effect(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Variable:
-        return self._add(Call(self.variable(), function, args, kwargs, is_pure=False))
+        return self.add(Call(self.variable(), function, args, kwargs, is_pure=False))
 
     def write(self, function: Callable[..., Any], *args: Any) -> Variable:
-        return self._add(Call(self.variable(), function, args, {}, is_pure=False, is_write=True))
+        return self.add(Call(self.variable(), function, args, {}, is_pure=False, is_write=True))
 
     def pack(self, items: Collection[object], real: Real) -> Variable:
         """A tuple of what `real` gives for the items, or for a dict, a dict."""
@@ -134,7 +134,7 @@ class Script:
         if results:
             self.steps = [x for x in self.steps if type(x) is not Call or x.result not in results]
 
-    def _add(self, call: Call) -> Variable:
+    def add(self, call: Call) -> Variable:
         """A call goes before the open segment, unless it needs one of that segment's results."""
         if self._open is not None and not self._open.defined.isdisjoint(call.inputs):
             self.close_segment()

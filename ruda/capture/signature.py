@@ -101,7 +101,7 @@ class Relations(NamedTuple):
     ids: list[ParamId]
 
 
-def relations(inputs: list[Any], is_nested: bool) -> Relations:
+def relations(inputs: list[Any], is_nested: bool, is_open: bool) -> Relations:
     """`is_nested` says that some tensor is on more than one tape, which is slower to look at."""
     objects: list[object] = []
     tensors: list[Tensor] = []
@@ -122,7 +122,7 @@ def relations(inputs: list[Any], is_nested: bool) -> Relations:
             tensors.append(value._value)
             ids.append(value._id)
         objects.append(value)
-    return Relations(repeats(list(map(id, objects))), tapes.form(tensors, is_nested), ids)
+    return Relations(repeats(list(map(id, objects))), tapes.form(tensors, is_nested, is_open), ids)
 
 
 def tensor_of(leaf: Any) -> Tensor:

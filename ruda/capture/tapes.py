@@ -1,36 +1,52 @@
 """Arguments and results that are on a tape.
 
-A replay cannot run the backward pass of what was computed before the call, and leaves no tape for
-after it. Neither matters until a gradient would have to cross that border, and then it is an error.
+A function that only computes is *open*: its results join the tape of its arguments. One that runs a
+backward pass or uses an optimizer is *closed*. Its replay cannot run the backward pass of what was
+computed before the call, and leaves no tape for after it. Neither matters until a gradient would
+have to cross that border, and then it is an error.
 """
 
 from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from ..autodiff.tape import Log, TapeNode
+from ..autodiff.tape import Log, TapeNode, pulled_back
 from ..tensor import Backend, Tensor
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
-from .script import Script, Variable
+from .script import Call, Script, Variable, pack
 
 _NODE, _PARENTS = operator.attrgetter("_node"), operator.attrgetter("parents")
 Sources = list[weakref.ref[TapeNode]]
 
 
+CLOSED = "it runs backward or uses an optimizer itself"
+
+
 class _Border(NamedTuple):
-    """The pullback of a compiled function's result. It knows, but does not keep, its `sources`."""
+    """The pullback of a result that has no other. It knows, but does not keep, its `sources`."""
 
     sources: Sources
+    cause: str = CLOSED
 
     def __call__(self, grad: Tensor) -> NoReturn:
         raise CaptureError(
-            "backward cannot pass through the result of a compiled function; "
-            "call backward inside it, or detach() the result"
+            f"backward cannot pass through the result of this compiled function: {self.cause}. "
+            "Call backward inside it, detach() the result, or compile a smaller part"
         )
+
+
+class Linked(NamedTuple):
+    """The pullback of an open function's result, which comes from the arguments `sources`."""
+
+    pullbacks: Any
+    sources: list[TapeNode]
+
+    def __call__(self, grad: Tensor) -> Any:
+        return pulled_back(self.pullbacks, grad)
 
 
 def _ancestors(node: TapeNode) -> set[TapeNode]:
@@ -39,7 +55,9 @@ def _ancestors(node: TapeNode) -> set[TapeNode]:
     for child in queue:
         if type(child.pullbacks) is _Border:
             found.update(source() for source in child.pullbacks.sources)
-        elif unseen := set(child.parents or ()) - found:
+            continue
+        parents = child.pullbacks.sources if type(child.pullbacks) is Linked else child.parents
+        if unseen := set(parents or ()) - found:
             found |= unseen
             queue += filter(None, unseen)
     return set(filter(None, found))
@@ -82,15 +100,16 @@ def levels(tensor: Tensor) -> Iterator[Tensor]:
         tensor = tensor._value
 
 
-def form(tensors: Sequence[Tensor], is_nested: bool) -> object:
-    """Which of the tensors are tracked, which share a node, and which come from which."""
+def form(tensors: Sequence[Tensor], is_nested: bool, is_open: bool) -> object:
+    """Which of the tensors are tracked, which share a node, and for a closed function which come
+    from which."""
     if is_nested:
         tensors = [level for tensor in tensors for level in levels(tensor)]
     leaves, are_tracked = set(), []
     for tensor in tensors:  # mostly, each tracked one is a leaf of its own
         node = tensor._node
         if node is not None:
-            if node.parents or node in leaves:
+            if (node.parents and not is_open) or node in leaves:
                 break
             leaves.add(node)
         are_tracked.append(node is not None)
@@ -99,7 +118,8 @@ def form(tensors: Sequence[Tensor], is_nested: bool) -> object:
     nodes = list(map(_NODE, tensors))
     tracked = list(filter(None, nodes))
     position = {node: at for at, node in enumerate(tracked)}
-    upstream = [{position[x] for x in _ancestors(node) if x in position} for node in tracked]
+    asked = [] if is_open else tracked
+    upstream = [{position[x] for x in _ancestors(node) if x in position} for node in asked]
     return [position.get(node) for node in nodes], upstream
 
 
@@ -120,6 +140,8 @@ class Tapes:
         self._tensors: list[Variable] = []  # of those, by number
         self._reached: dict[TapeNode, int] = {}  # a bit for each input that a node comes from
         self._sources: dict[int, Variable] = {}
+        self.outputs: dict[Variable, Tensor] = {}  # the tracked results, by their real ones
+        self.cause = CLOSED  # why no gradient passes through those, unless `link_results` runs
 
     def node_for(self, like: Tensor, real: Variable, backend: Backend) -> TapeNode | None:
         """The node of the proxy for `like`, which is real or else predicted by this trace."""
@@ -167,7 +189,26 @@ class Tapes:
                 tensors = [tensor for tensor, bit in chosen if bit == "1"]
                 self._sources[bits] = self._script.call(_sources, *tensors)
             sources = self._sources[bits]
-        return self._script.call(_wrapped, backend, inner, sources)
+        real = self._script.call(_wrapped, backend, inner, sources, self.cause)
+        if sources is not None:
+            self.outputs[real] = value
+        return real
+
+    def ends(self) -> tuple[list[Tensor], Collection[TapeNode]]:
+        """The tracked results, and the nodes of the arguments, which are now leaves."""
+        for order, node in enumerate(self._inputs, 1):  # the caller's tape knows their relations
+            node.parents, node.pullbacks, node.is_reported, node.order = (), (), True, order
+        return list(self.outputs.values()), self._inputs
+
+    def link_results(self, link: Callable[..., None], saved: Sequence[Variable]) -> None:
+        """Add the step `link(results, arguments, saved)`, which replaces each `_Border`."""
+        script, groups = self._script, (self.outputs, self._tensors, saved)
+        script.effect(link, *(script.call(pack, *group) for group in groups))
+        # Finding the sources would take as long as the caller's tape is.
+        script.steps = [
+            x._replace(args=()) if type(x) is Call and x.function is _sources else x
+            for x in script.steps
+        ]
 
     def _inputs_reached(self, root: TapeNode) -> int:
         unknown, queue = {root}, [root]
@@ -201,8 +242,8 @@ def _sources(*tensors: Tensor) -> Sources:
     return list(map(weakref.ref, nodes))
 
 
-def _wrapped(backend: Backend, inner: Tensor, sources: Sources | None) -> Tensor:
+def _wrapped(backend: Backend, inner: Tensor, sources: Sources | None, cause: str) -> Tensor:
     node = None if backend.is_autodiff else inner._node
     if sources is not None:
-        node = TapeNode(inner.shape, inner.dtype, [None], _Border(sources))
+        node = TapeNode(inner.shape, inner.dtype, [None], _Border(sources, cause))
     return make(backend, inner, inner.shape, inner.dtype, node)

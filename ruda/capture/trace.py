@@ -34,6 +34,7 @@ class Symbols:
         # These have no callbacks, since an interrupt in a callback is lost.
         self.references: list[weakref.ref[Symbol]] = []
         self.shown: dict[str, object] = {}  # the stand-ins that were turned into text, by that text
+        self.forms: dict[Variable, tuple[Backend, Shape, DType]] = {}  # of each tensor
 
     @property
     def is_any_alive(self) -> bool:
@@ -186,6 +187,7 @@ class Trace(Backend):
         return f"Trace({self.device})"
 
     def tensor(self, variable: Variable, shape: Shape, dtype: DType) -> Tensor:
+        self.symbols.forms[variable] = self.device, shape, dtype
         return make(self, Symbol(self.symbols, variable), shape, dtype)
 
     def constant(self, tensor: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import trees
+from ..autodiff.tape import Log, taping
 from ..settings import is_built_in
 from ..tensor import tracing
 from ..tensor.stateful import Stateful
 from ..tensor.tracing import CaptureError
 from .arguments import backend_in_sight
+from .backward import Backward
 from .capture import Capture
 from .guards import Guards
 from .script import Script
@@ -50,14 +52,32 @@ class Traced(NamedTuple):
     written_arguments: list[int]  # the positions of the inputs that it writes
     reached: frozenset[int]  # if there are any, the `id` of each outside object
     compared: dict[int, object]  # the outside objects whose identity it tests, by their `id`
+    is_open: bool  # see `tapes`
+    needs_eager: bool  # since a backward pass of its own would have no second derivatives
+    backward: Backward | None
 
 
-def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Traced:
+class _NoBackwardError(CaptureError):
+    """The function can be compiled, but its backward pass cannot."""
+
+
+def trace(function: Callable[..., Any], args: Any, kwargs: Any, keeps_activations: bool) -> Traced:
+    try:
+        return _attempt(function, args, kwargs, keeps_activations, None)
+    except _NoBackwardError as error:
+        cause = str(error)
+    return _attempt(function, args, kwargs, None, cause)
+
+
+def _attempt(
+    function: Callable[..., Any], args: Any, kwargs: Any, keeps: bool | None, cause: str | None
+) -> Traced:
+    """With a `cause`, the results get no backward pass."""
     given = (*args, *kwargs.values())
     array_backend = functools.cache(lambda: backend_in_sight(function, given))
-    capture = Capture(array_backend, enters_overrides=False)
+    capture = Capture(array_backend, False, cause)
     try:
-        traced = _trace(capture, function, args, kwargs)
+        traced = _trace(capture, function, args, kwargs, keeps)
     except CaptureError:
         raise
     except Exception as first_error:
@@ -71,9 +91,9 @@ def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tr
                 f"{type(capture.last_host).__name__}, such as step, which runs your code only once "
                 "the trace is done. If it uses what that code stores, read that outside it"
             ) from first_error
-        capture = Capture(array_backend, enters_overrides=True)
+        capture = Capture(array_backend, True, cause)
         try:
-            traced = _trace(capture, function, args, kwargs)
+            traced = _trace(capture, function, args, kwargs, None)
         except Exception as error:
             raise error from first_error
     if capture.symbols.is_any_alive:
@@ -84,18 +104,28 @@ def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tr
 
 
 def _trace(
-    capture: Capture, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    capture: Capture, function: Callable[..., Any], args: Any, kwargs: Any, keeps: bool | None
 ) -> Traced:
+    """`keeps` is whether to keep activations for a backward pass, or None to trace none."""
     outside, reads, made = capture.outside, capture.outside.reads, capture.made
+    log, outer_log, backward = Log([], []), taping.log, None
     try:
-        tracing.current.capture = capture
+        tracing.current.capture, taping.log = capture, log
         reads.take(function, "the function")
         proxies = capture.arguments((*args, *kwargs.values()))
         named = dict(zip(kwargs, proxies[len(args) :]))
-        capture.finish(Watcher(reads).run(lambda: function(*proxies[: len(args)], **named)))
+        result = Watcher(reads).run(lambda: function(*proxies[: len(args)], **named))
+        result = capture.hand_over(result)
+        is_open, is_tracked = not log.roots and not capture.uses_state, capture.has_tracked_results
+        if is_open and is_tracked and keeps is not None and not capture.is_nested:
+            try:
+                backward = Watcher(reads).run(functools.partial(capture.add_backward, keeps))
+            except Exception as error:
+                raise _NoBackwardError(str(error)) from None
+        capture.finish(result)
         written_arguments = capture.written_arguments()
     finally:
-        tracing.current.capture = None
+        tracing.current.capture, taping.log = None, outer_log
         try:
             outside.take_back()
         except KeyboardInterrupt:  # no proxy may stay in the user's objects
@@ -111,6 +141,9 @@ def _trace(
         written_arguments,
         frozenset(map(id, reads.outside()) if written_arguments else ()),
         reads.compared(),
+        is_open,
+        is_open and is_tracked and capture.is_nested,
+        backward,
     )
     if traced.guards.flaw is not None:
         made.keep_identities(outside.holds_proxy)

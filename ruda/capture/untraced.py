@@ -63,9 +63,9 @@ def can_run(inputs: list[Any]) -> bool:
     return not any(tapes.is_computed(tensor_of(x)) for x in leaves if type(x) in (Tensor, Param))
 
 
-def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run(function: Callable[..., Any], args: Any, kwargs: Any, is_closed: bool) -> Any:
     """As a replay would: arrays arrive as tensors, small ops use the kernels that large ones do, so
-    that they round alike, and no tape is left behind."""
+    that they round alike, and a closed function leaves no tape behind."""
     given = (*args, *kwargs.values())
     device = functools.cache(lambda: backend_in_sight(function, given).base)
 
@@ -82,7 +82,8 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = tracing.inlined(function, args, kwargs)
     finally:
         thread.plans_small_ops, taping.log = before
-        tapes.cut(log)
+        if is_closed or log.roots:
+            tapes.cut(log)
         originals = arguments.write_back()
     return _Replacement(lambda x: x, originals).of(result) if originals else result
 

@@ -64,7 +64,7 @@ class Writes:
         self.watched: dict[int, Watched] = {}
         self.disturbed: set[int] = set()  # another thread has written it meanwhile
         self.unconfirmed: list[_Assignment | _Log] = []  # what the present instruction writes
-        self._is_noted = False  # whether the script has all writes so far
+        self.is_noted = False  # whether the script has all writes so far
 
     def assign(self, place: Place) -> None:
         """The function is about to store a value in `place`, or to delete it."""
@@ -80,7 +80,7 @@ class Writes:
         self.unconfirmed.append(write)
 
     def _assignment(self, place: Place, is_counter: bool) -> _Assignment:
-        self._is_noted = False
+        self.is_noted = False
         if place not in self._assignments:
             write = self._assignments[place] = _Assignment(place, place.get(), is_counter)
             self._by_owner.setdefault(id(place.owner), []).append(write)
@@ -93,7 +93,7 @@ class Writes:
         log = self._logs.setdefault(id(items), _Log(items, len(items), len(items)))
         self._check_log(log)
         self.unconfirmed.append(log)
-        self._is_noted = False
+        self.is_noted = False
 
     def _check_counter(self, write: _Assignment) -> None:
         if write.is_counter and write.place.get() is not write.confirmed:
@@ -162,7 +162,7 @@ class Writes:
             if len(added) > len(log.noted):
                 self._add_step(items, list.extend, items, real(tuple(added[len(log.noted) :])))
             log.noted = added
-        self._is_noted = True
+        self.is_noted = True
 
     def _add_step(self, owner: object, function: Callable[..., object], *args: object) -> None:
         self._steps.setdefault(id(owner), []).append(self._script.write(function, *args))
@@ -198,13 +198,13 @@ class Writes:
     def take_back(self) -> None:
         """What another thread has added since the last `add_to_script` stays."""
         for place, write in reversed(list(self._assignments.items())):
-            if write.is_counter and self._is_noted:
+            if write.is_counter and self.is_noted:
                 _add(place, write.initial - write.noted)
             elif place.get() is not write.initial:
                 place.set(write.initial)
             del self._assignments[place]
         for key, log in list(self._logs.items()):
-            end = log.initial_length + len(log.noted) if self._is_noted else None
+            end = log.initial_length + len(log.noted) if self.is_noted else None
             list.__delitem__(log.items, slice(log.initial_length, end))
             del self._logs[key]
         self._by_owner = {}

@@ -109,8 +109,8 @@ def test_a_module_with_computed_parameters(backend):
     through = ruda.compile(lambda m, code: code.grad((m.w.value * 5).backward()))
     with pytest.raises(CaptureError, match=LOST):
         through(fed(model, code), code)
-    with pytest.raises(CaptureError, match="call backward inside"):
-        (ruda.compile(fed)(model, code).w.value * 5).backward()
+    grads = ((result := ruda.compile(fed)(model, code)).w.value * 5).backward()
+    assert (code.grad(grads).item(), result.w.value.grad(grads).item()) == (20, 5)
 
 
 def test_a_parameters_value_as_an_argument(backend):
@@ -127,8 +127,7 @@ def test_a_module_that_is_linked_to_another(backend, second_device):
     with pytest.raises(CaptureError, match=LOST):
         ruda.compile(lambda a, b: gradients(b.w.value * 2, a))(model, moved)
     result = ruda.compile(lambda model: model.to_device(Autodiff(second_device)))(model)
-    with pytest.raises(CaptureError, match="call backward inside"):
-        gradients(result.w.value * 2, model)
+    assert gradients(result.w.value * 2, model).get(model.w.id).item() == 2
 
 
 def test_a_tensor_that_only_an_inner_tape_tracks(backend):

@@ -111,8 +111,7 @@ def test_arguments_and_results_are_as_in_a_replay(backend):
         assert log == [True] and batch.notes["total"].item() == pytest.approx(
             result["y"].sum().item()
         )
-        with pytest.raises(RuntimeError):
-            result["y"].backward()
+        assert layer.bias.value.grad(result["y"].backward()).tolist() == [size] * 3
     assert function.traces == untraced.FREE_SHAPES
 
 
@@ -147,11 +146,12 @@ def test_gradients_pass_through_a_compiled_function_inside(backend):
 
 
 @pytest.mark.parametrize("is_traced", [False, True])
-def test_no_tape_is_left_wherever_a_result_goes(backend, is_traced):
+def test_a_closed_function_leaves_no_tape_wherever_a_result_goes(backend, is_traced):
     log, notes = [], types.SimpleNamespace()
 
     @ruda.compile
     def function(first, second, x):
+        first(x).backward()
         log.append(first(x).tanh().sum())
         notes.other = second(x).tanh().sum()
         return first(x).tanh()

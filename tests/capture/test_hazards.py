@@ -12,7 +12,7 @@ import ruda
 from ruda import CaptureError, Distribution, Module, Tensor, nn
 from ruda.capture import RetraceWarning
 from ruda.optim import LBFGS, Adam, GradientsAccumulator, Sgd
-from tests.capture.helpers import Net, Weight, batch, gradients, train_step
+from tests.capture.helpers import Net, Weight, batch, train_step
 
 SCALE = 1.0
 
@@ -209,13 +209,6 @@ def test_a_failed_trace_or_replay_changes_nothing(backend):
         ruda.compile(train_step)(model, optim, 0.1, x, Tensor([3] * 6, backend))
     assert len(optim.to_record()) == 0
     assert not model.norm.running_mean.value.numpy().any()
-
-
-def test_backward_through_a_result_raises(backend):
-    model = Weight(1.0, backend)
-    doubled = ruda.compile(lambda model: model.w.value * 2)(model)
-    with pytest.raises(CaptureError, match="call backward inside"):
-        gradients(doubled + model.w.value, model)
 
 
 def test_retracing_warns_with_the_cause_and_the_cache_is_bounded(device):
