@@ -17,6 +17,7 @@ from ..tensor.composites import (
     activations,
     attention,
     convolution,
+    ctc,
     lookup,
     norms,
     reductions,
@@ -194,10 +195,15 @@ RULES: dict[Op, Callable[..., Any]] = {
     activations.SIGMOID: lambda y, x: _by(activations.SIGMOID_BACKWARD, y),
     activations.SOFTPLUS: lambda y, x: (lambda g: g * apply(activations.SIGMOID, x),),
     activations.SILU: lambda y, x: _by(activations.SILU_BACKWARD, x),
+    activations.HARD_SIGMOID: lambda y, x, **at: _by(activations.HARD_SIGMOID_BACKWARD, x, **at),
+    activations.HARD_SWISH: lambda y, x: _by(activations.HARD_SWISH_BACKWARD, x),
     activations.GELU: lambda y, x, **form: _by(activations.GELU_BACKWARD, x, **form),
     softmax.SOFTMAX: lambda y, x, axis: _by(softmax.SOFTMAX_BACKWARD, y, axis=axis),
     softmax.LOG_SOFTMAX: lambda y, x, axis: _by(softmax.LOG_SOFTMAX_BACKWARD, y, axis=axis),
     softmax.CROSS_ENTROPY: lambda ys, *xs: _by(softmax.CROSS_ENTROPY_BACKWARD, *xs, *ys[1:]),
+    ctc.CTC: lambda ys, x, *_, settings: _by(
+        ctc.CTC_BACKWARD, *ys[1:], classes=x.shape[2], reduction=settings.reduction
+    ),
     attention.ATTENTION: _attention,
     lookup.SPARSE_TAKE: _sparse_take,
     norms.NORMALIZE: _normalize,
@@ -213,3 +219,4 @@ RULES: dict[Op, Callable[..., Any]] = {
 # These rules read further results of their op, or give `Rows`, which no other tape follows. For a
 # higher derivative the op is decomposed.
 FIRST_ORDER_ONLY = {softmax.CROSS_ENTROPY, attention.ATTENTION, norms.NORMALIZE, lookup.SPARSE_TAKE}
+FIRST_ORDER_ONLY.add(ctc.CTC)

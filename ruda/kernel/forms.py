@@ -11,7 +11,7 @@ from ..tensor.dtypes import DType
 from ..tensor.library import LibraryOp
 from ..tensor.shapes import Shape
 from . import strides
-from .graph import Graph
+from .graph import Graph, KernelTable, Node
 
 
 class Like:
@@ -34,13 +34,24 @@ def results_like(op: Op, float_dtype: DType, inputs: Sequence[Any], attrs: dict[
     return _decomposed(op, float_dtype, tuple(forms), *attrs.items())
 
 
+class _FormGraph(Graph):
+    """A `scan` inside a composite is not unrolled here either."""
+
+    kernels = KernelTable()
+
+
+@_FormGraph.kernels.of(scan.SCAN)
+def _scan(graph: Graph, *inputs: Any, **attrs: Any) -> tuple[Node, ...]:
+    return tuple(graph.buffer(*form) for form in scan.result_forms(*inputs, **attrs))
+
+
 def _sample(value: Any) -> Any:
     return 1.0 if isinstance(value, tracing.Placeholder) else value
 
 
 @functools.lru_cache(maxsize=1024)
 def _decomposed(op: Op, float_dtype: DType, forms: Any, *attrs: tuple[str, Any]) -> Any:
-    graph = Graph(float_dtype)
+    graph = _FormGraph(float_dtype)
     inputs = [
         graph.input(x[0], x[1], strides.dense(x[0])) if type(x) is tuple else x for x in forms
     ]

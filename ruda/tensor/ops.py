@@ -125,4 +125,7 @@ CHECK_INDEX = _primitive("check_index", "other", lambda index, **limits: (index.
 
 
 def index_error(index: int, name: str, lowest: int, size: int) -> IndexError:
+    """A `name` with "{index}" in it is the whole message. It may also have "{last}"."""
+    if "{index}" in name:
+        return IndexError(name.format(index=index, last=size - 1))
     return IndexError(f"{name}: index {index} is out of range for size {size}")

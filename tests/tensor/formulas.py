@@ -19,6 +19,7 @@ from ruda.tensor.composites import (
     activations,
     attention,
     convolution,
+    ctc,
     lookup,
     norms,
     reductions,
@@ -90,6 +91,16 @@ def _attention(q, k, v, mask):
     scores = np.where(mask, scores * 0.7, -np.inf) if mask.dtype == bool else scores * 0.7 + mask
     queries, keys = scores.shape[-2:]
     return _softmax(np.where(np.tri(queries, keys, keys - queries), scores, -np.inf), -1) @ v
+
+
+def _ctc(x, target):
+    """For one whole sequence, by probabilities and not their logarithms."""
+    states = np.insert(target[0], range(target.size + 1), 0)
+    skips = np.append([False, False], states[2:] != states[:-2])
+    paths = np.eye(states.size)[0]
+    for frame in np.exp(x[:, 0]):
+        paths = (paths + np.append(0, paths[:-1]) + skips * np.roll(paths, 2)) * frame[states]
+    return -np.log(paths[-2:].sum())
 
 
 def _normalize(axes, center):
@@ -221,6 +232,8 @@ GROUPS = {
         "gelu": Formula(
             of(activations.GELU, approximate=False), lambda x: x / 2 * (1 + erf(x / 2**0.5)), [X]
         ),
+        "hard_sigmoid": Formula(ruda.nn.hard_sigmoid, lambda x: (x / 6 + 0.5).clip(0, 1), [X * 4]),
+        "hard_swish": Formula(ruda.nn.hard_swish, lambda x: x * (x / 6 + 0.5).clip(0, 1), [X * 4]),
         "approximate gelu": Formula(of(activations.GELU, approximate=True), _approximate_gelu, [X]),
     },
     "reductions": {
@@ -299,6 +312,24 @@ GROUPS = {
             of(softmax.CROSS_ENTROPY),
             lambda x, targets: -np.log(_softmax(x, 1)[range(3), targets]),
             [X, TARGETS],
+        ),
+    },
+    "ctc": {
+        "ctc": Formula(
+            lambda x, y: ruda.nn.ctc_loss(x, y, [30], [19], reduction="sum"),
+            _ctc,
+            [values(30, 1, 3) / 2, (Y[:1] > 0) + 1],
+        ),
+        # Devices without the kernels loop over these. The first result of each is the blanks'.
+        "a step": Formula(
+            lambda *xs: of(ctc.CTC_STEP)(*(x.detach() for x in xs)),
+            lambda a, b, _, c, same: np.logaddexp(a, np.insert(b[:, :-1], 0, -np.inf, 1)) + c,
+            [X, Y, X, Y[:, :1], X < Y],
+        ),
+        "a step back": Formula(
+            lambda *xs: of(ctc.CTC_STEP_BACK)(*(x.detach() for x in xs)),
+            lambda a, b, p, q, same: (a + b * q * ~same) * (1 - p) + b * q * same,
+            [X, Y, Y / 4, X / 4, X < Y],
         ),
     },
     "attention": {

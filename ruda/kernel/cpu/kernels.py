@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ...tensor import Op, ops
 from ...tensor.composites import reductions
 from ...tensor.composites.attention import APPEND, ATTENTION, ATTENTION_BACKWARD
+from ...tensor.composites.ctc import CTC_OCCUPANCY, CTC_PATHS
 from ...tensor.composites.scan import SCAN
 from ...tensor.dtypes import FLOAT32, FLOAT64, INT64
 from ...tensor.shapes import Shape
@@ -14,7 +15,7 @@ from .. import scan, stages
 from .. import strides as layout
 from ..expression import piles_up
 from ..graph import Graph, KernelTable, Node
-from . import attention, contraction
+from . import attention, contraction, ctc
 from .program import Native, import_kernel
 
 KERNELS = KernelTable()
@@ -111,6 +112,8 @@ def _top_places(graph: Graph, x: Node, k: int, axis: int, largest: bool) -> Node
 KERNELS.of(SCAN)(scan.lower)
 KERNELS.of(ATTENTION, takes_half=True)(attention.forward)
 KERNELS.of(ATTENTION_BACKWARD)(attention.backward)
+KERNELS.of(CTC_PATHS)(ctc.paths)
+KERNELS.of(CTC_OCCUPANCY)(ctc.occupancy)
 
 
 @KERNELS.of(APPEND, takes_half=True)

@@ -4,12 +4,13 @@ A backend may have a kernel for one. Where a tuple is returned, the first elemen
 the others are saved for the backward op that follows it in its file.
 """
 
-from . import activations, attention, convolution, lookup, norms, reductions, scan, softmax
+from . import activations, attention, convolution, ctc, lookup, norms, reductions, scan, softmax
 
 __all__ = [
     "activations",
     "attention",
     "convolution",
+    "ctc",
     "lookup",
     "norms",
     "reductions",

@@ -35,6 +35,25 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * gate * (x * (1.0 - gate) + 1.0)
 
 
+def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+    line = x * alpha + beta
+    return where(line <= 0.0, 0.0, where(line >= 1.0, 1.0, line))
+
+
+def _hard_sigmoid_backward(grad: Tensor, x: Tensor, alpha: float, beta: float) -> Tensor:
+    line = x * alpha + beta
+    return where((line <= 0.0) | (line >= 1.0), 0.0, grad * alpha)
+
+
+def _hard_swish(x: Tensor) -> Tensor:
+    inside = x.clip(-3.0, 3.0)
+    return where(x <= -3.0, 0.0, where(x >= 3.0, x, inside * (inside + 3.0) / 6.0))
+
+
+def _hard_swish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return where(x <= -3.0, 0.0, where(x >= 3.0, grad, grad * (x.clip(-3.0, 3.0) / 3.0 + 0.5)))
+
+
 def _tanh_backward(grad: Tensor, y: Tensor) -> Tensor:
     return grad * (1.0 - y * y)
 
@@ -72,3 +91,6 @@ SIGMOID, SIGMOID_BACKWARD = _elementwise(_sigmoid), _elementwise(_sigmoid_backwa
 TANH_BACKWARD, SOFTPLUS = _elementwise(_tanh_backward), _elementwise(_softplus)
 GELU, GELU_BACKWARD = _elementwise(_gelu), _elementwise(_gelu_backward)
 SILU, SILU_BACKWARD = _elementwise(_silu), _elementwise(_silu_backward)
+HARD_SIGMOID, HARD_SWISH = _elementwise(_hard_sigmoid), _elementwise(_hard_swish)
+HARD_SIGMOID_BACKWARD = _elementwise(_hard_sigmoid_backward)
+HARD_SWISH_BACKWARD = _elementwise(_hard_swish_backward)
