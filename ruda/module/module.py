@@ -10,11 +10,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from ..record import RecorderError, load_any
-from ..tensor import Backend, Tensor
+from ..tensor import Backend, Tensor, dtypes
+from ..tensor.dtypes import DTypeLike
 from . import records, visitors
 from .fields import Frozen, frozen
 from .must_use import must_use
-from .param import Param, ParamId, RunningState
+from .param import Param, ParamId, RunningState, linked
 from .records import ForeignLayout, LoadReport, ModuleRecord
 from .summary import summary
 from .visitors import ModuleMapper, ModuleVisitor
@@ -25,6 +26,8 @@ Path: TypeAlias = str | os.PathLike[str]
 _PYTORCH_HABITS = {
     "eval": "model = model.valid()",
     "to": "model = model.to_device(backend)",
+    "half": 'model = model.astype("float16")',
+    "double": 'model = model.astype("float64")',
     "cuda": "model = model.to_device(Autodiff(CupyBackend(0)))",
     "parameters": "model.named_params()",
     "named_parameters": "model.named_params()",
@@ -140,6 +143,17 @@ class Module(Frozen, metaclass=_Freezing):
     def to_device(self, backend: Backend) -> Self:
         """The same ids and flags on another backend. Gradients also reach this module."""
         return self._map_leaves(lambda p: p._moved(backend, True), lambda x: x.to_device(backend))
+
+    @must_use
+    def astype(self, dtype: DTypeLike) -> Self:
+        """The same ids and flags, with all floats in `dtype`. Gradients also reach this module."""
+        if not dtypes.is_float(dtype := dtypes.resolve(dtype)):
+            raise TypeError(f"astype: a module's floats need a float dtype, got {dtype}")
+
+        def convert(x: Tensor) -> Tensor:
+            return x.astype(dtype) if dtypes.is_float(x.dtype) else x
+
+        return self._map_leaves(lambda p: linked(p.id, convert(p._stored), p._mapper), convert)
 
     @must_use
     def fork(self, backend: Backend) -> Self:

@@ -335,3 +335,27 @@ def test_a_layer_and_its_variant_still_tie_in_one_module(backend):
 def test_replace_keeps_a_layer_from_elsewhere_as_it_is(backend):
     norm = nn.BatchNorm(4, backend=backend)
     assert Net(backend).replace(norm=norm).norm is norm
+
+
+def test_astype_converts_every_float_and_keeps_ids_flags_and_ties(backend):
+    class Mixed(Module):
+        def __init__(self):
+            self.first = self.again = ruda.nn.Linear(2, 2, backend=backend)
+            self.norm = ruda.nn.BatchNorm(2, backend=backend).no_grad("beta")
+            self.count, self.scale = Param(Tensor(3, backend)), Tensor(0.5, backend)
+
+        def forward(self, x):
+            return self.again(self.norm(self.first(x))) * self.scale
+
+    model = Mixed()
+    wide = model.astype("float64")
+    leaves = [wide.first.weight.value, wide.norm.running_var.value, wide.scale, wide.count.value]
+    assert [x.dtype.name for x in leaves] == ["float64"] * 3 + ["int64"]
+    described = [[(p.id, p.is_trainable) for _, p in x.named_params()] for x in (wide, model)]
+    assert described[0] == described[1] and wide.first.weight is wide.again.weight
+    grads = (wide(Tensor([[1.0, 2.0], [0.0, 5.0]], backend, "float64")) ** 2).backward()
+    own, original = (x.first.weight.value.grad(grads) for x in (wide, model))
+    assert original.tolist() == own.astype("float32").tolist()
+    assert model.norm.running_var.value.tolist() == [1, 1]
+    with pytest.raises(TypeError, match="need a float dtype, got int8"):
+        model.astype("int8")
