@@ -39,7 +39,8 @@ def _slogdet_pullback(
     grad, is_singular = grads[1][..., None, None], results[0][..., None, None] == 0
     inverse = apply(INV, where(is_singular, identity(a), a), name="the gradient of slogdet")
     # ln 0 has no gradient. That does no harm if the loss leaves this matrix out.
-    return [grad * where(is_singular & (grad != 0), math.nan, transposed(inverse))]
+    undefined = where(grad == 0, grad.zeros_like(), math.nan)
+    return [grad * where(is_singular, undefined, transposed(inverse))]
 
 
 def _gradient(a: Tensor, *directions: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What the functions share: checks of their arguments, and small steps on batches of matrices."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -62,6 +63,13 @@ def product(*factors: Tensor) -> Tensor:
     if factors[0].backend._dtype_for(ops.CONTRACT, dtype) != dtype:
         factors = tuple(x.astype(FLOAT64) for x in factors)
     return functools.reduce(Tensor.__matmul__, factors).astype(dtype)
+
+
+def dot_products(a: Tensor, b: Tensor) -> Tensor:
+    """Along the last axis. A matrix product is slower, but does not store the terms."""
+    if math.prod(shapes.broadcast("vecdot", a.shape, b.shape)) <= max(a.size, b.size):
+        return (a * b).sum(-1)
+    return product(a[..., None, :], b[..., None])[..., 0, 0]
 
 
 def leading_columns(basis: Tensor, grad: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from ..settings import check_value
 from ..tensor import Tensor, dispatch, shapes, where
 from ..tensor.dispatch import apply
 from ..tensor.shapes import Axes, Shape
-from .matrices import paired_vectors, product, widened
+from .matrices import dot_products, paired_vectors, widened
 from .spectra import SVDVALS
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, 2, math.inf, -1, -2, -math.inf)
@@ -102,4 +102,4 @@ def cosine_similarity(
     a, b = paired_vectors(name, x1, x2, axis)
     (a, dtype), (b, _) = a._precise(), b._precise()
     a, b = (_unit(name, x, -1, 2, epsilon) for x in (a, b))
-    return product(a[..., None, :], b[..., None])[..., 0, 0].astype(dtype)
+    return dot_products(a, b).astype(dtype)

@@ -1,11 +1,11 @@
-"""Products and diagonals. Integers stay integers, and sums of products follow `Autocast`."""
+"""Products and diagonals. Integers stay integers."""
 
 import math
 from collections.abc import Sequence
 
 from ..tensor import Tensor, dtypes, shapes, stack
 from ..tensor.dtypes import BOOL, DTypeLike
-from .matrices import expect_matrices, one_dtype, paired_vectors, transposed
+from .matrices import dot_products, expect_matrices, one_dtype, paired_vectors, transposed
 
 
 def _expect_numbers(name: str, a: Tensor) -> None:
@@ -37,7 +37,8 @@ def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """Σ x1·x2 along `axis`. The other axes broadcast."""
     a, b = paired_vectors("vecdot", x1, x2, axis)
     _expect_numbers("vecdot", a)
-    return (a[..., None, :] @ b[..., None])[..., 0, 0]
+    wide = (x.astype(dtypes.working(x.dtype)) for x in (a, b))
+    return dot_products(*wide).astype(a.backend._sum_dtype(a.dtype))
 
 
 def outer(x1: Tensor, x2: Tensor, /) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..settings import NOT_NEGATIVE, check_value
 from ..tensor import Tensor, shapes, where
 from ..tensor.dispatch import apply
 from .matrices import divided_unless, epsilon_of, gradient_carrier, product, transposed, widened
@@ -16,6 +17,8 @@ def _negligible(name: str, a: Tensor, values: Tensor, rtol: float | Tensor | Non
         if shapes.broadcast(name, rtol.shape, a.shape[:-2]) != a.shape[:-2]:
             raise ValueError(f"{name}: rtol of shape {rtol.shape} does not fit shape {a.shape}")
         rtol = rtol[..., None]
+    else:
+        check_value(name, "rtol", rtol, NOT_NEGATIVE)
     return (values <= values[..., :1] * rtol) | (values == 0)
 
 

@@ -1,7 +1,9 @@
 """Eigenvalues of symmetric matrices, and singular values, with their vectors.
 
 The vectors of a repeated value are any basis of their span. Their gradient leaves out rotations
-within that span, which is right for every loss that does not depend on the choice of basis.
+within that span, which is right for a loss that depends on the span alone. It is incomplete for
+one that weighs each vector by its own value: that would need the derivative of the weights, which
+a pullback is not given.
 """
 
 import functools
@@ -84,6 +86,9 @@ EIGVALSH = LibraryOp(
 def eigh(x: Tensor, /) -> EighResult:
     """The eigenvalues [..., n] of symmetric matrices in rising order, and their eigenvectors as the
     columns of [..., n, n]. Precisely, they are those of (x + xᵀ)/2. A vector may have either sign.
+
+    At a repeated eigenvalue the gradient is finite. It is right for a loss of the values, or of the
+    span of their vectors, but incomplete for a matrix function such as V·√Λ·Vᵀ.
     """
     a, dtype = widened("eigh", x, square=True)
     return EighResult(*(y.astype(dtype) for y in apply_all(EIGH, symmetric_part(a), name="eigh")))
@@ -162,7 +167,8 @@ def svd(x: Tensor, /, *, full_matrices: bool = True) -> SVDResult:
 
     For x of shape [..., m, n] and k = min(m, n), U is [..., m, k], S is [..., k] and Vh is
     [..., k, n]. With `full_matrices`, U and Vh are completed to square orthogonal matrices.
-    A column of U and its row of Vh may both have the other sign.
+    A column of U and its row of Vh may both have the other sign. Repeated values limit the gradient
+    as in `eigh`.
     """
     a, dtype = widened("svd", x)
     factors = apply_all(SVD, a, name="svd", is_full=bool(full_matrices))

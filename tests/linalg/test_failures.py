@@ -92,6 +92,7 @@ def test_factors_of_a_singular_matrix_have_values_but_no_gradient(device, name):
         ("matrix_norm", [(2, 2)], {"ord": 3}, "ord must be one of"),
         ("vector_norm", [(2,)], {"ord": "fro"}, "ord must be a number"),
         ("vector_norm", [(2,)], {"axis": 1}, "out of range"),
+        ("pinv", [(2, 2)], {"rtol": -1.0}, "rtol must be"),
         ("cross", [(2,), (2,)], {}, "size 3"),
         ("vecdot", [(2, 1), (2, 3)], {}, "differ along axis -1"),
         ("vecdot", [(2, 3), (3,)], {"axis": 0}, "differ along"),
