@@ -1,6 +1,5 @@
 """Determinants. `det` is a polynomial, and has all its derivatives at a singular matrix too."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -39,8 +38,8 @@ def _slogdet_pullback(
     grad, is_singular = grads[1][..., None, None], results[0][..., None, None] == 0
     inverse = apply(INV, where(is_singular, identity(a), a), name="the gradient of slogdet")
     # ln 0 has no gradient. That does no harm if the loss leaves this matrix out.
-    undefined = where(grad == 0, grad.zeros_like(), math.nan)
-    return [grad * where(is_singular, undefined, transposed(inverse))]
+    slope = where(is_singular, 0.0, transposed(inverse))
+    return [grad * where(is_singular & (grad != 0), math.nan, slope)]
 
 
 def _gradient(a: Tensor, *directions: Tensor) -> Tensor:
@@ -78,14 +77,18 @@ def _gradient_from_svd(a: Tensor, *directions: Tensor) -> Tensor:
     unit = large[..., -1:] if large.shape[-1] else s[..., :1].zeros_like()
     places, ratios = divided_unless(unit == 0, small, unit), divided_unless(large == 0, unit, large)
     rotated = [product(transposed(u), x, transposed(vh)) for x in directions]
-    total = a.zeros_like()
-    for combination in itertools.product((1.0, -1.0), repeat=order):
-        signs = Tensor(combination, s.backend, s.dtype).broadcast_to(small.shape)
-        inverse, weight = concat([ratios, signs], -1), ((places + signs) * 0.5).prod(-1, True)
-        term = _adjugate_derivative(identity(a), [inverse[..., None] * x for x in rotated])
-        total = total + term * (inverse * weight)[..., None, :]
+
+    def interpolated(*signs: float) -> Tensor:
+        """Over those small values whose sign is not chosen yet."""
+        if len(signs) < order:
+            plus, minus = interpolated(*signs, 1.0), interpolated(*signs, -1.0)
+            return ((plus + minus) * places[..., len(signs), None, None] + (plus - minus)) * 0.5
+        inverse = concat([ratios, Tensor(signs, s.backend, s.dtype).broadcast_to(small.shape)], -1)
+        steps = [inverse[..., None] * x for x in rotated]
+        return _adjugate_derivative(identity(a), steps) * inverse[..., None, :]
+
     scale = apply(DET, product(u, vh)).sign() * large.prod(-1)
-    return product(u, transposed(total), vh) * scale[..., None, None]
+    return product(u, transposed(interpolated()), vh) * scale[..., None, None]
 
 
 def _adjugate_derivative(eye: Tensor, directions: list[Tensor]) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ..settings import NOT_NEGATIVE, check_value
 from ..tensor import Tensor, shapes, where
 from ..tensor.dispatch import apply
+from ..tensor.tracing import Placeholder
 from .matrices import divided_unless, epsilon_of, gradient_carrier, product, transposed, widened
 from .spectra import SVDVALS, reduced_svd
 
@@ -17,7 +18,7 @@ def _negligible(name: str, a: Tensor, values: Tensor, rtol: float | Tensor | Non
         if shapes.broadcast(name, rtol.shape, a.shape[:-2]) != a.shape[:-2]:
             raise ValueError(f"{name}: rtol of shape {rtol.shape} does not fit shape {a.shape}")
         rtol = rtol[..., None]
-    else:
+    elif not isinstance(rtol, Placeholder):
         check_value(name, "rtol", rtol, NOT_NEGATIVE)
     return (values <= values[..., :1] * rtol) | (values == 0)
 

@@ -56,6 +56,21 @@ def test_every_derivative_of_det_at_every_rank(device64, values):
             assert_close(ours, expected)
 
 
+def test_small_cofactors_keep_their_digits(backend):
+    cofactors = gradient(linalg.det, np.diag([1e-12, 1, 1e12]), backend)
+    np.testing.assert_allclose(cofactors, np.diag([1e12, 1, 1e-12]), rtol=1e-6)
+
+
+def test_a_regular_matrix_makes_no_nan_on_the_way(backend):
+    def loss(x):
+        return (
+            linalg.slogdet(x)[1] + linalg.det(x) + (linalg.svd(x).S + linalg.eigh(x)[1]).sum() * 0
+        )
+
+    with ruda.detect_nan():
+        assert_close(gradient(loss, np.eye(2), backend), 2 * np.eye(2, dtype="float32"))
+
+
 def test_a_singular_matrix_has_a_determinant_and_spoils_no_other(backend):
     batch = np.float32([[[1, 2], [2, 4]], [[0, 2], [1, 0]]])
     sign, logabsdet = linalg.slogdet(Tensor(batch, backend))

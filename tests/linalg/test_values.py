@@ -105,6 +105,7 @@ def test_the_rank_with_a_tolerance_for_each_matrix(device):
     x = Tensor(with_values((3,), 3, 3, (1, 0.1, 0)), device)
     assert linalg.matrix_rank(x).tolist() == [2, 2, 2]
     assert linalg.matrix_rank(x, rtol=Tensor([0.01, 0.5, 2], device)).tolist() == [2, 1, 0]
+    assert ruda.compile(linalg.matrix_rank)(x, rtol=0.5).tolist() == [1, 1, 1]
     assert linalg.matrix_rank(x * 0).tolist() == [0, 0, 0]
     assert not linalg.pinv(x * 0).any()
 
