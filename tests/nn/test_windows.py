@@ -198,6 +198,12 @@ def test_against_finite_differences(backend64, name):
 
 
 @pytest.mark.parametrize("name", WITHOUT_WEIGHTS)
+def test_vmap_equals_a_loop(device, name):
+    layer, batches = WITHOUT_WEIGHTS[name], Tensor(normal(2, 1, 1, 3, 3), device)
+    assert_close(ruda.vmap(layer)(batches), ruda.stack([layer(x) for x in batches]))
+
+
+@pytest.mark.parametrize("name", WITHOUT_WEIGHTS)
 def test_an_empty_batch(backend, name):
     x = Tensor.zeros((0, 2, 3, 3), backend).require_grad()
     y = WITHOUT_WEIGHTS[name](x)
@@ -234,18 +240,18 @@ def volume_network(home, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compiled", [False, True])
-def test_volumes_large_enough_for_fused_kernels(backend, check, compiled):
+def test_volumes_large_enough_for_fused_kernels(torch, backend):
     network, x = volume_network(nn, backend=backend), normal(2, 3, 6, 7, 8)
-    if not compiled:
-        check(network, lambda: volume_network(torch.nn), x)
-        return
+    check_layer(torch, backend, network, volume_network(torch.nn), x)
 
+
+@pytest.mark.slow
+def test_compiled_volumes(backend):
     def gradients(network, x):
         grads = network(x).sin().backward()
         return [param.value.grad(grads) for _, param in network.named_params()]
 
-    inputs = network, Tensor(x, backend)
+    inputs = volume_network(nn, backend=backend), Tensor(normal(2, 3, 6, 7, 8), backend)
     for pair in zip(ruda.compile(gradients)(*inputs), gradients(*inputs)):
         assert_close(*pair)
 
