@@ -23,19 +23,20 @@ from .tensor import (
 from .transforms import scan
 
 if TYPE_CHECKING:
-    from . import data, distributed, linalg, nn, optim, record, signal, train
+    from . import array_api, data, distributed, linalg, nn, optim, record, signal, train
     from .capture import CaptureError, compile
-    from .functions import categorical, one_hot, permutation
+    from .functions import categorical, cummax, cummin, lgamma, median, one_hot, permutation, unfold
     from .transforms.forward import jvp
     from .transforms.host import on_host
     from .transforms.mapping import vmap
     from .transforms.reverse import grad, value_and_grad, vjp
 else:
     _PACKAGES = ("capture", "data", "distributed", "nn", "optim", "record", "train")
-    _PACKAGES += ("linalg", "signal")
+    _PACKAGES += ("array_api", "linalg", "signal")
     _HOMES = {
         **dict.fromkeys(["CaptureError", "compile"], "capture"),
         **dict.fromkeys(["categorical", "one_hot", "permutation"], "functions"),
+        **dict.fromkeys(["cummax", "cummin", "lgamma", "median", "unfold"], "functions"),
         **dict.fromkeys(["grad", "value_and_grad", "vjp"], "transforms.reverse"),
         "jvp": "transforms.forward",
         "on_host": "transforms.host",
@@ -69,10 +70,13 @@ __all__ = [
     "ParamId",
     "RunningState",
     "Tensor",
+    "array_api",
     "categorical",
     "checkpoint",
     "compile",
     "concat",
+    "cummax",
+    "cummin",
     "custom_gradient",
     "data",
     "detect_nan",
@@ -80,8 +84,10 @@ __all__ = [
     "einsum",
     "grad",
     "jvp",
+    "lgamma",
     "linalg",
     "maximum",
+    "median",
     "minimum",
     "nn",
     "num_threads",
@@ -99,6 +105,7 @@ __all__ = [
     "signal",
     "stack",
     "train",
+    "unfold",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -48,6 +48,14 @@ class Initializer:
         return Initializer("normal", (mean, std))
 
     @staticmethod
+    def truncated_normal(
+        mean: float = 0.0, std: float = 1.0, lower: float = -2.0, upper: float = 2.0
+    ) -> Initializer:
+        """The part of `normal(mean, std)` from mean + lower·std to mean + upper·std."""
+        Distribution.truncated_normal(mean, std, lower, upper)
+        return Initializer("truncated_normal", (mean, std, lower, upper))
+
+    @staticmethod
     def kaiming_uniform(gain: float = math.sqrt(2), fan_out_only: bool = False) -> Initializer:
         """Uniform with standard deviation gain / √fan_in, or gain / √fan_out."""
         return _scaled("kaiming_uniform", gain, float(fan_out_only))
@@ -85,6 +93,9 @@ class Initializer:
             return Param(Tensor.full(shape, self._settings[0], backend))
         if kind == "orthogonal":
             return Param(_orthogonal(shape, backend) * self._settings[0])
+        if kind == "truncated_normal":
+            part = Distribution.truncated_normal(*self._settings)
+            return Param(Tensor.random(shape, part, backend))
         first, second = self._settings
         if kind not in ("uniform", "normal"):
             std = first / math.sqrt(self._fan(shape, fan_in, fan_out))

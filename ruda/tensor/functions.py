@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..settings import check_value
 from . import dispatch, interop, ops, shapes
 from .dispatch import Operand
 from .dtypes import BOOL, INT64
@@ -75,7 +76,11 @@ def assemble(parts: list[Tensor], regions: Iterable[Region], shape: Shape) -> Te
     return dispatch.apply(ops.ASSEMBLE, *parts, shape=shape, regions=tuple(regions))
 
 
-def pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:
+def pad(x: Tensor, widths: Any, value: float = 0, mode: str = "constant") -> Tensor:
+    check_value("pad", "mode", mode, ("constant", "reflect", "edge", "wrap"))
+    is_zero = isinstance(value, int | float) and value == 0
+    if mode != "constant" and not is_zero:
+        raise ValueError(f"pad: mode {mode!r} takes no value")
     try:
         pairs = np.broadcast_to(widths, (x.ndim, 2))
     except ValueError:
@@ -84,8 +89,12 @@ def pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:
         raise ValueError(f"pad: widths must be integers of at least 0, got {widths}")
     if not pairs.any():
         return x
+    if mode != "constant":
+        from ..functions.layout import extended  # which builds on this package
+
+        return extended(x, pairs.tolist(), mode)
     padded = zero_padded(x, pairs.tolist())
-    if isinstance(value, int | float) and value == 0:
+    if is_zero:
         return padded
     if interop.is_tracked(value):
         interop.warn_gradient_stops("pad", "use concat or where")

@@ -56,20 +56,28 @@ def _plan_matmul(a: Shape, b: Shape) -> tuple[str, Shape, Shape]:
     return f"{terms[0]},{terms[1]}->{leading(len(batch))}{rows}{columns}", kept[0], kept[1]
 
 
+def _fits(term: str, x: Tensor) -> bool:
+    return len(term) - len("...") <= x.ndim if "..." in term else len(term) == x.ndim
+
+
 def einsum(equation: str, *operands: Tensor) -> Tensor:
     """A sum of products in Einstein's notation, such as `einsum("bij,bjk->bik", a, b)`.
 
-    The output term is required. Operands are contracted from left to right. A label may not
-    repeat inside one term, and there is no ellipsis.
+    The output term is required. Operands are contracted from left to right. `...` stands for any
+    number of axes, which broadcast. A label that repeats in an operand takes its diagonal.
     """
     *terms, output = _terms(equation.replace(" ", ""))
     tensors = [dispatch.expect_tensor("einsum", x) for x in operands]
-    is_sum = len(terms) == 1 and len(output) < len(terms[0])
+    is_sum = len(terms) == 1 and not set(terms[0]) <= set(output)
     op = ops.CONTRACT if len(terms) > 1 else ops.SUM if is_sum else None
     tensors = dispatch.promoted("einsum", tensors, op=op)
     problem = f"einsum: {equation!r} does not fit shapes {[x.shape for x in tensors]}"
-    if "->" not in equation or [len(term) for term in terms] != [x.ndim for x in tensors]:
+    if "->" not in equation or len(terms) != len(tensors) or not all(map(_fits, terms, tensors)):
         raise ValueError(f"{problem}; give one label an axis, and '->' with the output")
+    if "..." in equation or any(len(set(term)) < len(term) for term in terms):
+        from ..functions.subscripts import simplified  # which builds on this package
+
+        terms, output, tensors = simplified(problem, terms, output, tensors)
     for term in (*terms, output):
         if len(set(term)) < len(term) or not set(term) <= set("".join(terms)) - {"."}:
             raise ValueError(f"{problem}; {term!r} repeats a label or has an unknown one")

@@ -37,6 +37,7 @@ class Distribution:
     kind: str
     first: float
     second: float = 0.0
+    bounds: tuple[float, ...] = ()
     Default: ClassVar[Distribution]
 
     @staticmethod
@@ -56,6 +57,27 @@ class Distribution:
         if not (math.isfinite(mean) and 0 <= std < math.inf):
             raise ValueError(f"normal: needs a finite mean and std >= 0, got {mean} and {std}")
         return Distribution("normal", float(mean), float(std))
+
+    @staticmethod
+    def truncated_normal(
+        mean: float = 0.0, std: float = 1.0, lower: float = -2.0, upper: float = 2.0
+    ) -> Distribution:
+        """The part of `normal(mean, std)` from mean + lower·std to mean + upper·std.
+
+        As in JAX, the bounds count standard deviations, and may be infinite.
+        """
+        if interop.is_tracked((mean, std, lower, upper)):
+            interop.warn_gradient_stops("truncated_normal", "scale and shift a standard draw")
+        if not (math.isfinite(mean) and 0 <= std < math.inf and lower < upper):
+            raise ValueError(
+                "truncated_normal: needs a finite mean, std >= 0 and lower < upper, got "
+                f"{mean}, {std}, {lower} and {upper}"
+            )
+        if lower > 36 or upper < -36:  # where probabilities leave the range of float64
+            raise ValueError(f"truncated_normal: ({lower}, {upper}) is over 36 deviations out")
+        return Distribution(
+            "truncated_normal", float(mean), float(std), (float(lower), float(upper))
+        )
 
     @staticmethod
     def bernoulli(p: float = 0.5) -> Distribution:
@@ -268,8 +290,12 @@ def draw(size: Axes, distribution: Distribution, backend: Backend, dtype: DTypeL
     dtype = backend.float_dtype if dtype is None else dtypes.resolve(dtype)
     kind, a, b = distribution.kind, distribution.first, distribution.second
     whole = kind != "bernoulli" and not dtypes.is_float(dtype)
-    if whole and (kind == "normal" or not dtypes.is_integer(dtype)):
+    if whole and (kind != "uniform" or not dtypes.is_integer(dtype)):
         raise TypeError(f"random: a {kind} distribution cannot be drawn as {dtype}")
+    if kind == "truncated_normal":
+        from ..functions.normal import truncated_normal  # which builds on this package
+
+        return truncated_normal(shape, distribution, backend).astype(dtype)
     if whole:
         a, b = math.ceil(a), math.ceil(b)
         if a == b or not all(end in dtypes.integer_range(dtype) for end in (a, b - 1)):

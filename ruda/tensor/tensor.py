@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from types import NoneType
+from types import ModuleType, NoneType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -169,6 +170,11 @@ class Tensor:
         """The number of elements."""
         return math.prod(self.shape)
 
+    @property
+    def device(self) -> Backend:
+        """The backend, under the array API standard's name for it."""
+        return self.backend
+
     def numpy(self) -> Array:
         """The values as a read-only array that never changes."""
         array = self.backend.to_numpy(self).view()
@@ -191,11 +197,14 @@ class Tensor:
             return self
         return self._apply(ops.CAST, dtype=dtype)
 
-    def to_device(self, backend: Backend) -> Tensor:
+    def to_device(self, backend: Backend, *, stream: None = None) -> Tensor:
         """The tensor on another backend. Gradients flow back across the move.
 
-        A tensor of its own backend's float dtype takes that of the new backend.
+        A tensor of its own backend's float dtype takes that of the new backend. `stream` is the
+        array API standard's argument, and must be None.
         """
+        if stream is not None:
+            raise ValueError("to_device: a backend chooses its own stream; leave that argument out")
         backend = dispatch.place("to_device", backend)
         if isinstance(scope := current.capture, LoopScope):
             backend = scope.destination(self, backend)
@@ -352,6 +361,12 @@ class Tensor:
     def __rmatmul__(self, other: Operand) -> Tensor:
         return linalg.matmul(other, self)
 
+    def rsqrt(self) -> Tensor:
+        """1 / √x"""
+        from ..functions.elementary import RSQRT  # which builds on this package
+
+        return dispatch.apply(RSQRT, *dispatch.promoted("rsqrt", (self,), floating=True))
+
     def floor(self) -> Tensor:
         """Rounded down."""
         return self._apply(ops.FLOOR) if dtypes.is_float(self.dtype) else self
@@ -367,6 +382,10 @@ class Tensor:
     def isnan(self) -> Tensor:
         """True where the value is NaN."""
         return self != self
+
+    def isinf(self) -> Tensor:
+        """True where the value is infinite."""
+        return self.abs() == math.inf if dtypes.is_float(self.dtype) else self.isnan()
 
     def isfinite(self) -> Tensor:
         """True where the value is neither NaN nor infinite."""
@@ -597,6 +616,13 @@ class Tensor:
         """The axes reversed."""
         return self.transpose()
 
+    @property
+    def mT(self) -> Tensor:
+        """The last two axes exchanged."""
+        if self.ndim < 2:
+            raise ValueError(f"mT: needs at least two axes, got shape {self.shape}")
+        return self.swapaxes(-1, -2)
+
     def swapaxes(self, first: int, second: int) -> Tensor:
         """Two axes exchanged."""
         first = shapes.axis_of("swapaxes", first, self.shape)
@@ -656,9 +682,12 @@ class Tensor:
             cuts = tuple(size // cuts[0] * part for part in range(1, cuts[0]))
         return [self._narrow(axis, *ends) for ends in zip((0, *cuts), (*cuts, size))]
 
-    def pad(self, widths: Any, value: float = 0) -> Tensor:
-        """Padded with `value`. `widths` is n, (before, after), or one such pair for each axis."""
-        return functions.pad(self, widths, value)
+    def pad(self, widths: Any, value: float = 0, mode: str = "constant") -> Tensor:
+        """Padded with `value`, or as in NumPy by the `mode` "reflect", "edge" or "wrap".
+
+        `widths` is n, (before, after), or one such pair for each axis.
+        """
+        return functions.pad(self, widths, value, mode)
 
     def tril(self, k: int = 0) -> Tensor:
         """The last two axes with zeros above diagonal `k`."""
@@ -770,6 +799,11 @@ class Tensor:
     @property
     def __array_wrap__(self) -> Callable[..., object]:
         return interop.wrapper_for(self)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"):
+            raise ValueError(f"__array_namespace__: there is no version {api_version!r} in ruda")
+        return importlib.import_module("ruda.array_api")
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         array = interop.exported(self, copy is False, options.get("dl_device"))

@@ -1,13 +1,16 @@
 """Random choices have the right frequencies, and `one_hot` the right places."""
 
 import itertools
-from math import inf, nan
+import statistics
+from math import erfc, inf, nan
 
 import numpy as np
 import pytest
 
 import ruda
-from ruda import Tensor
+from ruda import Distribution, Tensor, nn
+from ruda.functions.normal import NORMAL_QUANTILE
+from ruda.tensor.dispatch import apply
 from tests.oracles import assert_close
 
 
@@ -67,6 +70,35 @@ def test_a_tensor_is_shuffled_along_one_axis(device):
     assert_close(shuffled, x[:, shuffled[0]])
 
 
+@pytest.mark.parametrize(
+    ("lower", "upper"), [(-2, 2), (0, inf), (-inf, inf), (-1, 1e-3), (7, 9), (-inf, -30)]
+)
+def test_the_truncated_normal_has_the_right_quantiles(device, lower, upper):
+    distribution = Distribution.truncated_normal(3, 0.5, lower, upper)
+    draws = np.sort((Tensor.random(10_000, distribution, device, "float64").numpy() - 3) / 0.5)
+    assert lower <= draws[0] < draws[-1] <= upper
+    tail = np.vectorize(lambda x: erfc((x if lower > 0 else -x) / 2**0.5))
+    shares = (tail(draws) - tail(lower)) / (tail(upper) - tail(lower))
+    assert np.abs(shares - np.arange(10_000) / 10_000).max() < 0.02  # Kolmogorov's test at 0.1 %
+
+
+def test_normal_quantiles_far_into_the_tails(device):
+    p = np.concatenate([10.0 ** -np.arange(1, 300, 3), np.arange(1, 100) / 100, [1 - 2**-53]])
+    expected = list(map(statistics.NormalDist().inv_cdf, p))
+    np.testing.assert_allclose(apply(NORMAL_QUANTILE, Tensor(p, device, p.dtype)), expected, 2e-15)
+
+
+def test_the_truncated_normal_as_an_initializer_and_compiled(backend):
+    def draw(x):
+        return Tensor.random(x.shape, Distribution.truncated_normal(std=0.02), x.backend)
+
+    weight = nn.Initializer.truncated_normal(std=0.02).init((100, 100), backend).value
+    assert weight.dtype == "float32"
+    assert 0.039 < weight.abs().max().item() <= 0.04
+    ruda.seed(0)
+    assert_close(ruda.compile(draw)(weight), weight)
+
+
 def test_one_hot(device):
     indices = Tensor([[2, -1], [0, 3]], device, "int8")
     hot = np.float32([[[0, 0, 1], [0, 0, 0]], [[1, 0, 0], [0, 0, 0]]])
@@ -82,6 +114,13 @@ def test_one_hot(device):
         (lambda x: ruda.categorical(x > 0), TypeError, "categorical: logits must be floats"),
         (lambda x: ruda.one_hot(x, 3), TypeError, "one_hot: indices must be integers"),
         (lambda x: ruda.one_hot(x.argsort(), -1), ValueError, "one_hot: num_classes must be"),
+        (lambda x: Distribution.truncated_normal(0, 1, 2, 2), ValueError, "lower < upper"),
+        (lambda x: nn.Initializer.truncated_normal(0, 1, 40, inf), ValueError, "deviations out"),
+        (
+            lambda x: Tensor.random(1, Distribution.truncated_normal(), x.backend, "int32"),
+            TypeError,
+            "random: a truncated_normal distribution cannot be drawn as int32",
+        ),
         (lambda x: ruda.permutation(3), TypeError, "permutation: a count needs a backend"),
         (lambda x: ruda.permutation(x, 0), TypeError, "permutation: a tensor stays"),
         (lambda x: ruda.permutation(x[0]), ValueError, "permutation: axis 0 is out of range"),

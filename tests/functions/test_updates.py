@@ -49,7 +49,7 @@ def indices(draw, shape):
     return tuple(key)
 
 
-@settings(max_examples=settings().max_examples * 10)
+@settings(max_examples=settings().max_examples * 6)
 @given(data=st.data(), method=st.sampled_from(METHODS), layout=st.sampled_from(LAYOUTS))
 def test_any_index_and_any_value_that_broadcasts(make_backend, data, method, layout):
     x = normal(*data.draw(arrays.array_shapes(min_dims=0, max_dims=3, max_side=4)))

@@ -6,6 +6,7 @@ Rows have 19 elements, so a kernel with 8 or 16 lanes has both whole vectors and
 import itertools
 import math
 import operator
+import statistics
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import ruda
 import ruda.functions.updates
 from ruda import Tensor
+from ruda.functions import elementary, gamma
+from ruda.functions.normal import NORMAL_QUANTILE
 from ruda.tensor import ops, random
 from ruda.tensor.composites import (
     activations,
@@ -80,6 +83,12 @@ def alike(function, *arrays):
 
 def _softmax(x, axis):
     return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def _digamma(x):
+    far = x + 100
+    steps = (1 / (x[..., None] + np.arange(100))).sum(-1)
+    return np.log(far) - 1 / (2 * far) - 1 / (12 * far**2) + 1 / (120 * far**4) - steps
 
 
 def _approximate_gelu(x):
@@ -283,6 +292,28 @@ GROUPS = {
             of(lookup.SPARSE_TAKE, padding=None), lambda x, rows: x[rows], [X, ROWS % 3]
         ),
         "add_rows": Formula(of(ops.ADD_ROWS, shape=(4, 19)), _add_rows, [values(5, 19), ROWS % 3]),
+    },
+    "elementary functions": {
+        **{
+            op.name: Formula(of(op), getattr(np, op.name), arrays)
+            for arrays, names in [
+                ([X / 4], "TAN ASIN ACOS ATANH"),
+                ([X], "ATAN SINH COSH ASINH"),
+                ([POSITIVE + 1], "ACOSH LOG2 LOG10"),
+                ([X, Y], "ATAN2 HYPOT LOGADDEXP"),
+            ]
+            for op in map(vars(elementary).get, names.split())
+        },
+        "rsqrt": Formula(of(elementary.RSQRT), lambda x: x**-0.5, [POSITIVE]),
+    },
+    "special functions": {
+        "lgamma": Formula(of(gamma.LGAMMA), np.vectorize(math.lgamma), [POSITIVE]),
+        "digamma": Formula(of(gamma.POLYGAMMA, order=0), _digamma, [POSITIVE]),
+        "normal quantile": Formula(
+            of(NORMAL_QUANTILE),
+            np.vectorize(statistics.NormalDist().inv_cdf),
+            [(np.floor(X * 8) + 32.5) / 64],
+        ),
     },
     "updates": {
         "max at rows": Formula(
