@@ -1,10 +1,11 @@
 """`Autodiff`: the backend decorator that writes the tape."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..tensor import Backend, Op, Tensor, dispatch
+from ..tensor.composites.scan import DETACH
 from ..tensor.decorator import Decorator
 from ..tensor.dtypes import DType, is_float
 from ..tensor.library import LibraryOp
@@ -20,6 +21,12 @@ from .tape import (
     reaches_inner_tape,
     taping,
 )
+
+# For ops that no rule of the table fits. These take the backend and the op with its arguments, and
+# give the tracked results.
+OWN_RULES: dict[Op, Callable[..., Any]] = {
+    DETACH: lambda tape, op, x: tape._wrap(tape.inner.apply(op, x._value))
+}
 
 
 class Autodiff(Decorator):
@@ -47,7 +54,9 @@ class Autodiff(Decorator):
                 parents.append(None)
         if tracked and op.decompose and (op not in RULES or self.tapes > 1):
             if isinstance(op, LibraryOp):
-                return self._apply_library(op, inputs, attrs)
+                return _library_rule(self, op, *inputs, **attrs)
+            if op in OWN_RULES:
+                return OWN_RULES[op](self, op, *inputs, **attrs)
             if op not in RULES or self._needs_higher_orders(op, values):
                 return dispatch.decomposed(self, op, inputs, attrs)
         outputs = self._inner.apply(op, *values, **attrs)
@@ -68,17 +77,6 @@ class Autodiff(Decorator):
     def _needs_higher_orders(self, op: Op, values: Sequence[Any]) -> bool:
         """Whether the op's own rule would hide something from an inner tape."""
         return op in FIRST_ORDER_ONLY
-
-    def _apply_library(self, op: LibraryOp, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
-        """Unlike a composite's, each of its results has a gradient."""
-        values = [x._value for x in inputs]
-        outputs = dispatch.all_results(self._inner.apply(op, *values, **attrs))
-        results = tracked_jointly(
-            list(map(self._wrap, outputs)),
-            inputs,
-            lambda grads: op.pullback(grads, outputs, *values, **attrs),
-        )
-        return tuple(results) if len(results) > 1 else results[0]
 
     def _wrap(self, inner: Tensor, node: TapeNode | None = None) -> Tensor:
         return make(self, inner, inner.shape, inner.dtype, node)
@@ -120,6 +118,18 @@ class Autodiff(Decorator):
         is_partial = self.tapes > 1 and reaches_inner_tape(tensor._node)
         grad = tensor._value.ones_like() if seed is None else seed._value
         return Gradients(backward(tensor._node, grad, keep_tape), is_partial)
+
+
+def _library_rule(tape: Autodiff, op: LibraryOp, *inputs: Tensor, **attrs: Any) -> Any:
+    """Unlike a composite's, each of its results has a gradient."""
+    values = [x._value for x in inputs]
+    outputs = dispatch.all_results(tape.inner.apply(op, *values, **attrs))
+    results = tracked_jointly(
+        list(map(tape._wrap, outputs)),
+        inputs,
+        lambda grads: op.pullback(grads, outputs, *values, **attrs),
+    )
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def tracked_jointly(

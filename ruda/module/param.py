@@ -274,10 +274,11 @@ def held_by(leaf: Param | RunningState) -> Gradient:
 
 def linked(id: ParamId, tensor: Tensor, mapper: ParamMapper) -> Param:
     """A parameter whose gradient flows on to what `tensor` was computed from, on every tape."""
+    if tensor.backend._level:
+        return make_param(id, tensor, mapper)
     if not is_tracked(tensor):
         return new_leaf(id, tensor, mapper)
-    is_reported = mapper.is_trainable and not tensor.backend._level
-    return make_param(id, tensor.require_grad() if is_reported else tensor, mapper)
+    return make_param(id, tensor.require_grad() if mapper.is_trainable else tensor, mapper)
 
 
 class RunningState:

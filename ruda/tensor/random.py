@@ -275,6 +275,12 @@ def key_on(backend: Backend) -> list[Tensor]:
     return words
 
 
+def split_key(words: list[Tensor], count: int) -> list[Tensor]:
+    """The two words of `count` further keys, which are themselves a draw."""
+    how = {"kind": "uniform", "shape": (2, count), "dtype": FLOAT64}
+    return list(dispatch.apply(SAMPLE, *words, 0.0, 2.0**32, **how).astype(UINT32))
+
+
 def keys_on(device: Backend, steps: int, draws: int) -> Tensor:
     """The stream's next keys, as [steps, 2·draws]."""
     if isinstance(tracing.current.capture, tracing.LoopScope):

@@ -243,6 +243,8 @@ class Tensor:
         """The same values, cut from the tape."""
         if not self.backend.tapes:
             return self
+        if self.backend._level:
+            return self.backend._level.detached(self)
         return make(self.backend, self._value.detach(), self.shape, self.dtype)
 
     def inner(self) -> Tensor:

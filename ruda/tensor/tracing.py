@@ -80,6 +80,7 @@ class Level(Protocol):
 
     def joined(self, name: str, backends: Sequence[Backend]) -> Backend: ...
     def moved(self, tensor: Tensor, backend: Backend, dtype: DType) -> Tensor: ...
+    def detached(self, tensor: Tensor) -> Tensor: ...
     def inner(self, tensor: Tensor) -> Tensor: ...
     def key(self, words: list[Tensor]) -> list[Tensor]: ...
     def with_pullback(
@@ -163,25 +164,27 @@ def a_float(*args: Any, **kwargs: Any) -> Any:
     return current.capture.placeholder()
 
 
-def untraced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call a function on real tensors, even in the middle of a trace."""
-    capture, current.capture = current.capture, None
+def captured_by(
+    capture: Capture | None, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Call a function under another capture than the present one."""
+    before = current.capture
     try:
+        current.capture = capture
         return function(*args, **kwargs)
     finally:
-        current.capture = capture
+        current.capture = before
+
+
+untraced = functools.partial(captured_by, None)  # on real tensors, even in the middle of a trace
 
 
 def outside_loops(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function once, before the loop of any `scan` whose step is being traced."""
-    scope = outer = current.capture
+    outer = current.capture
     while isinstance(outer, LoopScope):
         outer = outer.outer
-    try:
-        current.capture = outer
-        return function(*args)
-    finally:
-        current.capture = scope
+    return captured_by(outer, function, args, {})
 
 
 def inlined(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

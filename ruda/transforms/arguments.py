@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import trees
 from ..module import Module, Param, ParamId, RunningState
-from ..module.param import linked, make_param
+from ..module.param import linked
 from ..module.visitors import params_of
 from ..module.walker import flatten
 from ..optim import GradientsParams
@@ -101,7 +101,7 @@ def _with_value(name: str, param: Param, change: Change) -> Param:
     value = change(at_hand(param.value))
     if value is param.value:
         return param
-    return (make_param if value.backend._level else linked)(param.id, value, param._mapper)
+    return linked(param.id, value, param._mapper)
 
 
 def map_variables(

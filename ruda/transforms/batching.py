@@ -10,7 +10,7 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..tensor import Op, Tensor, dispatch, dtypes, ops, random, shapes
+from ..tensor import Op, Tensor, dispatch, ops, random, shapes
 from ..tensor.composites import attention, convolution, norms, reductions, softmax
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
@@ -34,8 +34,11 @@ class Batching(Transform):
         if rule := rule or RULES.get(op):
             results = rule(self._level, op, *inputs, **attrs)
             if results is not None:
-                return dispatch.map_results(self._level.batched, results)
+                return dispatch.map_results(self._at_this_level, results)
         return dispatch.decomposed(self, op, inputs, attrs)
+
+    def _at_this_level(self, result: Tensor) -> Tensor:
+        return result if self._level.has(result) else self._level.batched(result)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         if is_batched(tensor):
@@ -83,10 +86,7 @@ class Batch(Level):
         return self.rewrapped(tensor, tensor._value.inner())
 
     def key(self, words: list[Tensor]) -> list[Tensor]:
-        """Each example gets a key of its own, which is itself a draw."""
-        how = {"kind": "uniform", "shape": (2, self.size), "dtype": dtypes.FLOAT64}
-        keys = dispatch.apply(random.SAMPLE, *words, 0.0, 2.0**32, **how).astype(dtypes.UINT32)
-        return [self.batched(keys[0]), self.batched(keys[1])]
+        return list(map(self.batched, random.split_key(words, self.size)))
 
     def with_pullback(
         self, results: Sequence[Tensor], inputs: Sequence[Tensor], pullback: Pullback
@@ -109,18 +109,13 @@ class Batch(Level):
 
         return lowered
 
-    def derived(
-        self, results: list[Tensor], inputs: Sequence[Tensor], lowered: Pullback
-    ) -> list[Tensor]:
-        return results
-
 
 def _inner(x: Any) -> Any:
     return x._value if type(x) is Tensor else x
 
 
 # A rule takes the level and the op with its arguments. It returns the inner results, with the batch
-# in front, or None if the op is to be decomposed.
+# in front, or results at that level, or None if the op is to be decomposed.
 Rule = Callable[..., Any]
 
 

@@ -31,7 +31,7 @@ class _Callback:
             form,
         )
         self._variables = _closed_over(f)
-        self._is_late = current.capture is not None  # it first runs after the trace
+        self._is_late = bool(current.capture or current.levels)  # it may run only after a trace
 
     def __call__(self, arrays: Sequence[Array]) -> Array:
         if self._is_late:

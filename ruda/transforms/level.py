@@ -128,6 +128,9 @@ class Level(ABC):
     def carried(self, tensor: Tensor, move: Move) -> Tensor:
         """`tensor` with its inner tensor moved. A constant comes back without this level."""
 
+    def detached(self, tensor: Tensor) -> Tensor:
+        return make(tensor.backend, tensor._value.detach(), tensor.shape, tensor.dtype)
+
     def inner(self, tensor: Tensor) -> Tensor:
         """`tensor` without the outermost decorator that takes derivatives."""
         return self.without(tensor)
@@ -168,11 +171,11 @@ class Level(ABC):
             shares = dispatch.unify("backward", [*pullback(grads), *given])[1]
             return [x if x is None else sum_to(x, shape) for x, shape in zip(shares, shapes)]
 
-    @abstractmethod
     def derived(
         self, results: list[Tensor], inputs: Sequence[Tensor], lowered: Pullback
     ) -> list[Tensor]:
         """`results` with the derivative at this level that the `lowered` pullback defines."""
+        return results
 
 
 def users_part(backend: Backend) -> Backend:

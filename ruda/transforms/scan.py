@@ -151,9 +151,14 @@ def _run(
         with random.using(random.Stream(0)):
             _, ys = step(carries, [x.sum(0).astype(x.dtype) for x in sequences])
         return carries, [y.expand_dims(0)[:0] for y in ys]
-    is_watched = current.levels or any(observer.needs_eager for observer in thread.observers)
-    if length > 1 and backend.tapes == backend.is_autodiff and not is_watched:  # none, or on top
-        return _traced(step, carries, sequences, backend, reverse)
+    if length > 1 and not any(observer.needs_eager for observer in thread.observers):
+        if current.levels:
+            from .staging import staged  # which builds on this file
+
+            if results := staged(step, carries, sequences, reverse):
+                return results
+        elif backend.tapes == backend.is_autodiff:  # none, or one on top
+            return traced(step, carries, sequences, backend, reverse)
     rows, order = [], -1 if reverse else 1
     for at in range(length)[::order]:
         carries, ys = inlined(step, (carries, [x[at] for x in sequences]), {})
@@ -161,7 +166,7 @@ def _run(
     return carries, [stack(column) for column in zip(*rows[::order])]
 
 
-def _traced(
+def traced(
     step: _Step, carries: list[Tensor], sequences: list[Tensor], backend: Backend, reverse: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     scope, length, gradient = Scope(backend), len(sequences[0]), None

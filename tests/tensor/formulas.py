@@ -28,6 +28,7 @@ from ruda.tensor.composites import (
     reductions,
     softmax,
 )
+from ruda.tensor.composites.scan import DETACH
 from ruda.tensor.dispatch import apply
 from ruda.tensor.linalg import contract
 from tests.oracles import normal
@@ -382,6 +383,7 @@ GROUPS = {
             lambda old, new, *_: np.hstack([old[:, :1], new, old[:, 2:] * 0]),
             [np.arange(6).reshape(2, 3), np.array([[7], [8]]), np.array(1), np.array([1])],
         ),
+        "detach": Formula(lambda x: x * apply(DETACH, x).sign(), np.abs, [X]),
         "scan": Formula(
             lambda x, w: ruda.scan(lambda h, x: (h * w + x, h * h), x[0], x)[1],
             lambda x, w: np.stack([x[0], x[0] * w + x[0], (x[0] * w + x[0]) * w + x[1]]) ** 2,

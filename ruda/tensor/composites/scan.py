@@ -68,8 +68,13 @@ def result_forms(*inputs: Any, body: Body, reverse: bool) -> list[Form]:
     return [*body.forms[: body.carries], *(((length, *shape), dtype) for shape, dtype in stacked)]
 
 
-SCAN = composite(_scan)
-SCAN.widens = False  # the ops of its body do
+def _detach(x: Tensor) -> Tensor:
+    """As a step of a body that is yet to be differentiated."""
+    return x.detach()
+
+
+SCAN, DETACH = composite(_scan), composite(_detach, is_elementwise=True)
+SCAN.widens = DETACH.widens = False  # the ops of a body do
 
 
 def apply_scan(inputs: Sequence[Any], body: Body, reverse: bool) -> tuple[Tensor, ...]:

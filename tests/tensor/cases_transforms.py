@@ -1,8 +1,10 @@
-"""The case of `on_host`, with a backward of its own."""
+"""The ops that transforms bring."""
 
 import numpy as np
 
 import ruda
+from ruda.tensor.composites.scan import DETACH
+from ruda.tensor.dispatch import apply
 from tests.tensor.drawing import case, unary
 
 
@@ -12,3 +14,4 @@ def _sine(x):
 
 
 case(unary(_sine, lambda t, x: x.sin()), "on_host")
+case(unary(lambda x: x * apply(DETACH, x).sign(), lambda t, x: x.abs()), "detach")
