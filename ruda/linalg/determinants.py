@@ -1,5 +1,6 @@
 """Determinants. `det` is a polynomial, and has all its derivatives at a singular matrix too."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -77,18 +78,16 @@ def _gradient_from_svd(a: Tensor, *directions: Tensor) -> Tensor:
     unit = large[..., -1:] if large.shape[-1] else s[..., :1].zeros_like()
     places, ratios = divided_unless(unit == 0, small, unit), divided_unless(large == 0, unit, large)
     rotated = [product(transposed(u), x, transposed(vh)) for x in directions]
-
-    def interpolated(*signs: float) -> Tensor:
-        """Over those small values whose sign is not chosen yet."""
-        if len(signs) < order:
-            plus, minus = interpolated(*signs, 1.0), interpolated(*signs, -1.0)
-            return ((plus + minus) * places[..., len(signs), None, None] + (plus - minus)) * 0.5
+    terms = []
+    for signs in itertools.product((1.0, -1.0), repeat=order):
         inverse = concat([ratios, Tensor(signs, s.backend, s.dtype).broadcast_to(small.shape)], -1)
         steps = [inverse[..., None] * x for x in rotated]
-        return _adjugate_derivative(identity(a), steps) * inverse[..., None, :]
-
+        terms.append(_adjugate_derivative(identity(a), steps) * inverse[..., None, :])
+    for at in reversed(range(order)):  # neighbours differ in the sign of this value
+        pairs, place = zip(terms[::2], terms[1::2]), places[..., at, None, None]
+        terms = [((plus + minus) * place + (plus - minus)) * 0.5 for plus, minus in pairs]
     scale = apply(DET, product(u, vh)).sign() * large.prod(-1)
-    return product(u, transposed(interpolated()), vh) * scale[..., None, None]
+    return product(u, transposed(terms[0]), vh) * scale[..., None, None]
 
 
 def _adjugate_derivative(eye: Tensor, directions: list[Tensor]) -> Tensor:

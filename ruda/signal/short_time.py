@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Literal
 
 from ..settings import COUNT, WHOLE, check_value
-from ..tensor import Tensor, concat, dispatch, ops
+from ..tensor import Tensor, dispatch, ops
 from ..tensor.dispatch import apply
 from ..tensor.functions import windows
 from ..tensor.library import LibraryOp
@@ -41,14 +41,12 @@ def _window_and_hop(
 
 
 def _centered(x: Tensor, margin: int, mode: str) -> Tensor:
-    if mode == "constant":
-        return x.pad([(0, 0)] * (x.ndim - 1) + [(margin, margin)])
-    if margin >= x.shape[-1]:
+    if mode == "reflect" and margin >= x.shape[-1]:
         raise ValueError(
             f"stft: a signal of {x.shape[-1]} samples is too short to reflect {margin} at each "
             'end; use pad_mode="constant" or a smaller n_fft'
         )
-    return concat([x[..., margin:0:-1], x, x[..., -2 : -2 - margin : -1]], -1)
+    return x.pad([(0, 0)] * (x.ndim - 1) + [(margin, margin)], mode=mode)
 
 
 def stft(

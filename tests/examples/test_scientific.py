@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.examples.test_examples import example, run  # noqa: F401
 
 
@@ -17,6 +19,7 @@ def test_the_gaussian_process_finds_the_noise_and_the_curve(run, make_backend): 
     assert number_after("mean error", output)[0] < 0.08
 
 
+@pytest.mark.slow
 def test_the_fourier_operator_carries_over_to_a_finer_grid(run, make_backend):  # noqa: F811
     output = run(
         "fourier_operator", "--size", 8, "--layers", 1, "--steps", 80, backend=make_backend

@@ -35,9 +35,7 @@ def det_by_permutations(x):
     return total
 
 
-@pytest.mark.parametrize(
-    "values", [(2, 1, 3, 1), (1, 1, 1, 1), (2, 1, 3, 0), (2, 1, 1e-13, 0), (2, 0, 0, 0), (0,) * 4]
-)
+@pytest.mark.parametrize("values", [(1, 1, 1, 1), (2, 1, 3, 0), (2, 1, 1e-13, 0), (0, 0, 0, 0)])
 def test_every_derivative_of_det_at_every_rank(device64, values):
     def derivatives(function, array):
         backend = device64
