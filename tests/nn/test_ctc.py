@@ -178,6 +178,18 @@ def test_second_derivatives_are_finite_at_minus_infinity_and_in_padding(device):
     assert_close(second, (above - below) / (2 * step), 1e-8)
 
 
+def test_gradients_for_each_sequence_under_vmap_and_slopes_by_jvp(device):
+    def loss(x, *rest):
+        return nn.ctc_loss(x[:, None], *(y[None] for y in rest), reduction="sum")
+
+    batch = awkward_batch()
+    (x, *rest), gradient = (Tensor(y, device) for y in batch), by_enumeration(*batch)[1]
+    assert_close(ruda.vmap(ruda.grad(loss), (1, 0, 0, 0), 1)(x, *rest), gradient)
+    direction = normal(*x.shape, seed=1)
+    slopes = ruda.jvp(lambda x: nn.ctc_loss(x, *rest, reduction="none"), (x,), (direction,))[1]
+    assert_close(slopes, (gradient * direction).sum((0, 2)))
+
+
 def test_half_precision_is_rounded_once_and_stays_wide_under_autocast(device):
     x, *rest = seeded_batch(3, 30, 2, 4, 5, "float16")
     losses, gradient = with_gradient(Autodiff(device), x.astype("float32"), *rest)
