@@ -12,7 +12,7 @@ from typing import Any
 
 from ..module import Module, ParamId
 from ..module.module import overrides_map
-from ..module.visitors import params_of, replace_values
+from ..module.visitors import cuts_of, replace_values
 from ..optim import AdaptorRecord, Collective, CollectiveError
 from ..optim.base import M, map_tensors
 from ..optim.options.groups import ResolvedGroup
@@ -149,7 +149,7 @@ class ShardedQueue(UpdateQueue):
     def __init__(self, states: ShardedState, module: Module, inputs: StepInputs) -> None:
         super().__init__(inputs)
         self._states, self._collective = states, states.collective
-        self._sharded = {x.id: x._mapper.cut for x in params_of(module) if x._mapper.cut}
+        self._sharded = cuts_of(module)
         self.donated = self._sharded.keys() & self.donated  # of a whole one, a piece is a view
         self._is_read_early = overrides_map(module)
         self._pieces: dict[ParamId, Tensor] = {}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..module import Module, ParamId
 from ..module.module import overrides_map
 from ..module.records import abridged
-from ..module.visitors import params_of, paths_by_id, replace_values, running_states
+from ..module.visitors import cuts_of, params_of, paths_by_id, replace_values, running_states
 from ..optim import Collective, CollectiveError, GradientsParams, ReduceOperation
 from ..optim.base import M
 from ..optim.simple.fused import StepInputs, UpdateQueue
@@ -34,7 +34,7 @@ def in_pieces(
     module: Module, sums: dict[ParamId, Gradient], new: dict[ParamId, Gradient], weight: float
 ) -> tuple[dict[ParamId, Gradient], dict[ParamId, Gradient]]:
     """An accumulator's sums and its new gradients for a sharded module, with none of them whole."""
-    collective = next(x._mapper.cut.collective for x in params_of(module) if x._mapper.cut)
+    collective = next(cut.collective for cut in cuts_of(module).values())
     own = [RankGradients(grads, None) for grads in (sums, new)]
     weights, *headers = zip(*exchange(collective, "accumulate", (weight, *(x.header for x in own))))
     check_same(

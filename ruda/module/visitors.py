@@ -202,6 +202,11 @@ def params_of(module: Module) -> list[Param]:
     return [leaves[at] for at in layout.params]
 
 
+def cuts_of(module: Module) -> dict[ParamId, Any]:
+    """The `distributed.pieces.Cut` of each sharded parameter."""
+    return {param.id: cut for param in params_of(module) if (cut := param._mapper.cut)}
+
+
 def running_states(module: Module) -> list[RunningState]:
     layout, leaves = flatten(module)
     return [leaves[at] for at in layout.states]
@@ -230,8 +235,8 @@ def replace_values(module: M, values: Mapping[ParamId, Tensor]) -> M:
 
 def with_weights_at_hand(module: M) -> M:
     """For a `forward` that loops: any sharded weight is gathered now, and not in every turn."""
-    layout, leaves = flatten(module)
-    if not any(leaves[at]._mapper.cut for at in layout.params):
+    if not cuts_of(module):
         return module
+    layout, leaves = flatten(module)
     result: M = layout.build([x._at_hand() if type(x) is Param else x for x in leaves])
     return result

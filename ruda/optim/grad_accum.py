@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import Any, Self
 
 from ..module import Module, ModuleVisitor, Param, ParamId
-from ..module.visitors import params_of
+from ..module.visitors import cuts_of
 from ..settings import NOT_NEGATIVE, check_value
 from ..tensor import Backend, Tensor, dtypes, tracing
 from ..tensor.partial import Gradient, Rows, added
@@ -66,7 +66,7 @@ class GradientsAccumulator(Stateful):
         check_gradients("accumulate", module, self._sums)
         new = dict(new) if weight else {}  # an empty micro-batch may have NaN gradients
         sums = dict(self._sums)
-        if any(param._mapper.cut for param in params_of(module)):
+        if cuts_of(module):
             sums, new = distributed().in_pieces(module, sums, new, float(weight))
         visitor = ModuleGradsAccumulator(sums, new, float(weight))
         visit_all(module, visitor)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ..module import Module, ModuleRecord
 from ..module.must_use import must_use
 from ..module.records import record_of
+from ..module.visitors import cuts_of
 from ..optim import LBFGS, GradientsAccumulator
 from ..record import MsgpackRecorder, RecorderError
 from ..record.errors import attempting
@@ -185,7 +186,7 @@ class TrainingRecord:
 
 
 def _weights(module: Module, ranks: Ranks) -> dict[str, Any]:
-    is_split = ranks.size > 1 and any(x._mapper.cut for _, x in module.named_params())
+    is_split = ranks.size > 1 and bool(cuts_of(module))
     return (record_of(module, False, is_split) if is_split else module.into_record()).to_tree()
 
 

@@ -10,7 +10,7 @@ from ..capture import compile
 from ..data.collate import map_arrays
 from ..distributed.weighting import weighted_backward
 from ..module import Module
-from ..module.visitors import params_of
+from ..module.visitors import cuts_of
 from ..optim import GradientsAccumulator, GradientsParams, Optimizer
 from ..tensor import Tensor
 from ..tensor.tracing import Placeholder
@@ -26,7 +26,7 @@ def on_device(batch: Any, model: Module) -> Any:
 
 def sharded_over(model: Module) -> Any:
     """The collective across which some of the model's weights are cut, or None."""
-    return next((x._mapper.cut.collective for x in params_of(model) if x._mapper.cut), None)
+    return next((cut.collective for cut in cuts_of(model).values()), None)
 
 
 class Steps:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..backend import NumpyBackend
 from ..module import Module, ParamId
-from ..module.visitors import params_of
+from ..module.visitors import cuts_of, params_of
 from ..optim import GradientsAccumulator, GradientsParams, GradientsParamsRecord
 from ..record import RecorderError
 from ..record.split import SplitArray, held_by_rank
@@ -28,7 +28,7 @@ def kept_on_rank(tree: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
 
 
 def _cuts(models: Sequence[Module]) -> dict[ParamId, Any]:
-    return {x.id: x._mapper.cut for model in models for x in params_of(model) if x._mapper.cut}
+    return {id: cut for model in models for id, cut in cuts_of(model).items()}
 
 
 def window_for(trees: Sequence[Any], ranks: Ranks, models: Sequence[Module]) -> dict[str, Any]:

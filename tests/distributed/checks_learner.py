@@ -35,20 +35,26 @@ class Stop(Exception):
     pass
 
 
+class Stopping(DataLoader):
+    """Raises at `stop_at`, which is an epoch and a batch."""
+
+    def __init__(self, stop_at, *args, **settings):
+        super().__init__(*args, **settings)
+        self.stop_at = stop_at
+
+    def __iter__(self):
+        for number, item in enumerate(super().__iter__()):
+            if (self.epoch, number) == self.stop_at:
+                raise Stop
+            yield item
+
+
 def fit(model, collective, folder=None, stop_at=None, batch=6, **options):
     """Two epochs of 25 samples, so that the last batch leaves ranks without any."""
-
-    class Stopping(DataLoader):
-        def __iter__(self):
-            for number, item in enumerate(super().__iter__()):
-                if (self.epoch, number) == stop_at:
-                    raise Stop
-                yield item
-
     model = replicate(model, collective) if collective else model
     settings = {"batch_size": batch // (collective.size if collective else 1)}
     settings |= {"collective": collective, "seed": 1}
-    train = Stopping(samples(25), shuffle=True, **settings)
+    train = Stopping(stop_at, samples(25), shuffle=True, **settings)
     learner = Learner(
         model, AdamW().init(sharded=True), 0.05, squared_error, accumulate=2, folder=folder,
         checkpoint_every=folder and 1, collective=collective, **{"quiet": True} | options,

@@ -18,7 +18,7 @@ from ruda.optim import (
 )
 from ruda.record import MsgpackRecorder, RecorderError
 from ruda.train import Checkpoints, Learner, TrainingRecord
-from tests.distributed.checks_learner import Stop, assert_same_run
+from tests.distributed.checks_learner import Stop, Stopping, assert_same_run
 from tests.distributed.checks_zero import OPTIMIZERS, in_stage, traced_bytes, train, wide
 from tests.distributed.helpers import (
     Weights,
@@ -159,21 +159,15 @@ def masked_error(model, batch):
 
 def fit(stage, collective, folder=None, stop_at=None, **options):
     """Two epochs of 13 samples, so that the last batch leaves ranks without any."""
-
-    class Stopping(DataLoader):
-        def __iter__(self):
-            for number, item in enumerate(super().__iter__()):
-                if (self.epoch, number) == stop_at:
-                    raise Stop
-                yield item
-
     model, sharding = in_stage(stage, wide(), collective) if collective else (wide(), {})
     settings = {"batch_size": 6 // (collective.size if collective else 1), "collective": collective}
     learner = Learner(
         model, ScheduleFreeAdamW().init(donate=True, **sharding), 0.01, masked_error, accumulate=2,
         folder=folder, checkpoint_every=folder and 1, collective=collective, quiet=True, **options,
     )  # fmt: skip
-    learner.fit(Stopping(samples(13), **settings), DataLoader(samples(7, 1), **settings), epochs=2)
+    learner.fit(
+        Stopping(stop_at, samples(13), **settings), DataLoader(samples(7, 1), **settings), epochs=2
+    )
     return learner.model, learner.history, learner.best_model()
 
 

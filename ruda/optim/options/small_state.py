@@ -137,10 +137,6 @@ class Storage(NamedTuple):
         codes, scales = _encode(blocks, dither(time), lambda op, x: x._apply(op, axes=(1,)))
         return self._coded([_from_blocks(codes, x.shape), scales.flatten()])
 
-    def like(self, name: str, tensors: Sequence[Tensor]) -> Any:
-        """The inverse of `tensors_of`."""
-        return self._coded(tensors) if self.block and name in self.small else tensors[0]
-
     # Inside a multi-tensor kernel, where a buffer is its tensors, and a scale is its block's.
 
     def operands(self, name: str, working: DType) -> list[DType | multi_tensor.PerBlock]:
