@@ -31,6 +31,8 @@ from .plan_cache import keep
 from .primitives import IN_NUMPY
 from .templates import Key, Templates, kind_and_sizes
 
+_SEVERAL = 2**5
+
 
 def _thresholds() -> dict[Op, float]:
     """For each op that gains from a plan, the number of elements from which it does."""
@@ -43,7 +45,7 @@ def _thresholds() -> dict[Op, float]:
     # NumPy has no such op, or would take a hundred passes over memory.
     always = [ops.ERF, random.SAMPLE, random.DROPOUT]
     never = [ops.CHECK_INDEX, reductions.CUMPROD]  # their plans would only call NumPy
-    sizes = ((single, 2**15), (slow, 2**10), (several, 2**5), (always, 0), (never, math.inf))
+    sizes = ((single, 2**15), (slow, 2**10), (several, _SEVERAL), (always, 0), (never, math.inf))
     return {op: size for group, size in sizes for op in group}
 
 
@@ -51,6 +53,13 @@ _PLANNED_FROM = _thresholds()
 _MAY_NOT_GAIN = ("view", "elementwise")
 _templates: dict[Hashable, Templates] = {}
 _reshaped_strides = functools.lru_cache(maxsize=1024)(strides.reshaped)
+
+
+def _late_threshold(op: Op) -> float:
+    """For an op that the table lacks, as it does the composites of packages that load later."""
+    if op in CpuGraph.kernels:
+        return 0
+    return math.inf if op.kind != "composite" else 0 if thread.plans_small_ops else _SEVERAL
 
 
 def _gains_from_plan(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> bool:
@@ -81,7 +90,7 @@ class NumpyBackend(Device):
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         arrays, may_be_half, least = [], False, _PLANNED_FROM.get(op)
         if least is None:
-            least = 0 if op in CpuGraph.kernels else math.inf
+            least = _late_threshold(op)
         elif thread.plans_small_ops and least < math.inf:
             least = 0
         for value in inputs:

@@ -1,17 +1,18 @@
 """Eigenvalues of symmetric matrices, and singular values, with their vectors.
 
 The vectors of a repeated value are any basis of their span. Their gradient leaves out rotations
-within that span, which is right for a loss that depends on the span alone. It is incomplete for
-one that weighs each vector by its own value: that would need the derivative of the weights, which
-a pullback is not given.
+within that span, which is right for a loss that depends on the span alone. A loss that weighs each
+vector by its own value would need the derivative of the weights, which a pullback is not given. So
+where that may be, the gradient is NaN.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-from ..tensor import Tensor
+from ..tensor import Tensor, concat, where
 from ..tensor.dispatch import apply, apply_all
 from ..tensor.library import Form, LibraryOp
 from ..tensor.protocol import Array
@@ -42,10 +43,32 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-def _over_gap(x: Tensor, gap: Tensor, values: Tensor) -> Tensor:
-    """x / gap, or 0 where the gap is no more than the rounding error of the values."""
+def _is_noise(gap: Tensor, values: Tensor) -> Tensor:
+    """Whether the gap is no more than the rounding error of the values."""
     noise = values.detach().abs().max(-1)[..., None, None] * (_TIED_WITHIN * epsilon_of(values))
-    return divided_unless(gap.detach().abs() <= noise, x, gap)
+    return gap.detach().abs() <= noise
+
+
+def _over_gap(x: Tensor, gap: Tensor, values: Tensor) -> Tensor:
+    return divided_unless(_is_noise(gap, values), x, gap)
+
+
+def _is_repeated(values: Tensor) -> Tensor:
+    """For each value, as a row."""
+    return _is_noise(values[..., None, :] - values[..., :, None], values).sum(-2, True) > 1
+
+
+def _nan_if_unknown(is_repeated: Tensor, for_values: Tensor | None, for_vectors: Tensor) -> Tensor:
+    """For each matrix 0, or NaN if the loss uses values and vectors, and a repeated one among them.
+
+    The derivative is NaN for a repeated value's vector, which so gets no tangent from `jvp`.
+    """
+    zeros = where(is_repeated, where(is_repeated, for_vectors * 0.0, 1.0).sqrt(), 0.0)
+    result = zeros.sum((-2, -1), keepdims=True)
+    if for_values is None:
+        return result
+    is_used = (for_vectors != 0.0) | (for_values[..., None, :] != 0.0)
+    return result + where((is_repeated & is_used).any((-2, -1), keepdims=True), math.nan, 0.0)
 
 
 def _turning(basis: Tensor, grad: Tensor) -> Tensor:
@@ -62,6 +85,7 @@ def _eigh_pullback(
     if for_vectors is not None and a.size:
         gaps = values[..., None, :] - values[..., :, None]
         left = left + product(vectors, _over_gap(_turning(vectors, for_vectors), gaps, values))
+        left = left + _nan_if_unknown(_is_repeated(values), for_values, for_vectors)
     return [product(left, transposed(vectors))]
 
 
@@ -87,8 +111,8 @@ def eigh(x: Tensor, /) -> EighResult:
     """The eigenvalues [..., n] of symmetric matrices in rising order, and their eigenvectors as the
     columns of [..., n, n]. Precisely, they are those of (x + xᵀ)/2. A vector may have either sign.
 
-    At a repeated eigenvalue the gradient is finite. It is right for a loss of the values, or of the
-    span of their vectors, but incomplete for a matrix function such as V·√Λ·Vᵀ.
+    At a repeated eigenvalue the gradient is right for a loss of the values, or of the span of their
+    vectors. For one of both, such as V·√Λ·Vᵀ, it is NaN.
     """
     a, dtype = widened("eigh", x, square=True)
     return EighResult(*(y.astype(dtype) for y in apply_all(EIGH, symmetric_part(a), name="eigh")))
@@ -122,8 +146,7 @@ def _svd_pullback(
 ) -> list[Tensor]:
     (for_u, for_s, for_vh), (u, s, vh) = grads, results
     size = s.shape[-1]
-    for_s = s.zeros_like() if for_s is None else for_s
-    left = u[..., :size] * for_s[..., None, :]
+    left = u[..., :size] * (s.zeros_like() if for_s is None else for_s)[..., None, :]
     if (for_u is None and for_vh is None) or not a.size:
         return [product(left, vh[..., :size, :])]
     u, for_u = leading_columns(u, u.zeros_like() if for_u is None else for_u, size)
@@ -134,7 +157,11 @@ def _svd_pullback(
     of_u, of_v = _turning(u, for_u), _turning(v, for_v)
     row, column = s[..., None, :], s[..., :, None]
     inner = _over_gap(of_u + of_v, row - column, s) + _over_gap(of_u - of_v, row + column, s)
-    left = left + product(u, inner)
+    # In a matrix that is not square, a value of 0 also belongs to the vectors beyond the others.
+    is_repeated = _is_repeated(s) | (_is_noise(row, s) & (u.shape[-2] != v.shape[-2]))
+    left = (
+        left + product(u, inner) + _nan_if_unknown(is_repeated, for_s, concat([for_u, for_v], -2))
+    )
     if u.shape[-2] > size:
         left = left + _over_gap(_outside(u, for_u), row, s)
     result = product(left, transposed(v))

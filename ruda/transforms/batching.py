@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..tensor import Op, Tensor, dispatch, ops, random, shapes
-from ..tensor.composites import attention, convolution, norms, reductions, softmax
+from ..tensor.composites import attention, convolution, ctc, norms, reductions, softmax
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
 from ..tensor.tensor import make
@@ -207,6 +207,12 @@ def _convolution(batch: Batch, op: Op, x: Tensor, *weights: Tensor | None, **att
     )
 
 
+def _by_sequence(batch: Batch, op: Op, *inputs: Tensor, **attrs: Any) -> Any:
+    """For an op whose inputs and results all start with one batch axis."""
+    results = dispatch.apply_all(op, *[_merged(batch, x) for x in inputs], **attrs)
+    return dispatch.map_results(functools.partial(_split, batch, len(inputs[0])), results)
+
+
 def _normalize(
     batch: Batch, op: Op, x: Tensor, *factors: Tensor | None, axes: Shape, **how: Any
 ) -> Any:
@@ -269,6 +275,8 @@ RULES: dict[Op, Rule] = {
     ops.ADD_ROWS: _add_rows,
     convolution.CONVOLUTION: _convolution,
     convolution.CONVOLUTION_INPUT_BACKWARD: _convolution,
+    ctc.CTC_PATHS: _by_sequence,
+    ctc.CTC_OCCUPANCY: _by_sequence,
     norms.NORMALIZE: _normalize,
     norms.NORMALIZE_BACKWARD: _normalize_backward,
     attention.ATTENTION: _attention,

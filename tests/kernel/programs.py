@@ -20,8 +20,8 @@ SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 67, 130]
 
 def unplanned():
     """A context in which the CPU leaves to NumPy every op that NumPy has, whatever its size."""
-    sizes = numpy_backend._PLANNED_FROM
-    return mock.patch.dict(sizes, {op: math.inf for op, size in sizes.items() if size})
+    sizes = {op: size and math.inf for op, size in numpy_backend._PLANNED_FROM.items()}
+    return mock.patch.multiple(numpy_backend, _PLANNED_FROM=sizes, _SEVERAL=math.inf)
 
 
 def check_plan(device, function, arrays, layouts, tolerance=None):

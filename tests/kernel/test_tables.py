@@ -87,3 +87,10 @@ def test_an_entry_for_an_op_that_numpy_has_runs_in_eager_code(monkeypatch):
     monkeypatch.setitem(cpu.KERNELS, ops.CUMSUM, lambda graph, x, axis: asked.append(x.shape))
     assert Tensor.ones(37, NumpyBackend(7)).cumsum(0).tolist()[-1] == 37
     assert asked == [(37,)]
+
+
+def test_a_composite_of_a_package_that_loads_later_is_one_plan(monkeypatch):
+    planned = []
+    monkeypatch.setattr(NumpyBackend, "_apply_planned", lambda _, op, *rest: planned.append(op))
+    ruda.array_api.asin(Tensor.zeros(64, NumpyBackend()))
+    assert [op.name for op in planned] == ["asin"]

@@ -175,3 +175,39 @@ def test_a_compiled_gradient_equals_the_eager_one(backend):
     for seed in range(2):
         array = normal(2, 3, 2, seed=seed)
         assert_close(compiled(Tensor(array, backend)), loss_gradient(Tensor(array, backend)))
+
+
+def from_eigh(x):
+    values, vectors = linalg.eigh(x)
+    return (vectors * values) @ vectors.T
+
+
+def from_svd(x):
+    u, s, vh = linalg.svd(x, full_matrices=False)
+    return (u * s) @ vh
+
+
+@pytest.mark.parametrize(
+    ("function", "array"),
+    [
+        (from_eigh, np.eye(2)),
+        (from_eigh, np.diag([0.0, 0.0, 1.0])),
+        (from_svd, np.eye(2)),
+        (from_svd, np.eye(3, 2) * [1, 0]),
+    ],
+)
+def test_a_derivative_that_would_lack_a_term_at_a_tie_is_nan(backend64, function, array):
+    x = Tensor(array, backend64.inner)
+    assert np.isnan(gradient(function, array, backend64)).all()
+    assert ruda.jvp(function, (x,), (x.ones_like(),))[1].isnan().any()
+
+
+def test_the_largest_value_and_its_vector_do_not_mind_a_tie_among_the_rest(device64):
+    def leading(x):
+        values, vectors = linalg.eigh(x)
+        return projector(vectors[:, -1:]) * values[-1]
+
+    x, direction = Tensor(np.diag([0.0, 0.0, 2.0]), device64), normal(3, 3, dtype="float64")
+    check_derivatives(device64, leading, x.numpy(), order=1)
+    slope = (leading(x + direction * 1e-6) - leading(x - direction * 1e-6)) / 2e-6
+    assert_close(ruda.jvp(leading, (x,), (direction,))[1], slope, 1e-6)
