@@ -72,6 +72,8 @@ class _Checked:
 
 def _has_nan(value: Any) -> bool:
     is_float = type(value) is Tensor and dtypes.is_float(value.dtype)
+    while is_float and value.backend._level:  # under `vmap`, all examples at once
+        value = value._value
     return is_float and bool(np.isnan(value.numpy()).any())
 
 

@@ -11,6 +11,7 @@ from .. import trees
 from ..autodiff.tape import Log, taping
 from ..settings import is_built_in
 from ..tensor import tracing
+from ..tensor.random import key_log
 from ..tensor.stateful import Stateful
 from ..tensor.tracing import CaptureError
 from .arguments import backend_in_sight
@@ -62,11 +63,12 @@ class _NoBackwardError(CaptureError):
 
 
 def trace(function: Callable[..., Any], args: Any, kwargs: Any, keeps_activations: bool) -> Traced:
-    try:
-        return _attempt(function, args, kwargs, keeps_activations, None)
-    except _NoBackwardError as error:
-        cause = str(error)
-    return _attempt(function, args, kwargs, None, cause)
+    with key_log.using(None, None):  # a checkpoint around the call sees the replay's draws
+        try:
+            return _attempt(function, args, kwargs, keeps_activations, None)
+        except _NoBackwardError as error:
+            cause = str(error)
+        return _attempt(function, args, kwargs, None, cause)
 
 
 def _attempt(

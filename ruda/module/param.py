@@ -315,6 +315,8 @@ class RunningState:
         """Set the value. It keeps its shape, dtype and backend, and gets no gradient."""
         if isinstance(current.capture, LoopScope):
             raise refused_in_scan("update running statistics, as a BatchNorm in training does")
+        for level in current.levels:
+            level.note_effect()
         old = self.value
         if dispatch.expect_tensor("RunningState.update", tensor).shape != old.shape:
             raise ValueError(f"RunningState.update: shape {tensor.shape} is not {old.shape}")

@@ -30,8 +30,8 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
     """
     if not callable(function):
         raise TypeError(f"checkpoint: expected a module or a function, got {function!r}")
-    if isinstance(current.capture, LoopScope):  # a scan decides itself what it keeps
-        return function(*args, **kwargs)
+    if isinstance(current.capture, LoopScope) or any(level.is_loop for level in current.levels):
+        return function(*args, **kwargs)  # a scan decides itself what it keeps
     return _Segment(function, args, kwargs).run()  # type: ignore[no-any-return]
 
 
@@ -49,7 +49,7 @@ class _Segment:
         self.levels = current.levels  # of the transforms around it, which may end before backward
 
     def run(self) -> Any:
-        with _keys(self.keys, key_log.replayed):
+        with key_log.using(self.keys, key_log.replayed):
             result, outputs, used = self._call(lambda x: x)
         if key_log.noted is not None:  # an enclosing checkpoint replays these too
             key_log.noted += self.keys
@@ -99,7 +99,11 @@ class _Segment:
 
     def _second_tape(self, grads: list[Tensor | None]) -> tuple[TapeNode, dict[TapeNode, TapeNode]]:
         """A root that feeds `grads` to a new run, whose tape ends in stand-ins for the sources."""
-        with _keys(None, _replay(self.keys)), _rewound(self.pending), at_levels(self.levels):
+        with (
+            key_log.using(None, _replay(self.keys)),
+            _rewound(self.pending),
+            at_levels(self.levels),
+        ):
             _, outputs, used = self._call(_disguised)
         if [x.shape for x in outputs] != self.shapes:
             raise _differs("returned other shapes")
@@ -155,16 +159,6 @@ def _differs(how: str) -> RuntimeError:
 def _replay(keys: list[Any]) -> Iterator[Any]:
     yield from keys
     raise _differs("drew more random numbers")
-
-
-@contextlib.contextmanager
-def _keys(noted: list[Any] | None, replayed: Iterator[Any] | None) -> Iterator[None]:
-    before = key_log.noted, key_log.replayed
-    key_log.noted, key_log.replayed = noted, replayed
-    try:
-        yield
-    finally:
-        key_log.noted, key_log.replayed = before
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ import numpy as np
 
 from ..module import Param
 from ..tensor import Backend, Distribution, Tensor, shapes
+from ..tensor.protocol import Array
+from ..transforms.host import on_host
 from . import checks
 
 
@@ -123,9 +125,13 @@ def _orthogonal(shape: shapes.Shape, backend: Backend) -> Tensor:
     rows, columns = shape[0], math.prod(shape[1:])
     tall = (max(rows, columns), min(rows, columns))
     draw = Tensor.random(tall, Distribution.normal(), backend)
-    basis, triangle = np.linalg.qr(draw.numpy().astype("float64"))
-    basis = basis * np.sign(np.diag(triangle))  # without this the draw would not be uniform
-    return Tensor((basis if rows >= columns else basis.T).reshape(shape), backend)
+
+    def orthogonalized(matrix: Array) -> Array:
+        basis, triangle = np.linalg.qr(matrix.astype("float64"))
+        basis = basis * np.sign(np.diag(triangle))  # without this the draw would not be uniform
+        return np.reshape(basis if rows >= columns else basis.T, shape)
+
+    return on_host(orthogonalized, shape, draw.dtype, draw)
 
 
 def expect_initializer(name: str, initializer: Initializer) -> Initializer:

@@ -44,4 +44,5 @@ class GradientsParamsChangeDevice(ModuleVisitor):
 
     def visit_float(self, param: Param) -> None:
         if param.id in self.grads and param.id not in self.moved:
-            self.moved[param.id] = self.grads[param.id].to_device(self.backend)
+            grad = self.grads[param.id]  # which keeps any tape that `ruda.grad` left it on
+            self.moved[param.id] = grad.to_device(grad.backend._on_device(lambda _: self.backend))

@@ -7,6 +7,7 @@ draws the same ones.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import math
 import secrets
@@ -20,7 +21,7 @@ import numpy as np
 
 from . import dispatch, dtypes, interop, shapes, tracing
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT32, DType, DTypeLike
-from .functions import stack, where
+from .functions import where
 from .ops import composite
 from .protocol import Backend
 from .shapes import Axes, Shape
@@ -165,9 +166,40 @@ def set_random_state(state: Mapping[str, Any]) -> None:
     live.seed, live.lane, live.draws = saved.seed, saved.lane, saved.draws
 
 
+class KeyLog(threading.local):
+    """Lets activation checkpointing note the keys of a forward pass, and use them again."""
+
+    noted: list[Any] | None = None
+    replayed: Iterator[Any] | None = None
+
+    @contextlib.contextmanager
+    def using(self, noted: list[Any] | None, replayed: Iterator[Any] | None) -> Iterator[None]:
+        before = self.noted, self.replayed
+        try:
+            self.noted, self.replayed = noted, replayed
+            yield
+        finally:
+            self.noted, self.replayed = before
+
+
+key_log = KeyLog()
+
+
+def _logged(draw: Callable[..., Key], *args: Any) -> Key:
+    key = draw(*args) if key_log.replayed is None else next(key_log.replayed)
+    if key_log.noted is not None:
+        key_log.noted.append(key)
+    return key
+
+
+def _drawn(effect: Callable[..., Key], *args: Any) -> Key:
+    """The effect logs a real key, in a replay too. A trace's own log gets the stand-in."""
+    return effect(*args) if tracing.current.capture is None else _logged(effect, *args)
+
+
 @tracing.effect(lambda: (tracing.a_float(), tracing.a_float()))
 def _draw_key() -> tuple[float, float]:
-    return stream().next_key()
+    return _logged(stream().next_key)
 
 
 def _no_keys(device: Backend, count: int) -> Tensor:
@@ -176,28 +208,8 @@ def _no_keys(device: Backend, count: int) -> Tensor:
 
 @tracing.effect(_no_keys)
 def _draw_keys(device: Backend, count: int) -> Tensor:
-    return device.from_numpy(np.array([stream().next_key() for _ in range(count)]), UINT32)
-
-
-class KeyLog(threading.local):
-    """Lets activation checkpointing note the keys of a forward pass, and use them again."""
-
-    noted: list[Any] | None = None
-    replayed: Iterator[Any] | None = None
-
-
-key_log = KeyLog()
-
-
-def _logged(draw: Callable[[], Key]) -> Key:
-    key = draw() if key_log.replayed is None else next(key_log.replayed)
-    if key_log.noted is not None:
-        key_log.noted.append(key)
-    return key
-
-
-def next_key() -> tuple[float, float]:
-    return _logged(_draw_key)
+    keys = _logged(lambda: np.array([stream().next_key() for _ in range(count)]))
+    return device.from_numpy(keys, UINT32)
 
 
 def threefry(key: tuple[Tensor, Tensor], low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -262,31 +274,22 @@ SAMPLE = composite(_sample)
 DROPOUT, DROPOUT_BACKWARD = composite(_dropout), composite(_dropout_backward)
 
 
-def key_on(backend: Backend) -> list[Tensor]:
-    """The stream's next key, as two uint32 tensors."""
-    if isinstance(scope := tracing.current.capture, tracing.LoopScope):
-        words = scope.step_key()
-    else:
-        while backend._level:
-            backend = backend.inner
-        words = [Tensor.full((), word, backend, UINT32) for word in next_key()]
+def key_on(backend: Backend, shape: Shape = ()) -> list[Tensor]:
+    """The stream's next key, as two uint32 tensors. With a `shape`, so many keys in order."""
+    while backend._level:
+        backend = backend.inner
+    draw = functools.partial(_stream_keys, backend, shape)
     for level in dict.fromkeys(tracing.current.levels):
-        words = level.key(words)
-    return words
+        draw = functools.partial(level.key, draw, shape)
+    return draw()
 
 
-def split_key(words: list[Tensor], count: int) -> list[Tensor]:
-    """The two words of `count` further keys, which are themselves a draw."""
-    how = {"kind": "uniform", "shape": (2, count), "dtype": FLOAT64}
-    return list(dispatch.apply(SAMPLE, *words, 0.0, 2.0**32, **how).astype(UINT32))
-
-
-def keys_on(device: Backend, steps: int, draws: int) -> Tensor:
-    """The stream's next keys, as [steps, 2·draws]."""
-    if isinstance(tracing.current.capture, tracing.LoopScope):
-        words = [word for _ in range(steps * draws) for word in key_on(device)]
-        return stack(words).reshape(steps, -1)
-    return _logged(lambda: _draw_keys(device, steps * draws)).reshape(steps, -1)
+def _stream_keys(backend: Backend, shape: Shape) -> list[Tensor]:
+    if isinstance(scope := tracing.current.capture, tracing.LoopScope):
+        return scope.step_key(shape)
+    if not shape:
+        return [Tensor.full((), word, backend, UINT32) for word in _drawn(_draw_key)]
+    return [x.reshape(shape) for x in _drawn(_draw_keys, backend.base, math.prod(shape)).T]
 
 
 def draw(size: Axes, distribution: Distribution, backend: Backend, dtype: DTypeLike) -> Tensor:

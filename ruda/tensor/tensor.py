@@ -75,7 +75,8 @@ class Tensor:
                     dispatch.number("Tensor", end.item(), dtype)
         elif dtypes.is_float(dtype := dtypes.resolve(source.dtype)):
             dtype = backend.float_dtype
-        if backend.tapes and dtypes.is_float(dtype) and interop.is_tracked(data):
+        is_taping = backend.tapes or current.levels
+        if is_taping and dtypes.is_float(dtype) and interop.is_tracked(data):
             interop.warn_gradient_stops("Tensor(data)", "use ruda.stack, astype or to_device")
         if isinstance(source, Tensor):
             return source.detach()._move(backend, dtype)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 if TYPE_CHECKING:
     from .dtypes import DType
     from .protocol import Backend
+    from .shapes import Shape
     from .tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,8 +55,8 @@ class LoopScope(ABC):
     outer: Capture | None  # the one around it
 
     @abstractmethod
-    def step_key(self) -> list[Tensor]:
-        """The two words of a random key that is new in each step."""
+    def step_key(self, shape: Shape) -> list[Tensor]:
+        """The two words of random keys that are new in each step."""
 
     @abstractmethod
     def destination(self, tensor: Tensor, backend: Backend) -> Backend:
@@ -77,12 +78,14 @@ class Level(Protocol):
     around those of the calls that it is in. `ruda/transforms/level.py` explains each method."""
 
     name: str
+    is_loop: bool
 
     def joined(self, name: str, backends: Sequence[Backend]) -> Backend: ...
     def moved(self, tensor: Tensor, backend: Backend, dtype: DType) -> Tensor: ...
     def detached(self, tensor: Tensor) -> Tensor: ...
     def inner(self, tensor: Tensor) -> Tensor: ...
-    def key(self, words: list[Tensor]) -> list[Tensor]: ...
+    def key(self, outside: Callable[[], list[Tensor]], shape: Shape) -> list[Tensor]: ...
+    def note_effect(self) -> None: ...
     def with_pullback(
         self, results: Sequence[Tensor], inputs: Sequence[Tensor], pullback: Pullback
     ) -> list[Tensor]: ...
@@ -124,6 +127,8 @@ def effect(predict: Callable[..., Any], is_barrier: bool = False) -> Callable[[F
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            for level in current.levels:
+                level.note_effect()
             if current.capture is None:
                 return function(*args, **kwargs)
             return current.capture.call(function, predict, args, kwargs)

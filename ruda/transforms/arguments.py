@@ -4,6 +4,7 @@ The derivative of a tree is a tree of the same containers. In it a `GradientsPar
 module, a tensor for a `Param`, and None for what holds no tensor.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -81,9 +82,23 @@ def map_tensors(
         if isinstance(leaf, Module):
             layout, leaves = flatten(leaf)
             return layout.build(list(map(mapped, leaves)))
+        _check_holds_no_tensor(name, leaf)
         return leaf
 
     return trees.map_leaves(mapped, tree)
+
+
+def own_copy(tree: Any) -> Any:
+    """The same tensors in new containers and `GradientsParams`, for code that may change those."""
+    return trees.map_leaves(lambda x: copy.copy(x) if isinstance(x, GradientsParams) else x, tree)
+
+
+def _check_holds_no_tensor(name: str, leaf: Any) -> None:
+    if any(isinstance(x, Tensor) for x in trees.nodes(getattr(leaf, "__dict__", None))):
+        raise TypeError(
+            f"{name}: cannot reach the tensors in a {type(leaf).__name__}; use a tuple, list, "
+            "dict, dataclass or module"
+        )
 
 
 def at_hand(tensor: Tensor) -> Tensor:
@@ -139,6 +154,8 @@ def map_variables(
         return layout.build(
             [of_param(x, by_id.get(x.id)) if type(x) is Param else x for x in leaves]
         )
+    if derivative is not None:
+        _check_holds_no_tensor(name, tree)
     return tree
 
 

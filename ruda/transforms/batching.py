@@ -10,8 +10,8 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..tensor import Op, Tensor, dispatch, ops, random, shapes
-from ..tensor.composites import attention, convolution, ctc, norms, reductions, softmax
+from ..tensor import Op, Tensor, dispatch, dtypes, ops, random, shapes
+from ..tensor.composites import attention, convolution, ctc, lookup, norms, reductions, softmax
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
 from ..tensor.tensor import make
@@ -85,8 +85,11 @@ class Batch(Level):
     def inner(self, tensor: Tensor) -> Tensor:
         return self.rewrapped(tensor, tensor._value.inner())
 
-    def key(self, words: list[Tensor]) -> list[Tensor]:
-        return list(map(self.batched, random.split_key(words, self.size)))
+    def key(self, outside: Callable[[], list[Tensor]], shape: Shape) -> list[Tensor]:
+        """Each example gets keys of its own, which are themselves a draw."""
+        how = {"kind": "uniform", "shape": (*shape, 2, self.size), "dtype": dtypes.FLOAT64}
+        words = dispatch.apply(random.SAMPLE, *outside(), 0.0, 2.0**32, **how).astype(dtypes.UINT32)
+        return [self.batched(words[..., side, :].moveaxis(-1, 0)) for side in range(2)]
 
     def with_pullback(
         self, results: Sequence[Tensor], inputs: Sequence[Tensor], pullback: Pullback
@@ -175,10 +178,12 @@ def _rows_of_all(batch: Batch, rows: Tensor, height: int) -> Tensor:
     return result
 
 
-def _take(batch: Batch, op: Op, table: Tensor, rows: Tensor) -> Tensor:
-    if not is_batched(table):
-        return dispatch.apply(op, table._value, rows._value)
-    return dispatch.apply(op, _merged(batch, table), _rows_of_all(batch, rows, table.shape[0]))
+def _take(batch: Batch, op: Op, table: Tensor, rows: Tensor, **attrs: Any) -> Tensor:
+    if not is_batched(table):  # so a sparse embedding's gradient stays sparse
+        return dispatch.apply(op, table._value, rows._value, **attrs)
+    return dispatch.apply(
+        ops.TAKE, _merged(batch, table), _rows_of_all(batch, rows, table.shape[0])
+    )
 
 
 def _add_rows(batch: Batch, op: Op, values: Tensor, rows: Tensor, shape: Shape) -> Tensor:
@@ -272,6 +277,7 @@ RULES: dict[Op, Rule] = {
     ops.BROADCAST: _broadcast,
     ops.CONTRACT: _contract,
     ops.TAKE: _take,
+    lookup.SPARSE_TAKE: _take,
     ops.ADD_ROWS: _add_rows,
     convolution.CONVOLUTION: _convolution,
     convolution.CONVOLUTION_INPUT_BACKWARD: _convolution,

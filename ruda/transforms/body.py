@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from ..kernel.forms import Like, results_like
-from ..tensor import Backend, Op, Tensor, ops
+from ..tensor import Backend, Op, Tensor, ops, random
 from ..tensor.composites.scan import Body, Step, Value
 from ..tensor.decorator import on_base
 from ..tensor.dispatch import all_results, map_results
 from ..tensor.dtypes import UINT32, DType
 from ..tensor.protocol import Array
+from ..tensor.shapes import Shape
 from ..tensor.tensor import make
 from ..tensor.tracing import ON_TAPE, Capture, LoopScope, Placeholder, current, refused_in_scan
 
@@ -36,6 +38,7 @@ class BodyTrace(Backend):
         self.constants: dict[Value, Any] = {}  # tensors of `device`, and floats
         self.varying: set[Value] = set()  # the values that may differ from step to step
         self._makers: dict[Value, Step] = {}
+        self._keys: list[list[Tensor]] = []  # the two words of each random draw
 
     @property
     def key(self) -> Hashable:
@@ -55,6 +58,22 @@ class BodyTrace(Backend):
         result = self._new(like)
         self.varying.add(result._value)
         return result
+
+    def step_key(self, shape: Shape) -> list[Tensor]:
+        self._keys.append([self.input(Like(shape, UINT32)) for _ in range(2)])
+        return self._keys[-1]
+
+    def drawn_keys(self, backend: Backend, length: int, reverse: bool) -> dict[Value, Tensor]:
+        """For each word of `step_key`, what it is in every step: what a loop would draw."""
+        if not self._keys:
+            return {}
+        ends = list(itertools.accumulate(first.size for first, _ in self._keys))
+        sequences = {}
+        for side, words in enumerate(random.key_on(backend, (length, ends[-1]))):
+            parts = (words.flip(0) if reverse else words).split(ends[:-1], 1)
+            for key, part in zip(self._keys, parts):
+                sequences[key[side]._value] = part.reshape(length, *key[side].shape)
+        return sequences
 
     def _new(self, like: Any) -> Tensor:
         self.likes.append(like)
@@ -144,7 +163,6 @@ class Scope(LoopScope):
         self.inside = backend._on_device(lambda _: self.trace)
         self.adopted: dict[int, tuple[Tensor, Tensor]] = {}  # with their stand-ins, by `id`
         self._originals: list[Tensor] = []  # kept, so that no other tensor gets such an `id`
-        self.keys: list[Tensor] = []  # the stand-ins for the words of each random draw
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -179,9 +197,8 @@ class Scope(LoopScope):
             self._originals.append(tensor)
         return self.adopted[id(tensor)][1]
 
-    def step_key(self) -> list[Tensor]:
-        self.keys += [self.trace.input(Like((), UINT32)) for _ in range(2)]
-        return self.keys[-2:]
+    def step_key(self, shape: Shape) -> list[Tensor]:
+        return self.trace.step_key(shape)
 
     def destination(self, tensor: Tensor, backend: Backend) -> Backend:
         if tensor.backend.base is not self.trace:

@@ -13,6 +13,7 @@ from typing import Any
 from ..autodiff.rules import RULES
 from ..autodiff.tape import TapeNode, taping
 from ..tensor import Backend, Op, Tensor, dispatch, dtypes, ops, where
+from ..tensor.composites.lookup import SPARSE_TAKE
 from ..tensor.composites.reductions import SUM_AS
 from ..tensor.functions import assemble
 from ..tensor.library import LibraryOp
@@ -28,11 +29,12 @@ from .arguments import (
 )
 from .host import NoDerivativeError
 from .level import Level, Move, Transform
-from .reverse import vjp
+from .reverse import Tape, vjp_on
 
 Tangents = Sequence[Tensor | None]
+_Lazy = Tensor | Callable[[], Tensor]
 # In their first input, which is the only one of floats.
-_LINEAR = {ops.SUM, ops.CUMSUM, ops.FOLD, ops.TAKE, ops.ADD_ROWS, SUM_AS}
+_LINEAR = {ops.SUM, ops.CUMSUM, ops.FOLD, ops.TAKE, ops.ADD_ROWS, SUM_AS, SPARSE_TAKE}
 _LINEAR |= {op for op in ops.PRIMITIVES.values() if op.kind == "view"}
 
 
@@ -45,9 +47,7 @@ class Tangent(TapeNode):
 
     __slots__ = ("_value",)
 
-    def __init__(
-        self, like: Tensor, value: Tensor | Callable[[], Tensor], inputs: Sequence[Any] = ()
-    ) -> None:
+    def __init__(self, like: Tensor, value: _Lazy, inputs: Sequence[Any] = ()) -> None:
         known = inputs if taping.is_in_custom else ()
         super().__init__(like.shape, like.dtype, [x._node for x in known if type(x) is Tensor])
         self._value, self.is_reported = value, False
@@ -81,19 +81,23 @@ class Forward(Transform):
             return tuple(results) if len(results) > 1 else results[0]
         if not dtypes.is_float(y.dtype):
             return self._wrap(y)
-        tangent: Tensor | Callable[[], Tensor]
-        try:
-            tangent = _tangent(op, y, values, _tangents(inputs), attrs)
-        except NoDerivativeError as error:  # which a `custom_gradient` may yet replace
-            tangent = functools.partial(_raise, error)
+        tangent = _from_tangents(inputs, lambda given: _tangent(op, y, values, given, attrs))
         return make(self, y, y.shape, y.dtype, Tangent(y, tangent, inputs))
 
     def _wrap(self, inner: Tensor) -> Tensor:
         return make(self, inner, inner.shape, inner.dtype)
 
 
-def _raise(error: Exception) -> Tensor:
-    raise error
+def _from_tangents(inputs: Sequence[Any], compute: Callable[[Tangents], _Lazy]) -> _Lazy:
+    """A missing derivative is passed on, since a `custom_gradient` may yet replace it."""
+    try:
+        return compute(_tangents(inputs))
+    except NoDerivativeError as error:
+        return functools.partial(_raise, str(error))
+
+
+def _raise(message: str) -> Tensor:
+    raise NoDerivativeError(message)
 
 
 def _tangents(inputs: Sequence[Any]) -> Tangents:
@@ -135,30 +139,33 @@ class Perturbation(Level):
         return _tangents([x])[0] if self.has(x) else None
 
     def carried(self, tensor: Tensor, move: Move) -> Tensor:
-        moved, node = move(tensor._value), tensor._node
-        if node is None or not dtypes.is_float(moved.dtype):
+        moved = move(tensor._value)
+        if tensor._node is None or not dtypes.is_float(moved.dtype):
             return moved
-        tangent = Tangent(moved, lambda: move(node.value()), [tensor])
+        tangent = Tangent(
+            moved, _from_tangents([tensor], lambda _: move(tensor._node.value())), [tensor]
+        )
         return make(self.around(moved.backend), moved, moved.shape, moved.dtype, tangent)
 
     def derived(
         self, results: list[Tensor], inputs: Sequence[Tensor], lowered: Pullback
     ) -> list[Tensor]:
-        def tangent(at: int) -> Tensor:
+        def tangent(at: int, given: Tangents) -> Tensor:
             """The pullback is linear, so its own pullback is the derivative."""
 
             def shares(grad: Tensor) -> list[Tensor | None]:
                 return list(lowered([grad if at == k else None for k in range(len(results))]))
 
-            pullback = vjp(shares, results[at]._value.zeros_like())[1]
-            found: Tensor = pullback(_tangents(inputs))[0]
+            (tape := Tape("jvp")).is_transposing = True
+            found: Tensor = vjp_on(tape, shares, [results[at]._value.zeros_like()])[1](given)[0]
             return found
+
+        def when_used(at: int) -> _Lazy:
+            return _from_tangents(inputs, lambda given: functools.partial(tangent, at, given))
 
         is_tracked = any(x._node for x in inputs)
         nodes = [
-            Tangent(y, functools.partial(tangent, at), inputs)
-            if is_tracked and dtypes.is_float(y.dtype)
-            else None
+            Tangent(y, when_used(at), inputs) if is_tracked and dtypes.is_float(y.dtype) else None
             for at, y in enumerate(results)
         ]
         return [make(y.backend, y._value, y.shape, y.dtype, x) for y, x in zip(results, nodes)]

@@ -13,7 +13,7 @@ from ..tensor.dtypes import DType, DTypeLike
 from ..tensor.library import Form, LibraryOp
 from ..tensor.protocol import Array
 from ..tensor.shapes import Axes, Shape
-from ..tensor.tracing import CaptureError, current
+from ..tensor.tracing import CaptureError, Placeholder, current
 
 
 class NoDerivativeError(TypeError):
@@ -31,6 +31,13 @@ class _Callback:
             form,
         )
         self._variables = _closed_over(f)
+        for name, value in self._variables.items():
+            is_traced = isinstance(value, Tensor) and value.backend.base._is_symbolic
+            if is_traced or isinstance(value, Placeholder):
+                raise CaptureError(
+                    f"on_host: {self.name} closes over {name}, which has no value while it is "
+                    "traced; pass it among the tensors"
+                )
         self._is_late = bool(current.capture or current.levels)  # it may run only after a trace
 
     def __call__(self, arrays: Sequence[Array]) -> Array:

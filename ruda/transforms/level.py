@@ -71,6 +71,7 @@ class Level(ABC):
     """Implements `tracing.Level`."""
 
     decorator: ClassVar[type[Transform]]
+    is_loop = False  # whether the function is the step of a `scan`, and runs once for all steps
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -135,9 +136,12 @@ class Level(ABC):
         """`tensor` without the outermost decorator that takes derivatives."""
         return self.without(tensor)
 
-    def key(self, words: list[Tensor]) -> list[Tensor]:
-        """The key for a random draw inside this call, from the one for a draw outside."""
-        return words
+    def key(self, outside: Callable[[], list[Tensor]], shape: Shape) -> list[Tensor]:
+        """The two words of random keys of `shape`. `outside` draws them outside this call."""
+        return outside()
+
+    def note_effect(self) -> None:  # noqa: B027
+        """The function is about to change state, such as running statistics or a schedule."""
 
     def with_pullback(
         self, results: Sequence[Tensor], inputs: Sequence[Tensor], pullback: Pullback

@@ -18,6 +18,7 @@ from ..tensor.composites.lookup import SPARSE_TAKE
 from ..tensor.decorator import moved_to
 from ..tensor.interop import is_tracked
 from ..tensor.partial import Gradient
+from ..tensor.protocol import Array
 from ..tensor.tensor import make
 from ..tensor.tracing import Pullback
 from .arguments import (
@@ -25,16 +26,28 @@ from .arguments import (
     derivative_of,
     map_tensors,
     map_variables,
+    own_copy,
     with_aux,
     with_tensors,
 )
+from .host import NoDerivativeError
 from .level import Level, Move, Transform
 
 
 class Reverse(Transform, Autodiff):
+    _level: "Tape"
+
     def __init__(self, inner: Backend, level: Level) -> None:
         super().__init__(inner, level)
         self.tapes += 1
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        if tensor._node is not None and self._level.is_transposing:
+            raise NoDerivativeError(
+                "jvp: the backward of a custom_gradient reads the value of its gradient, so it "
+                "gives no derivative in forward mode; write it with ruda's ops"
+            )
+        return super().to_numpy(tensor)
 
     def _needs_higher_orders(self, op: Op, values: Sequence[Any]) -> bool:
         return op in FIRST_ORDER_ONLY and op is not SPARSE_TAKE and is_tracked(values)
@@ -42,6 +55,7 @@ class Reverse(Transform, Autodiff):
 
 class Tape(Level):
     decorator = Reverse
+    is_transposing = False  # whether the function is a pullback, from which `jvp` gets a tangent
 
     def variables(self, tree: Any, among: Any) -> Any:
         """The tree with new leaves of this tape. Numbers and arrays become tensors."""
@@ -90,10 +104,13 @@ def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, 
     `has_aux`, `f` returns `(out, aux)`, and the result is `(out, pullback, aux)`.
     """
     check_function("vjp", f)
-    tape = Tape("vjp")
+    return vjp_on(Tape("vjp"), f, args, has_aux)
+
+
+def vjp_on(tape: Tape, f: Callable[..., Any], args: Any, has_aux: bool = False) -> tuple[Any, ...]:
     variables = tape.variables(args, args)
     with tape.entered():
-        out, aux = with_aux("vjp", f(*variables), has_aux)
+        out, aux = with_aux("vjp", own_copy(f(*own_copy(variables))), has_aux)
 
     def pullback(v: Any) -> tuple[Any, ...]:
         nodes, seeds = [], []
@@ -162,7 +179,9 @@ def _differentiated(
         tape = Tape(name)
         variables = {at: tape.variables(args[at], args) for at in positions}
         with tape.entered():
-            inputs = [variables.get(at, x) for at, x in enumerate(args)]
+            inputs = [
+                own_copy(variables[at]) if at in variables else x for at, x in enumerate(args)
+            ]
             loss, aux = with_aux(name, f(*inputs, **kwargs), has_aux)
         _check_loss(name, loss)
         value, aux = tape.without(loss), tape.results(aux)

@@ -185,10 +185,7 @@ def traced(
         if any(parents) and any(x._node for x in outputs):
             gradient = Gradient(scope, [x for _, x in pairs], outputs, counts)
     given = {on_base(inside)._value: on_base(x) for x, inside in zip(sequences, slices)}
-    if scope.keys:
-        keys = random.keys_on(backend.base, length, len(scope.keys) // 2)
-        keys = keys.flip(0) if reverse else keys
-        given |= {word._value: keys[:, at] for at, word in enumerate(scope.keys)}
+    given |= trace.drawn_keys(backend.base, length, reverse)
     values = [on_base(x)._value for x in outputs]
     saved = gradient.saved(given) if gradient else []
     body, constants = trace.loop(

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 from ..autodiff.rules import FIRST_ORDER_ONLY
 from ..kernel.forms import Like
-from ..tensor import Backend, Op, Tensor, dispatch, random
+from ..tensor import Backend, Op, Tensor, dispatch
 from ..tensor.composites.scan import DETACH, apply_scan
 from ..tensor.protocol import Array
+from ..tensor.shapes import Shape
 from ..tensor.tensor import make
 from ..tensor.tracing import Pullback
 from . import scan_rules  # noqa: F401 (which adds them to the tables)
@@ -56,12 +57,11 @@ class Staging(Transform):
 
 
 class Stage(Level):
-    decorator = Staging
+    decorator, is_loop = Staging, True
 
-    def __init__(self, backend: Backend, length: int) -> None:
+    def __init__(self, backend: Backend) -> None:
         super().__init__("scan")
-        self.trace, self._backend, self._length = BodyTrace(backend.base), backend, length
-        self.sequences: dict[Any, Tensor] = {}  # by the value of one step's slice
+        self.trace, self._backend = BodyTrace(backend.base), backend
         self._constants: dict[int, Tensor] = {}  # by the `id` of the tensor, which the trace keeps
 
     def give_up(self) -> NoReturn:
@@ -73,11 +73,6 @@ class Stage(Level):
     def input(self, like: Like | Tensor) -> Tensor:
         return self.around(self._backend)._wrap(self.trace.input(like))
 
-    def slice_of(self, sequence: Tensor) -> Tensor:
-        x = self.input(Like(sequence.shape[1:], sequence.dtype))
-        self.sequences[x._value._value] = sequence
-        return x
-
     def in_trace(self, x: Any) -> Any:
         if type(x) is not Tensor or (x := self.without(x)).backend is self.trace:
             return x
@@ -88,8 +83,11 @@ class Stage(Level):
     def rewrapped(self, tensor: Tensor, inner: Tensor) -> Tensor:
         return make(self.around(inner.backend), inner, inner.shape, inner.dtype, inner._node)
 
-    def key(self, words: list[Tensor]) -> list[Tensor]:
-        return list(map(self.slice_of, random.split_key(words, self._length)))
+    def key(self, outside: Callable[[], list[Tensor]], shape: Shape) -> list[Tensor]:
+        return list(map(self.around(self._backend)._wrap, self.trace.step_key(shape)))
+
+    def note_effect(self) -> NoReturn:
+        self.give_up()
 
     def detached(self, tensor: Tensor) -> Tensor:
         return tensor._apply(DETACH) if self.varies(tensor) else super().detached(tensor)
@@ -110,13 +108,14 @@ def staged(
     step: Step, carries: list[Tensor], sequences: list[Tensor], reverse: bool
 ) -> tuple[list[Tensor], list[Tensor]] | None:
     """The last carries and the stacked outputs, or None if the step needs a loop in Python."""
-    stage = Stage(sequences[0].backend, len(sequences[0]))
+    stage = Stage(sequences[0].backend)
     trace = stage.trace
     try:
         trace.is_open = True
         with stage.entered():
             inputs = list(map(stage.input, carries))
-            sides = step(inputs, list(map(stage.slice_of, sequences)))
+            slices = [stage.input(Like(x.shape[1:], x.dtype)) for x in sequences]
+            sides = step(list(inputs), list(slices))
     except _NeedsLoop as refusal:
         if refusal.stage is not stage:
             raise
@@ -124,6 +123,8 @@ def staged(
     finally:
         trace.is_open = False
     outputs = [stage.in_trace(x)._value for side in sides for x in side]
-    body, constants = trace.loop([x._value._value for x in inputs], [*stage.sequences], outputs)
-    results = list(apply_scan((*carries, *stage.sequences.values(), *constants), body, reverse))
+    given = {x._value._value: sequence for x, sequence in zip(slices, sequences)}
+    given |= trace.drawn_keys(trace.device, len(sequences[0]), reverse)
+    body, constants = trace.loop([x._value._value for x in inputs], [*given], outputs)
+    results = list(apply_scan((*carries, *given.values(), *constants), body, reverse))
     return results[: len(carries)], results[len(carries) :]

@@ -171,3 +171,13 @@ def test_a_backward_that_cannot_be_compiled_raises_only_if_it_is_needed(backend)
     hidden.require_grad()
     with pytest.raises(CaptureError, match="cannot report the gradient"):
         y.backward()
+
+
+def test_a_checkpoint_around_it_draws_the_same_numbers_again(backend):
+    def dropped(x):
+        return ruda.scan(lambda _, row: (None, nn.Dropout(0.5)(row)), None, nn.Dropout(0.5)(x))[1]
+
+    function, x = ruda.compile(dropped), Tensor.ones((2, 15), backend).require_grad()
+    for _ in range(6):
+        y = ruda.checkpoint(function, x)
+        assert_close(x.grad(y.sum().backward()), y.detach())

@@ -63,6 +63,8 @@ def test_a_compiled_function_follows_what_the_callback_closes_over(device):
 
     with pytest.raises(CaptureError, match="its variable k has changed"):
         looped(x)
+    with pytest.raises(CaptureError, match="closes over scale, which has no value"):
+        ruda.compile(lambda x, scale: on_host(lambda x: x * scale, 2, "float32", x))(x, 0.5)
 
 
 def test_a_wrong_result_is_refused(device):

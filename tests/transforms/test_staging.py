@@ -135,3 +135,40 @@ def test_autocast_sees_the_ops_of_a_step(device):
     xs = Tensor(normal(2, 3, 2), device)
     for ours, theirs in zip(*(vmap(lambda xs, f=f: run(f, xs))(xs) for f in (ruda.scan, loop))):
         assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_draws_are_those_of_a_loop(device, reverse):
+    def run(scan, w):
+        def inner(h, x):
+            return h + nn.Dropout(0.5)(x), h
+
+        def outer(h, x):
+            slopes = vmap(grad(lambda x: ruda.checkpoint(nn.Dropout(0.5), x * x).sum()))(x)
+            return nn.Dropout(0.25)(scan(inner, h, slopes)[0]), h
+
+        return scan(outer, w, w * Tensor.ones((3, 2, 1), device), reverse)[0]
+
+    found = []
+    for scan in (ruda.scan, loop):
+        ruda.seed(1)
+        y = vmap(grad(lambda w, scan=scan: (run(scan, w) ** 2).sum()))(Tensor.ones((2, 5), device))
+        found.append((y.tolist(), ruda.random_state()))
+    assert found[0][1] == found[1][1]
+    np.testing.assert_allclose(found[0][0], found[1][0], rtol=1e-5)
+
+
+def test_state_changes_in_every_step(device):
+    count, schedule = ruda.RunningState(Tensor(0.0, device)), ruda.optim.CosineLr(1.0, 4)
+    rates = ruda.optim.CosineLr(1.0, 4)
+
+    def counting(total, x):
+        count.update(count.value + 1)
+        return total + x * count.value, None
+
+    for step, expected in (
+        (counting, 10),
+        (lambda total, x: (total + x * schedule.step(), None), sum(rates.step() for _ in range(4))),
+    ):
+        slope = grad(lambda w, step=step: ruda.scan(step, 0.0, w * Tensor.ones(4, device))[0])
+        assert slope(Tensor(1.0, device)).item() == pytest.approx(expected)

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import ruda
 from ruda import Autocast, Autodiff, Module, Tensor, grad, jvp, nn, value_and_grad, vjp, vmap
 from ruda.optim import Adam, GradientsAccumulator, GradientsParams, Sgd
+from ruda.tensor.partial import Rows
 from tests.module.helpers import assert_identical
 from tests.oracles import assert_close, normal
 
@@ -239,6 +241,40 @@ def test_each_example_has_indices_of_its_own(device64, count):
             vmap(f)(Tensor(tables, device64), Tensor(rows + 1, device64))[0].numpy()
 
 
+def test_a_function_may_change_its_containers(device64):
+    def f(tree):
+        tree["a"].left = tree["a"].left * 2
+        return (tree["a"].left * tree.pop("b")).sum()
+
+    tree = {"a": Pair(Tensor(X, device64), None), "b": Tensor(V, device64)}
+    for grads in (grad(f)(tree), vjp(f, tree)[1](1.0)[0]):
+        assert_close(grads["a"].left, 2 * V)
+        assert_close(grads["b"], 2 * X)
+    assert_close(tree["a"].left, X)
+
+
+def test_a_long_chain_of_pullbacks_has_a_tangent(device64):
+    def chain(x):
+        for _ in range(400):
+            x = ruda.custom_gradient(lambda x: (x, lambda g: g * 1.01))(x)
+        return x
+
+    assert jvp(chain, (Tensor(1.0, device64),), (1.0,))[1].item() == pytest.approx(1.01**400)
+
+
+def test_detect_nan_watches_all_examples(device):
+    x, slope = Tensor([1.0, 4.0], device), vmap(grad(Tensor.sqrt))
+    with ruda.detect_nan():
+        assert slope(x).tolist() == [0.5, 0.25]
+        with pytest.raises(FloatingPointError, match="the result of sqrt"):
+            slope(2 - x)
+
+
+def test_a_copy_warns_that_the_gradient_stops(device):
+    with pytest.warns(UserWarning, match="its gradient stops here"):
+        grad(lambda x: Tensor(x, device).sum())(Tensor(X, device))
+
+
 # Modules
 
 
@@ -273,6 +309,7 @@ def test_gradients_from_grad_work_wherever_others_do(backend64):
         theirs + ours * 0.5 - ours / ours.norm(), theirs * (1.5 - 1 / theirs.norm())
     )
     assert_same_gradients(GradientsParams.from_record(ours.to_record(), backend64), theirs)
+    assert ours.to_device(backend64, model).norm().backward().get(model.last.bias.value) is not None
     window = GradientsAccumulator()
     window.accumulate(model, ours.map(Tensor.sin))
     assert_same_gradients(window.grads(), theirs.map(Tensor.sin))
@@ -290,7 +327,7 @@ def test_a_sparse_embedding_keeps_its_rows_and_a_tie_has_one_gradient(anywhere, 
             self.a = self.b = nn.Embedding(5, 2, sparse=True, backend=backend64)
 
     def loss(model, rows):
-        return (model.a(rows) * model.b(rows + 1)).sum()
+        return (model.a(rows) * vmap(model.b)(rows + 1)).sum()
 
     taped, rows = Tied(), Tensor([[0], [2]], anywhere)
     model, first, second = taped.fork(anywhere), Adam().init(), Adam().init()
@@ -300,6 +337,7 @@ def test_a_sparse_embedding_keeps_its_rows_and_a_tie_has_one_gradient(anywhere, 
             0.1, taped, GradientsParams.from_grads(loss(taped, own).backward(), taped)
         )
     assert_identical(model.fork(backend64), taped)
+    assert type(grad(loss)(model, rows[0])._tensors[model.a.weight.id]) is Rows
     each = vmap(grad(loss), (None, 0))(model, rows)
     assert_same_gradients(
         each,
@@ -348,7 +386,8 @@ def test_a_second_order_meta_gradient_agrees_with_finite_differences(backend64, 
 
 def test_an_ensemble_is_made_run_and_trained_by_vmap(backend64):
     def member(_):
-        return nn.Sequential(Net(backend64), nn.BatchNorm(2, backend=backend64))
+        last = nn.Linear(2, 2, initializer=nn.Initializer.orthogonal(), backend=backend64)
+        return nn.Sequential(Net(backend64), nn.BatchNorm(2, backend=backend64), last)
 
     models, (x, y) = vmap(member)(Tensor.arange(2, backend64)), data(backend64)
     weights = models[0].first.weight.value
@@ -471,6 +510,9 @@ def test_a_refusal_names_its_cause(backend):
     def hosted(x):
         return ruda.on_host(np.sin, x.shape, x.dtype, x)
 
+    def by_numpy(x):
+        return x, lambda g: Tensor(g.numpy(), g.backend)
+
     def stepping(model):
         return optim.step(0.1, model, grad(lambda model: model(x).sum())(model))
 
@@ -488,6 +530,10 @@ def test_a_refusal_names_its_cause(backend):
         "used after that call": lambda: kept[0] + x,
         "sin has no derivative": lambda: grad(lambda x: hosted(x).sum())(x),
         "on_host: sin has no": lambda: jvp(lambda x: hosted(x) * 2, (x,), (x,)),
+        "reads the value of its gradient": lambda: jvp(ruda.custom_gradient(by_numpy), (x,), (x,)),
+        "vmap: cannot reach the tensors": lambda: vmap(lambda p, x: x)(SimpleNamespace(w=x), x),
+        "vjp: cannot reach the tensors": lambda: vjp(lambda x: SimpleNamespace(w=x), x),
+        "jvp: cannot reach the tensors": lambda: jvp(id, *[(SimpleNamespace(w=x),)] * 2),
         "pass every tensor": lambda: grad(lambda w: closing(w)(w * 2).sum())(x),
         "that it uses": lambda: jvp(
             lambda w: grad(lambda x: closing(w)(x).sum())(w * 2), (x,), (x,)
