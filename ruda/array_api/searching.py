@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .. import tensor
 from ..functions import order
-from ..functions.elementwise import as_tensors
+from ..functions.elementwise import as_comparable
 from ..settings import check_value
 from ..tensor import Tensor
 from ..tensor.dispatch import Operand, expect_tensor
@@ -58,7 +58,7 @@ def searchsorted(
 
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
     """Whether each of `x1` is among the values of `x2`, or with `invert` whether it is not."""
-    x, table = as_tensors("isin", x1, x2)
+    x, table = as_comparable("isin", x1, x2)
     if not table.size:
         return Tensor.full(x.shape, invert, x.backend, BOOL)
     table = table.detach().flatten().sort()

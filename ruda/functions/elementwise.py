@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from ..autodiff.rules import RULES
 from ..tensor import Op, Tensor, dispatch, dtypes, shapes, where
 from ..tensor.dispatch import Operand
+from ..tensor.dtypes import FLOAT64
 from ..tensor.ops import composite
 
 Slope = Callable[..., Tensor]  # of the result, the inputs and the attributes
@@ -34,6 +35,18 @@ def as_tensors(name: str, *operands: Operand, floating: bool = False) -> list[Te
     return [
         x if type(x) is Tensor else Tensor.full((), x, like.backend, like.dtype) for x in values
     ]
+
+
+def as_comparable(name: str, *operands: Operand) -> list[Tensor]:
+    """`as_tensors`, but integers beside floats become float64, which keeps them apart."""
+    tensors = as_tensors(name, *operands)
+    if not dtypes.is_float(tensors[0].dtype):
+        return tensors
+    wide = [
+        x.astype(FLOAT64) if type(x) is Tensor and dtypes.is_integer(x.dtype) else x
+        for x in operands
+    ]
+    return as_tensors(name, *wide)
 
 
 def apply_to_floats(op: Op, *operands: Operand) -> Tensor:

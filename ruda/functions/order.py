@@ -6,7 +6,7 @@ from ..tensor import Tensor, dispatch, dtypes, minimum, ops, shapes, where
 from ..tensor.dispatch import Operand
 from ..tensor.dtypes import INT64
 from ..tensor.shapes import Axes
-from .elementwise import as_tensors
+from .elementwise import as_comparable
 from .segments import Parts, associative_scan
 
 
@@ -51,7 +51,7 @@ def searchsorted(table: Tensor, values: Operand, after_equal: bool) -> Tensor:
     """Where each value belongs in the ascending `table`, by bisection. NaN counts as largest."""
     if dispatch.expect_tensor("searchsorted", table).ndim != 1:
         raise ValueError(f"searchsorted: the sorted tensor needs one axis, got shape {table.shape}")
-    table, x = (given.detach() for given in as_tensors("searchsorted", table, values))
+    table, x = (given.detach() for given in as_comparable("searchsorted", table, values))
     length = len(table)
     found = Tensor.zeros(x.shape, x.backend, INT64)
     for bit in reversed(range(length.bit_length())):

@@ -73,12 +73,18 @@ class Update:
 
     def _updated(self, name: str, kind: _Kind, operand: Operand) -> Tensor:
         x, chosen = self._x, self._chosen
-        view, value = x._slice(chosen.region)._reshape(chosen.shape), _operand(name, operand, x)
+        value = _operand(name, operand, x)
+        # The value is narrowed only as part of the result, which may fit where it does not.
+        wide = x.dtype if kind is _SET else dtypes.promote(x.dtype, value.dtype)
+        view, value = (
+            x._slice(chosen.region)._reshape(chosen.shape).astype(wide),
+            value.astype(wide),
+        )
         if chosen.arrays:
             view = _updated_rows(name, kind, chosen, view, value)
         else:
             view = kind.pairwise(view, _fitted(name, value, view.shape))
-        part = view._reshape(shapes.lengths(chosen.region))
+        part = view.astype(x.dtype)._reshape(shapes.lengths(chosen.region))
         if chosen.region == shapes.whole(x.shape):
             return part
         inside = assemble([Tensor.ones(part.shape, x.backend, BOOL)], [chosen.region], x.shape)
@@ -109,20 +115,22 @@ def _updated_rows(
 
 
 def _operand(name: str, value: Operand, x: Tensor) -> Tensor:
-    """`value` in the dtype of `x`, which must be of a kind that can hold it."""
+    """`value` as a tensor, of a kind that `x` can hold. Integers from Python must fit its dtype."""
+    working = dtypes.working(x.dtype)
     if isinstance(value, np.ndarray | list | tuple):
-        is_exact = dtypes.is_float(x.dtype) or not np.size(value)
-        value = Tensor(value, x.backend, x.dtype if is_exact else None)
+        is_whole = not isinstance(value, np.ndarray) and np.asarray(value).dtype.kind in "iu"
+        is_exact = dtypes.is_float(x.dtype) or not np.size(value) or (is_whole and x.dtype != BOOL)
+        value = Tensor(value, x.backend, working if is_exact else None)
     elif isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, int | float | Placeholder):
         dtype = BOOL if type(value) is bool else INT64 if isinstance(value, int) else FLOAT64
         _check_kind(name, dtype, x.dtype)
-        return Tensor.full((), dispatch.number(name, value, x.dtype), x.backend, x.dtype)
+        return Tensor.full((), dispatch.number(name, value, working), x.backend, working)
     given = dispatch.expect_tensor(name, value)
     _check_kind(name, given.dtype, x.dtype)
     lifted: Tensor = dispatch.unify(name, (given, x))[1][0]
-    return lifted.astype(x.dtype)
+    return lifted
 
 
 def _check_kind(name: str, given: DType, own: DType) -> None:

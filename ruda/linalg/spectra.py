@@ -1,18 +1,18 @@
 """Eigenvalues of symmetric matrices, and singular values, with their vectors.
 
-The vectors of a repeated value are any basis of their span. Their gradient leaves out rotations
-within that span, which is right for a loss that depends on the span alone. A loss that weighs each
-vector by its own value would need the derivative of the weights, which a pullback is not given. So
-where that may be, the gradient is NaN.
+The vectors of a repeated value are any basis of their span, and have no derivative. A loss of them
+may have one, but it then takes the derivative of their weights, which a pullback is not given. So
+the gradient is NaN if such a vector is used, and is right if only the others are.
 """
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-from ..tensor import Tensor, concat, where
+from ..tensor import Tensor, concat, maximum, where
 from ..tensor.dispatch import apply, apply_all
 from ..tensor.library import Form, LibraryOp
 from ..tensor.protocol import Array
@@ -27,8 +27,9 @@ from .matrices import (
     widened,
 )
 
-# Rounding moves equal values apart by a few epsilons of the largest one.
-_TIED_WITHIN = 16
+# Rounding moves equal values apart by so many of their own epsilons, and LAPACK by so many of
+# float64's epsilons of the largest value.
+_OWN_EPSILONS, _LAPACK_EPSILONS = 4, 16
 _NO_CONVERGENCE = "makes the iteration fail to converge"
 
 
@@ -43,32 +44,41 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-def _is_noise(gap: Tensor, values: Tensor) -> Tensor:
-    """Whether the gap is no more than the rounding error of the values."""
-    noise = values.detach().abs().max(-1)[..., None, None] * (_TIED_WITHIN * epsilon_of(values))
-    return gap.detach().abs() <= noise
+def _are_equal(a: Tensor, b: Tensor, values: Tensor) -> Tensor:
+    """Up to rounding, for some of the `values` of a matrix."""
+    peak = values.abs().max(-1)[..., None, None] * (_LAPACK_EPSILONS * sys.float_info.epsilon)
+    return (a - b).abs() <= peak + maximum(a.abs(), b.abs()) * (_OWN_EPSILONS * epsilon_of(values))
 
 
-def _over_gap(x: Tensor, gap: Tensor, values: Tensor) -> Tensor:
-    return divided_unless(_is_noise(gap, values), x, gap)
+def _over_gap(x: Tensor, a: Tensor, b: Tensor, values: Tensor) -> Tensor:
+    """x / (a - b), or 0 where those are equal."""
+    return divided_unless(_are_equal(a, b, values), x, a - b)
 
 
 def _is_repeated(values: Tensor) -> Tensor:
     """For each value, as a row."""
-    return _is_noise(values[..., None, :] - values[..., :, None], values).sum(-2, True) > 1
+    return _are_equal(values[..., None, :], values[..., :, None], values).sum(-2, True) > 1
 
 
-def _nan_if_unknown(is_repeated: Tensor, for_values: Tensor | None, for_vectors: Tensor) -> Tensor:
-    """For each matrix 0, or NaN if the loss uses values and vectors, and a repeated one among them.
+def _nan_if_unknown(
+    is_repeated: Tensor, values: Tensor, for_values: Tensor | None, for_vectors: Tensor | None
+) -> Tensor:
+    """For each matrix 0, or NaN if the loss may depend on the vector of a repeated value.
 
-    The derivative is NaN for a repeated value's vector, which so gets no tangent from `jvp`.
+    Its own derivative is NaN there, for second derivatives and for the tangents of those vectors.
     """
-    zeros = where(is_repeated, where(is_repeated, for_vectors * 0.0, 1.0).sqrt(), 0.0)
-    result = zeros.sum((-2, -1), keepdims=True)
-    if for_values is None:
-        return result
-    is_used = (for_vectors != 0.0) | (for_values[..., None, :] != 0.0)
-    return result + where((is_repeated & is_used).any((-2, -1), keepdims=True), math.nan, 0.0)
+
+    def zero(x: Tensor) -> Tensor:
+        roots = where(is_repeated, x * 0.0, 1.0).sqrt()
+        return where(is_repeated, roots, 0.0).sum((-2, -1), keepdims=True)
+
+    if for_vectors is None:
+        return zero(values[..., None, :])
+    is_used = for_vectors != 0.0
+    if for_values is not None:  # a value of 0 hides its vector in V·Λ·Vᵀ
+        is_used = is_used | (for_values[..., None, :] != 0.0)
+    is_unknown = (is_repeated & is_used).any((-2, -1), keepdims=True)
+    return where(is_unknown, math.nan, zero(values[..., None, :]) + zero(for_vectors))
 
 
 def _turning(basis: Tensor, grad: Tensor) -> Tensor:
@@ -82,10 +92,14 @@ def _eigh_pullback(
 ) -> list[Tensor]:
     (for_values, for_vectors), (values, vectors) = grads, results
     left = vectors.zeros_like() if for_values is None else vectors * for_values[..., None, :]
-    if for_vectors is not None and a.size:
-        gaps = values[..., None, :] - values[..., :, None]
-        left = left + product(vectors, _over_gap(_turning(vectors, for_vectors), gaps, values))
-        left = left + _nan_if_unknown(_is_repeated(values), for_values, for_vectors)
+    if not a.size:
+        return [left]
+    left = left + _nan_if_unknown(_is_repeated(values), values, for_values, for_vectors)
+    if for_vectors is not None:
+        row, column = values[..., None, :], values[..., :, None]
+        left = left + product(
+            vectors, _over_gap(_turning(vectors, for_vectors), row, column, values)
+        )
     return [product(left, transposed(vectors))]
 
 
@@ -111,8 +125,7 @@ def eigh(x: Tensor, /) -> EighResult:
     """The eigenvalues [..., n] of symmetric matrices in rising order, and their eigenvectors as the
     columns of [..., n, n]. Precisely, they are those of (x + xᵀ)/2. A vector may have either sign.
 
-    At a repeated eigenvalue the gradient is right for a loss of the values, or of the span of their
-    vectors. For one of both, such as V·√Λ·Vᵀ, it is NaN.
+    The gradient is NaN if the loss uses a vector of a repeated eigenvalue.
     """
     a, dtype = widened("eigh", x, square=True)
     return EighResult(*(y.astype(dtype) for y in apply_all(EIGH, symmetric_part(a), name="eigh")))
@@ -147,26 +160,26 @@ def _svd_pullback(
     (for_u, for_s, for_vh), (u, s, vh) = grads, results
     size = s.shape[-1]
     left = u[..., :size] * (s.zeros_like() if for_s is None else for_s)[..., None, :]
-    if (for_u is None and for_vh is None) or not a.size:
+    if not a.size:
         return [product(left, vh[..., :size, :])]
+    # In a matrix that is not square, a value of 0 also belongs to the vectors beyond the others.
+    row, column = s[..., None, :], s[..., :, None]
+    zero = row.zeros_like()
+    is_repeated = _is_repeated(s) | (_are_equal(row, zero, s) & (a.shape[-2] != a.shape[-1]))
+    if for_u is None and for_vh is None:
+        return [product(left + _nan_if_unknown(is_repeated, s, for_s, None), vh[..., :size, :])]
     u, for_u = leading_columns(u, u.zeros_like() if for_u is None else for_u, size)
     for_v = transposed(vh.zeros_like() if for_vh is None else for_vh)
     v, for_v = leading_columns(transposed(vh), for_v, size)
-    # Turning U and V together is undefined where two values are equal. Turning them against each
-    # other is defined unless both are 0, which keeps the gradient of U·Vh right.
+    left = left + _nan_if_unknown(is_repeated, s, for_s, concat([for_u, for_v], -2))
     of_u, of_v = _turning(u, for_u), _turning(v, for_v)
-    row, column = s[..., None, :], s[..., :, None]
-    inner = _over_gap(of_u + of_v, row - column, s) + _over_gap(of_u - of_v, row + column, s)
-    # In a matrix that is not square, a value of 0 also belongs to the vectors beyond the others.
-    is_repeated = _is_repeated(s) | (_is_noise(row, s) & (u.shape[-2] != v.shape[-2]))
-    left = (
-        left + product(u, inner) + _nan_if_unknown(is_repeated, for_s, concat([for_u, for_v], -2))
-    )
+    inner = _over_gap(of_u + of_v, row, column, s) + _over_gap(of_u - of_v, row, -column, s)
+    left = left + product(u, inner)
     if u.shape[-2] > size:
-        left = left + _over_gap(_outside(u, for_u), row, s)
+        left = left + _over_gap(_outside(u, for_u), row, zero, s)
     result = product(left, transposed(v))
     if v.shape[-2] > size:
-        result = result + product(u, transposed(_over_gap(_outside(v, for_v), row, s)))
+        result = result + product(u, transposed(_over_gap(_outside(v, for_v), row, zero, s)))
     return [result]
 
 

@@ -10,6 +10,7 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..linalg.solves import SOLVE
 from ..tensor import Op, Tensor, dispatch, dtypes, ops, random, shapes
 from ..tensor.composites import attention, convolution, ctc, lookup, norms, reductions, softmax
 from ..tensor.protocol import Array
@@ -30,8 +31,8 @@ class Batching(Transform):
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         if not any(map(is_batched, inputs)):
             return super().apply(op, *inputs, **attrs)
-        rule = _elementwise if op.is_elementwise else _leading if op.kind == "library" else None
-        if rule := rule or RULES.get(op):
+        usual = _elementwise if op.is_elementwise else _leading if op.kind == "library" else None
+        if rule := RULES.get(op, usual):
             results = rule(self._level, op, *inputs, **attrs)
             if results is not None:
                 return dispatch.map_results(self._at_this_level, results)
@@ -218,6 +219,15 @@ def _by_sequence(batch: Batch, op: Op, *inputs: Tensor, **attrs: Any) -> Any:
     return dispatch.map_results(functools.partial(_split, batch, len(inputs[0])), results)
 
 
+def _solve(batch: Batch, op: Op, a: Tensor, b: Tensor, **attrs: Any) -> Any:
+    """With a shared matrix the examples become columns, so that it is factored once."""
+    if is_batched(a):
+        return _leading(batch, op, a, b, **attrs)
+    columns = b._value.moveaxis(0, -2)
+    x = dispatch.apply(op, a._value, columns.flatten(-2), **attrs)
+    return x._reshape(columns.shape).moveaxis(-2, 0)
+
+
 def _normalize(
     batch: Batch, op: Op, x: Tensor, *factors: Tensor | None, axes: Shape, **how: Any
 ) -> Any:
@@ -283,6 +293,7 @@ RULES: dict[Op, Rule] = {
     convolution.CONVOLUTION_INPUT_BACKWARD: _convolution,
     ctc.CTC_PATHS: _by_sequence,
     ctc.CTC_OCCUPANCY: _by_sequence,
+    SOLVE: _solve,
     norms.NORMALIZE: _normalize,
     norms.NORMALIZE_BACKWARD: _normalize_backward,
     attention.ATTENTION: _attention,

@@ -183,3 +183,20 @@ def test_many_rows_that_do_not_divide_evenly_among_tasks(device, width):
 def test_errors(device, call, error, message):
     with pytest.raises(error, match=message):
         call(Tensor.ones((2, 3), device, "int8"))
+
+
+def test_a_value_is_narrowed_only_as_part_of_the_result(device):
+    halves = Tensor([2.0**-10, 2.0**14, -60000.0], device, "float16")
+    assert halves.at[0].multiply(2.0**17)[0].item() == 2**7
+    assert halves.at[[1]].multiply([2.0**-28])[1].item() == 2**-14
+    assert halves.at[2].add(7e4)[2].item() == 1e4
+    small = Tensor([5, 5], device, "uint8")
+    assert small.at[[0]].max(Tensor([-1], device)).tolist() == [5, 5]
+    with pytest.raises(OverflowError, match="300 does not fit uint8"):
+        small.at[[0]].set([300])
+
+
+def test_large_integers_stay_apart_beside_floats(device):
+    times = Tensor([1700000000, 1700000010, 1700000020], device)
+    assert ruda.array_api.searchsorted(times, 1700000015.0).item() == 2
+    assert not ruda.array_api.isin(Tensor([2**24 + 1], device), Tensor([2.0**24], device)).item()

@@ -8,6 +8,7 @@ import pytest
 
 import ruda
 from ruda import Autocast, Autodiff, Tensor, linalg
+from ruda.linalg import solves
 from tests.oracles import assert_close, check_derivatives, normal
 from tests.tensor.cases import seeded_call
 from tests.tensor.cases_linalg import with_values
@@ -86,7 +87,6 @@ def test_a_singular_matrix_has_a_determinant_and_spoils_no_other(backend):
         ((1, 1, 1, 1), lambda x: linalg.eigvalsh(x).exp().sum()),
         ((0, 0, 0, 0), lambda x: linalg.eigh(x).eigenvalues.exp().sum()),
         ((0, 0, 0, 2), lambda x: projector(linalg.eigh(x).eigenvectors[:, -1:])),
-        ((0, 0, 2, 2), lambda x: projector(linalg.eigh(x).eigenvectors[:, :2])),
     ],
 )
 def test_repeated_eigenvalues(device64, values, function):
@@ -105,9 +105,7 @@ def polar_factor(x):
     [
         ((1, 1, 1), lambda x: linalg.matrix_norm(x, ord="nuc")),
         ((2, 0, 0), lambda x: (linalg.svd(x).S ** 2).sum()),
-        ((1, 1, 1), polar_factor),
-        ((2, 2, 0), lambda x: projector(linalg.svd(x).U[:, :2])),
-        ((2, 0, 0), lambda x: projector(linalg.svd(x).Vh[1:].T)),
+        ((2, 0, 0), lambda x: projector(linalg.svd(x).U[:, :1])),
     ],
 )
 def test_repeated_and_zero_singular_values(device64, shape, values, function):
@@ -193,6 +191,8 @@ def from_svd(x):
         (from_eigh, np.eye(2)),
         (from_eigh, np.diag([0.0, 0.0, 1.0])),
         (from_svd, np.eye(2)),
+        (polar_factor, np.eye(2)),
+        (lambda x: projector(linalg.eigh(x)[1] * linalg.eigvalsh(x)), np.eye(2)),
         (from_svd, np.eye(3, 2) * [1, 0]),
     ],
 )
@@ -211,3 +211,32 @@ def test_the_largest_value_and_its_vector_do_not_mind_a_tie_among_the_rest(devic
     check_derivatives(device64, leading, x.numpy(), order=1)
     slope = (leading(x + direction * 1e-6) - leading(x - direction * 1e-6)) / 2e-6
     assert_close(ruda.jvp(leading, (x,), (direction,))[1], slope, 1e-6)
+
+
+@pytest.mark.parametrize("values_of", [linalg.eigvalsh, linalg.svdvals])
+@pytest.mark.parametrize("array", [np.eye(2), np.zeros((2, 2))])
+def test_a_second_derivative_at_a_tie_is_nan(backend64, values_of, array):
+    slope = ruda.grad(lambda x: (values_of(x) ** 2).sum())
+    assert_close(slope(Tensor(array, backend64)), 2 * array)
+    assert np.isnan(gradient(lambda x: slope(x)[0, 1], array, backend64)).any()
+
+
+@pytest.mark.parametrize("function", [lambda x: linalg.eigh(x)[1] ** 2, polar_factor])
+def test_small_values_beside_a_large_one_are_distinct_in_float32(backend, backend64, function):
+    array = np.array([[1e7, 0, 0], [0, 1, 0.3], [0, -0.5, 2]])
+    narrow, wide = (gradient(lambda x: function(x)[1, 1], array, b) for b in (backend, backend64))
+    assert np.abs(wide).max() > 0.01
+    assert_close(narrow, wide.astype("float32"))
+
+
+def test_vmap_factors_a_shared_matrix_once(device64, monkeypatch):
+    seen, solve = [], solves.SOLVE.compute
+    monkeypatch.setattr(
+        solves.SOLVE,
+        "compute",
+        lambda xp, a, b, **how: seen.append(a.shape) or solve(xp, a, b, **how),
+    )
+    a, b = normal(2, 3, 3, dtype="float64"), normal(5, 2, 3, 4, dtype="float64")
+    found = ruda.vmap(lambda b: linalg.solve(Tensor(a, device64), b))(Tensor(b, device64))
+    assert_close(found, np.linalg.solve(a, b), 1e-9)
+    assert seen == [(2, 3, 3)]
