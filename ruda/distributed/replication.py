@@ -7,7 +7,7 @@ from typing import Any
 from ..module import Module, ModuleMapper, Param, ParamId
 from ..module.must_use import must_use
 from ..module.visitors import named_leaves, named_modules, paths_by_id, transform
-from ..nn import Embedding
+from ..nn.linear import SPARSE, Embedding
 from ..optim import Collective
 from ..optim.base import M
 from ..tensor import Tensor, random_state, set_random_state, tracing
@@ -37,7 +37,7 @@ def shard(model: M, collective: Collective) -> M:
     layers in the same order, and must take part in each reading of a weight's values.
     """
     for path, layer in named_modules(model) if isinstance(model, Module) else ():
-        if isinstance(layer, Embedding) and layer._sparse and layer.weight.is_trainable:
+        if isinstance(layer, Embedding) and SPARSE.of(layer) and layer.weight.is_trainable:
             raise ValueError(
                 f"shard: {path or 'the model'} is a sparse embedding, whose rows may lie on any "
                 "rank; use sparse=False, or replicate that layer and give it alone to an optimizer"

@@ -12,6 +12,7 @@ from .linear import Linear
 from .positions import RotaryEncoding
 
 _NAME = "MultiHeadAttention"
+D_CONTEXT = checks.Setting[int | None]("d_context", None)
 
 
 @overload
@@ -89,6 +90,8 @@ def attention(
     k, v, mask = _masked(q, k, v, mask, None, settings.causal)
     if not return_weights:
         return functional.attention(q, k, v, mask, None, settings)
+    if mask is None and causal and q.shape[2] > k.shape[2]:
+        mask = Tensor.ones((1, 1, 1, k.shape[2]), q.backend, bool)
     if mask is not None:  # a weight of 0 would not keep a NaN in q from the keys' gradient
         may_attend = mask if mask.dtype == bool else mask != -math.inf
         sees, _ = _used(may_attend, settings.causal, q.shape[2], k.shape[2])
@@ -179,9 +182,7 @@ class MultiHeadAttention(Module):
         initializer: for the weights of the projections.
     """
 
-    # Subclasses are older than this setting, and may have a field of their own by its name.
-    d_context = checks.Setting()
-    _d_context: int | None = None
+    d_context = D_CONTEXT
 
     def __init__(
         self,
@@ -208,7 +209,7 @@ class MultiHeadAttention(Module):
         self.d_k = checks.count(_NAME, "d_head", d_head)
         self.dropout = checks.number(_NAME, "dropout", dropout, 0, 1)
         if d_context is not None:
-            self._d_context = checks.count(_NAME, "d_context", d_context)
+            D_CONTEXT.set(self, checks.count(_NAME, "d_context", d_context))
         if rotary is not None and getattr(rotary, "d", None) != self.d_k:
             raise ValueError(f"{_NAME}: rotary must be a RotaryEncoding({self.d_k}), got {rotary}")
         linear = functools.partial(Linear, bias=bias, initializer=initializer, backend=backend)
@@ -236,7 +237,9 @@ class MultiHeadAttention(Module):
             self._check_attends_to_itself()
             key = query
         else:
-            checks.shaped(_NAME, key, batch, "keys", self._d_context or self.d_model, what="a key")
+            checks.shaped(
+                _NAME, key, batch, "keys", D_CONTEXT.of(self) or self.d_model, what="a key"
+            )
         value = key if value is None else checks.shaped(_NAME, value, *key.shape, what="a value")
         if isinstance(mask, Tensor) and mask.dtype == bool:
             # `attention` reads nothing that is hidden, but the projections' gradients would.
@@ -328,9 +331,9 @@ class MultiHeadAttention(Module):
         return self._merged(mixed), weights
 
     def _check_attends_to_itself(self) -> None:
-        if self._d_context not in (None, self.d_model):
+        if D_CONTEXT.of(self) not in (None, self.d_model):
             raise ValueError(
-                f"{_NAME}: with d_context = {self._d_context} and d_model = {self.d_model} a "
+                f"{_NAME}: with d_context = {D_CONTEXT.of(self)} and d_model = {self.d_model} a "
                 "sequence cannot attend to itself; call layer(query, context)"
             )
 

@@ -2,25 +2,40 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from ..module import Param
-from ..settings import Range, at_least, between, check_value
+from ..settings import Range, at_least, between, check_value, is_built_in
 from ..tensor import Tensor, dispatch, ops
 from ..tensor.shapes import Shape
 
+Value = TypeVar("Value")
 Sizes: TypeAlias = int | Sequence[int]
 tensor = dispatch.expect_tensor
 
 
-class Setting:
-    """Shows a layer's field `_name` as `name`. Unlike a property, it yields to a field."""
+class Setting(Generic[Value]):
+    """A setting that is newer than its layer, whose subclasses and pickles may not know of it.
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._field = f"_{name}"
+    In ruda's own classes it is a plain field. In a user's subclass, which may have a field of that
+    name already, it has another name. As an attribute of the class, it yields to such a field.
+    """
 
-    def __get__(self, layer: Any, owner: type | None = None) -> Any:
-        return self if layer is None else getattr(layer, self._field)
+    def __init__(self, name: str, default: Value) -> None:
+        self._name, self._default = name, default
+
+    def _field(self, layer: object) -> str:
+        return self._name if is_built_in(type(layer)) else f"_ruda_{self._name}"
+
+    def of(self, layer: object) -> Value:
+        value: Value = vars(layer).get(self._field(layer), self._default)
+        return value
+
+    def set(self, layer: object, value: Value) -> None:
+        setattr(layer, self._field(layer), value)
+
+    def __get__(self, layer: object, owner: type | None = None) -> Any:
+        return self if layer is None else self.of(layer)
 
 
 def count(name: str, setting: str, value: Any, least: int = 1) -> int:

@@ -9,7 +9,7 @@ from . import checks, functional
 from .checks import Sizes
 from .functional import Geometry
 from .initializer import Initializer, weight_and_bias
-from .windows import SPACE, Padding, Window, Windowed, checked_window, transposed_padding
+from .windows import SPACE, Padding, Window, Windowed, checked_window, transposed_padding, window_of
 
 
 def conv1d(
@@ -225,7 +225,7 @@ class _Conv(_Filters):
     def forward(self, x: Tensor) -> Tensor:
         name = type(self).__name__
         x, weight, bias = checks.operands(name, x, self.weight, self.bias, is_product=True)
-        return _correlated(name, x, weight, bias, self._window(), self.groups)
+        return _correlated(name, x, weight, bias, window_of(self), self.groups)
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
         return ForeignLayout(constants=self._burn_lists() if layout == "burn" else {})
@@ -289,7 +289,7 @@ class _ConvTranspose(_Filters):
         self._set_window(kernel_size, stride, 0, dilation)
         self.padding: tuple[tuple[int, int], ...]
         self.padding, self.padding_out = transposed_padding(
-            type(self).__name__, self._window(), padding, padding_out
+            type(self).__name__, window_of(self), padding, padding_out
         )
         channels = {"c_in": c_in, "c_out": c_out}
         self._set_filters(channels, groups, c_out if bias else None, initializer, backend)

@@ -5,6 +5,9 @@ from ..tensor import Backend, Tensor, where
 from . import checks, functional
 from .initializer import Initializer, expect_initializer, weight_and_bias
 
+SPARSE = checks.Setting("sparse", False)
+PADDING_IDX = checks.Setting[int | None]("padding_idx", None)
+
 
 def linear(x: Tensor, weight: Param | Tensor, bias: Param | Tensor | None = None) -> Tensor:
     """x @ weight + bias, from [..., d_input] to [..., d_output], as in `Linear`.
@@ -59,10 +62,7 @@ class Embedding(Module):
         padding_idx: a row that starts at zero and gets no gradient. It may count from the end.
     """
 
-    # Subclasses are older than these settings, and may have fields of their own by these names.
-    sparse, padding_idx = checks.Setting(), checks.Setting()
-    _sparse = False
-    _padding_idx: int | None = None
+    sparse, padding_idx = SPARSE, PADDING_IDX
 
     def __init__(
         self,
@@ -75,14 +75,18 @@ class Embedding(Module):
         backend: Backend,
     ) -> None:
         shape = checks.count("Embedding", "n", n), checks.count("Embedding", "d", d)
-        self._sparse = checks.flag("Embedding", "sparse", sparse)
-        self._padding_idx = checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
+        SPARSE.set(self, checks.flag("Embedding", "sparse", sparse))
+        PADDING_IDX.set(
+            self, checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
+        )
         initializer = Initializer.normal() if initializer is None else initializer
         self.weight = expect_initializer("Embedding", initializer).init(shape, backend)
-        if self._padding_idx is not None:
-            is_padding = Tensor.arange(shape[0], backend)[:, None] == self._padding_idx
+        if PADDING_IDX.of(self) is not None:
+            is_padding = Tensor.arange(shape[0], backend)[:, None] == PADDING_IDX.of(self)
             self.weight = self.weight.map(lambda weight: where(is_padding, 0.0, weight))
 
     def forward(self, indices: Tensor) -> Tensor:
         weight = self.weight.value
-        return functional.embedding("Embedding", indices, weight, self._sparse, self._padding_idx)
+        return functional.embedding(
+            "Embedding", indices, weight, SPARSE.of(self), PADDING_IDX.of(self)
+        )

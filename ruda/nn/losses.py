@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from ..settings import POSITIVE, check_value
 from ..tensor import Tensor, dispatch, dtypes, indexing, ops, where
 from ..tensor.composites import ctc
@@ -210,9 +212,13 @@ def huber_loss(
 ) -> Tensor:
     """e² / 2 for an error e up to `delta`, and delta · (e - delta / 2) beyond."""
     predictions, targets, dtype = _paired("huber_loss", predictions, targets)
-    error = (predictions - targets).abs()
-    limited = error.clip(max=checks.number("huber_loss", "delta", delta))
-    return _reduced("huber_loss", limited * (error - limited * 0.5), reduction, dtype)
+    losses = _huber(predictions - targets, checks.number("huber_loss", "delta", delta))
+    return _reduced("huber_loss", losses, reduction, dtype)
+
+
+def _huber(error: Tensor, delta: float) -> Tensor:
+    limited = error.clip(-delta, delta)  # `abs` would lose the second derivative at 0
+    return limited * (error - limited * 0.5)
 
 
 def smooth_l1_loss(
@@ -221,11 +227,8 @@ def smooth_l1_loss(
     """e² / (2 · beta) for an error e up to `beta`, and e - beta / 2 beyond."""
     name = "smooth_l1_loss"
     predictions, targets, dtype = _paired(name, predictions, targets)
-    losses = (predictions - targets).abs()
-    if beta := checks.number(name, "beta", beta):
-        limited = losses.clip(max=beta)
-        losses = limited / beta * (losses - limited * 0.5)
-    return _reduced(name, losses, reduction, dtype)
+    error, beta = predictions - targets, checks.number(name, "beta", beta)
+    return _reduced(name, _huber(error, beta) / beta if beta else error.abs(), reduction, dtype)
 
 
 def lp_loss(
@@ -366,6 +369,8 @@ def ctc_loss(
     )
 
     def integers(what: str, given: Integers, *shape: int | str) -> Tensor:
+        if isinstance(given, list | tuple) and len({np.shape(row) for row in given}) > 1:
+            raise ValueError(f"{name}: the rows of {what} differ in length; pad them at the end")
         indices = indexing.as_indices(f"{name}: {what}", given, log_probs)
         return checks.shaped(name, indices, *shape, what=what)
 

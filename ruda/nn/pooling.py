@@ -9,7 +9,10 @@ from ..tensor import Tensor, concat, where
 from ..tensor.shapes import Shape
 from . import checks, functional
 from .checks import Sizes
-from .windows import SPACE, Ends, Padding, Window, Windowed
+from .windows import SPACE, Ends, Padding, Window, Windowed, window_of
+
+CEIL_MODE = checks.Setting("ceil_mode", False)
+RETURN_INDICES = checks.Setting("return_indices", False)
 
 
 def _padded(x: Tensor, padding: Sequence[Ends], value: float) -> Tensor:
@@ -36,17 +39,15 @@ def _maxima_and_indices(
 
 
 class _Pool(Windowed):
-    # Subclasses are older than this setting, and may have a field of their own by its name.
-    ceil_mode = checks.Setting()
-    _ceil_mode = False
+    ceil_mode = CEIL_MODE
 
     def _set_pool(
         self, size: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes, ceil_mode: bool
     ) -> None:
         name = type(self).__name__
         self._set_window(size, size if stride is None else stride, padding, dilation)
-        self._ceil_mode = checks.flag(name, "ceil_mode", ceil_mode)
-        for ends, reach in zip(self.padding, self._window().reaches()):
+        CEIL_MODE.set(self, checks.flag(name, "ceil_mode", ceil_mode))
+        for ends, reach in zip(self.padding, window_of(self).reaches()):
             if ends != "same" and (sum(ends) > reach + 1 or max(ends) > reach):
                 raise ValueError(
                     f"{name}: padding {padding} is more than half the kernel {size} on each "
@@ -58,12 +59,11 @@ class _Pool(Windowed):
         name = type(self).__name__
         x = checks.floats(name, x)
         self._check_input(x)
-        return x, self._window().padding_for(name, x, self._ceil_mode)
+        return x, window_of(self).padding_for(name, x, CEIL_MODE.of(self))
 
 
 class _MaxPool(_Pool):
-    return_indices = checks.Setting()
-    _return_indices = False
+    return_indices = RETURN_INDICES
 
     def __init__(
         self,
@@ -76,12 +76,12 @@ class _MaxPool(_Pool):
         return_indices: bool = False,
     ) -> None:
         self._set_pool(kernel_size, stride, padding, dilation, ceil_mode)
-        self._return_indices = checks.flag(type(self).__name__, "return_indices", return_indices)
+        RETURN_INDICES.set(self, checks.flag(type(self).__name__, "return_indices", return_indices))
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         x, padding = self._checked(x)
-        if self._return_indices:
-            return _maxima_and_indices(x, self._window(), padding)
+        if RETURN_INDICES.of(self):
+            return _maxima_and_indices(x, window_of(self), padding)
         padded = _padded(x, padding, -math.inf)
         return functional.max_pool(padded, self.kernel_size, self.stride, self.dilation)
 
@@ -151,7 +151,7 @@ class _AvgPool(_Pool):
         """The part of the padding that the divisor leaves out."""
         if not self.count_include_pad:
             return padding
-        if not self._ceil_mode:
+        if not CEIL_MODE.of(self):
             return ()
         # What `ceil_mode` adds never counts. It adds nothing to "same", whose last window fits.
         return [
@@ -263,16 +263,15 @@ class AdaptiveAvgPool3d(_AdaptiveAvgPool):
 
 
 class _AdaptiveMaxPool(_AdaptivePool):
-    return_indices = checks.Setting()
-    _return_indices = False
+    return_indices = RETURN_INDICES
 
     def __init__(self, output_size: Sizes, *, return_indices: bool = False) -> None:
         super().__init__(output_size)
-        self._return_indices = checks.flag(type(self).__name__, "return_indices", return_indices)
+        RETURN_INDICES.set(self, checks.flag(type(self).__name__, "return_indices", return_indices))
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         x = self._checked(x)
-        if self._return_indices:
+        if RETURN_INDICES.of(self):
             return self._with_indices(x)
         return self._pooled(x, functional.max_pool)
 

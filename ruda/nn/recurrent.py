@@ -19,6 +19,11 @@ from .feed_forward import Activation
 from .initializer import Initializer
 from .linear import Linear
 
+REVERSE = checks.Setting("reverse", False)
+GATE_ACTIVATION = checks.Setting[Activation]("gate_activation", sigmoid)
+CELL_ACTIVATION = checks.Setting[Activation]("cell_activation", tanh)
+HIDDEN_ACTIVATION = checks.Setting[Activation]("hidden_activation", tanh)
+
 
 class LstmState(NamedTuple):
     """The two parts of an LSTM's state, in PyTorch's order."""
@@ -40,7 +45,8 @@ def _are_plain(layers: Sequence[Any]) -> bool:
 def _is_own(activation: Activation) -> bool:
     """Whether it is one of ruda's activations or a method of `Tensor`, which are made of ops."""
     function = activation.func if type(activation) is functools.partial else activation
-    return getattr(function, "__module__", None) in (sigmoid.__module__, Tensor.__module__)
+    home = getattr(function, "__globals__", {}).get("__name__")  # `wraps` copies `__module__`
+    return home in (sigmoid.__module__, Tensor.__module__)
 
 
 def _side_by_side(name: str, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
@@ -71,12 +77,7 @@ class _OneWay(Module):
     _gates: ClassVar[tuple[str, ...]]
     _has_cell: ClassVar[bool] = False
 
-    # Subclasses are older than these settings, and may have fields of their own by their names.
-    reverse, hidden_activation = checks.Setting(), checks.Setting()
-    _reverse = False
-    _gate_activation: Activation = staticmethod(sigmoid)
-    _cell_activation: Activation = staticmethod(tanh)
-    _hidden_activation: Activation = staticmethod(tanh)
+    reverse, hidden_activation = REVERSE, HIDDEN_ACTIVATION
 
     def __init__(
         self,
@@ -87,7 +88,7 @@ class _OneWay(Module):
         initializer: Initializer | None,
         backend: Backend,
     ) -> None:
-        self._reverse = checks.flag(type(self).__name__, "reverse", reverse)
+        REVERSE.set(self, checks.flag(type(self).__name__, "reverse", reverse))
         self.d_input = checks.count(type(self).__name__, "d_input", d_input)
         self.d_hidden = checks.count(type(self).__name__, "d_hidden", d_hidden)
         spread = Initializer.uniform(-(d_hidden**-0.5), d_hidden**-0.5)
@@ -144,10 +145,10 @@ class _OneWay(Module):
         ):
             weights = [value for x in hidden_transforms for value in (x.weight, x.bias)]
             projected, *rest = checks.operands(name, from_input(steps), *parts, *weights)
-            parts, y = scan(step, rest[: len(parts)], (projected, are_real), self._reverse)
+            parts, y = scan(step, rest[: len(parts)], (projected, are_real), REVERSE.of(self))
             y = y.swapaxes(0, 1)
         else:
-            outputs, order = [], -1 if self._reverse else 1
+            outputs, order = [], -1 if REVERSE.of(self) else 1
             ahead = from_input(steps) if _are_plain(input_transforms) else None
             for at in range(seq)[::order]:
                 projected = from_input(steps[at]) if ahead is None else ahead[at]
@@ -158,7 +159,7 @@ class _OneWay(Module):
 
     def _is_traceable(self) -> bool:
         """Whether `_step` is all ruda's code. A user's may need its Python on each step."""
-        activations = self._gate_activation, self._cell_activation, self._hidden_activation
+        activations = GATE_ACTIVATION.of(self), CELL_ACTIVATION.of(self), HIDDEN_ACTIVATION.of(self)
         return self._step.__module__ == __name__ and all(map(_is_own, activations))
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
@@ -192,10 +193,10 @@ class Rnn(_OneWay):
     ) -> None:
         super().__init__(d_input, d_hidden, bias, reverse, initializer, backend)
         name = type(self).__name__
-        self._hidden_activation = checks.activation(name, "hidden_activation", hidden_activation)
+        HIDDEN_ACTIVATION.set(self, checks.activation(name, "hidden_activation", hidden_activation))
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
-        return [self._hidden_activation(from_input + from_hidden)]
+        return [HIDDEN_ACTIVATION.of(self)(from_input + from_hidden)]
 
 
 class Lstm(_OneWay):
@@ -206,7 +207,7 @@ class Lstm(_OneWay):
     """
 
     _gates, _has_cell = ("input_gate", "forget_gate", "output_gate", "cell_gate"), True
-    gate_activation, cell_activation = checks.Setting(), checks.Setting()
+    gate_activation, cell_activation = GATE_ACTIVATION, CELL_ACTIVATION
 
     def __init__(
         self,
@@ -223,16 +224,16 @@ class Lstm(_OneWay):
     ) -> None:
         super().__init__(d_input, d_hidden, bias, reverse, initializer, backend)
         name = type(self).__name__
-        self._gate_activation = checks.activation(name, "gate_activation", gate_activation)
-        self._cell_activation = checks.activation(name, "cell_activation", cell_activation)
-        self._hidden_activation = checks.activation(name, "hidden_activation", hidden_activation)
+        GATE_ACTIVATION.set(self, checks.activation(name, "gate_activation", gate_activation))
+        CELL_ACTIVATION.set(self, checks.activation(name, "cell_activation", cell_activation))
+        HIDDEN_ACTIVATION.set(self, checks.activation(name, "hidden_activation", hidden_activation))
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
         pairs = zip(from_input.split(4, 1), from_hidden.split(4, 1))
         input_gate, forget_gate, output_gate, candidate = (x + h for x, h in pairs)
-        gate = self._gate_activation
-        cell = gate(forget_gate) * state[1] + gate(input_gate) * self._cell_activation(candidate)
-        return [gate(output_gate) * self._hidden_activation(cell), cell]
+        gate = GATE_ACTIVATION.of(self)
+        cell = gate(forget_gate) * state[1] + gate(input_gate) * CELL_ACTIVATION.of(self)(candidate)
+        return [gate(output_gate) * HIDDEN_ACTIVATION.of(self)(cell), cell]
 
 
 class Gru(_OneWay):
@@ -243,7 +244,7 @@ class Gru(_OneWay):
     """
 
     _gates = ("update_gate", "reset_gate", "new_gate")
-    gate_activation = checks.Setting()
+    gate_activation = GATE_ACTIVATION
 
     def __init__(
         self,
@@ -259,14 +260,16 @@ class Gru(_OneWay):
     ) -> None:
         super().__init__(d_input, d_hidden, bias, reverse, initializer, backend)
         name = type(self).__name__
-        self._gate_activation = checks.activation(name, "gate_activation", gate_activation)
-        self._hidden_activation = checks.activation(name, "hidden_activation", hidden_activation)
+        GATE_ACTIVATION.set(self, checks.activation(name, "gate_activation", gate_activation))
+        HIDDEN_ACTIVATION.set(self, checks.activation(name, "hidden_activation", hidden_activation))
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
         x_update, x_reset, x_new = from_input.split(3, 1)
         h_update, h_reset, h_new = from_hidden.split(3, 1)
-        new = self._hidden_activation(x_new + self._gate_activation(x_reset + h_reset) * h_new)
-        return [new + self._gate_activation(x_update + h_update) * (state[0] - new)]
+        new = HIDDEN_ACTIVATION.of(self)(
+            x_new + GATE_ACTIVATION.of(self)(x_reset + h_reset) * h_new
+        )
+        return [new + GATE_ACTIVATION.of(self)(x_update + h_update) * (state[0] - new)]
 
 
 class _TwoWay(Module):

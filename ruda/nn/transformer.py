@@ -8,7 +8,7 @@ from ..module import ForeignLayout, Module
 from ..tensor import Backend, Tensor
 from . import checks
 from .activations import gelu
-from .attention import KeyValueCache, MultiHeadAttention
+from .attention import D_CONTEXT, KeyValueCache, MultiHeadAttention
 from .dropout import Dropout
 from .feed_forward import Activation, PositionWiseFeedForward
 from .initializer import Initializer
@@ -179,9 +179,7 @@ class TransformerDecoder(_Stack):
     arguments are those of `TransformerEncoder`.
     """
 
-    # Subclasses are older than this setting, and may have a field of their own by its name.
-    d_context = checks.Setting()
-    _d_context: int | None = None
+    d_context = D_CONTEXT
 
     def __init__(
         self,
@@ -200,7 +198,7 @@ class TransformerDecoder(_Stack):
         backend: Backend,
     ) -> None:
         if d_context is not None:
-            self._d_context = checks.count(type(self).__name__, "d_context", d_context)
+            D_CONTEXT.set(self, checks.count(type(self).__name__, "d_context", d_context))
         super().__init__(
             d_model,
             d_ff,
@@ -217,10 +215,10 @@ class TransformerDecoder(_Stack):
 
     def _layer(self, norm_first: bool, dropout: float, *parts: Make) -> Module:
         attention, feed_forward, norm = parts
-        return _DecoderLayer(norm_first, dropout, attention, feed_forward, norm, self._d_context)
+        return _DecoderLayer(norm_first, dropout, attention, feed_forward, norm, D_CONTEXT.of(self))
 
     def _checked_memory(self, memory: Tensor, batch: int | str = "batch") -> Tensor:
-        width = self._d_context or self.d_model
+        width = D_CONTEXT.of(self) or self.d_model
         return checks.shaped(type(self).__name__, memory, batch, "seq", width, what="memory")
 
     def forward(

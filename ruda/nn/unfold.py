@@ -3,7 +3,7 @@
 from ..tensor import Tensor
 from . import functional
 from .checks import Sizes
-from .windows import Padding, Windowed
+from .windows import Padding, Windowed, window_of
 
 
 class Unfold(Windowed):
@@ -23,6 +23,6 @@ class Unfold(Windowed):
 
     def forward(self, x: Tensor) -> Tensor:
         self._check_input(x)
-        padded = x.pad(((0, 0), (0, 0), *self._window().padding_for(type(self).__name__, x)))
+        padded = x.pad(((0, 0), (0, 0), *window_of(self).padding_for(type(self).__name__, x)))
         patches = functional.windows(padded, self.kernel_size, self.stride, self.dilation)
         return patches.transpose(0, 1, 4, 5, 2, 3).flatten(4).flatten(1, 3)

@@ -132,8 +132,9 @@ class Windowed(Module):
         self.kernel_size, self.stride = window.size, window.stride
         self.dilation, self.padding = window.dilation, window.padding
 
-    def _window(self) -> Window:
-        return Window(self.kernel_size, self.stride, self.padding, self.dilation)
-
     def _check_input(self, x: Tensor) -> None:
         checks.shaped(type(self).__name__, x, "batch", "channels", *SPACE[self._rank])
+
+
+def window_of(layer: Windowed) -> Window:
+    return Window(layer.kernel_size, layer.stride, layer.padding, layer.dilation)

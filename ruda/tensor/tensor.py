@@ -31,7 +31,7 @@ def _unary(op: Op, summary: str) -> Callable[[Tensor], Tensor]:
     def method(self: Tensor) -> Tensor:
         return dispatch.unary(op, self)
 
-    method.__doc__ = summary
+    method.__doc__, method.__qualname__ = summary, f"Tensor.{op.name}"  # by which it is pickled
     return method
 
 

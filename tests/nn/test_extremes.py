@@ -199,3 +199,27 @@ def test_a_lower_length_takes_tokens_back(device, discarded, is_masked, compiled
         assert_allclose(y, layer(x, causal=True)[:, 2:], atol=1e-6)
         for actual, expected in zip(cache, step(layer, x[:, 2:], kept)[1]):
             assert_array_equal(actual, expected)
+
+
+def test_attention_outside_its_kernel_keeps_its_scores_wide_under_autocast(device):
+    x = Tensor.full((1, 1, 2, 64), 33.0, ruda.Autocast(device, "float16"))
+    y, weights = nn.attention(x, x, x, return_weights=True)
+    assert (y.numpy() == 33).all() and (weights.numpy() == 0.5).all()
+    assert (ruda.jvp(lambda x: nn.attention(x, x, x), (x,), (x,))[0].numpy() == 33).all()
+
+
+def test_a_query_before_every_key_is_not_read_when_weights_are_returned(backend):
+    q, k = Tensor([[[[np.nan], [1.0]]]], backend), Tensor([[[[1.0]]]], backend).require_grad()
+    y = nn.attention(q, k, k, causal=True, return_weights=True)[0]
+    assert k.grad(y.backward()).item() == 1
+
+
+@pytest.mark.parametrize("loss", [nn.huber_loss, nn.smooth_l1_loss])
+def test_a_smooth_loss_has_its_curvature_at_an_exact_fit(device, loss):
+    slope = ruda.grad(lambda x: loss(x, x.zeros_like(), reduction="sum"))
+    assert ruda.grad(lambda x: slope(x).sum())(Tensor([0, -0.5, 2], device)).tolist() == [1, 1, 0]
+
+
+def test_ctc_names_ragged_targets(device):
+    with pytest.raises(ValueError, match="ctc_loss: the rows of targets differ"):
+        nn.ctc_loss(Tensor.zeros((4, 2, 3), device), [[1], [1, 2]], [4, 4], [1, 2])

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import dispatch, ops, random
-from ..dtypes import BOOL, working
+from ..dtypes import BOOL, FLOAT64, working
 from ..functions import assemble, concat, finite_peak, sum_to, where
 from ..linalg import contract
 from ..ops import composite
@@ -80,12 +80,15 @@ class Attention:
 
     def product(self, equation: str, a: Tensor, b: Tensor) -> Tensor:
         """A contraction in which `g` splits the heads into the groups that share keys."""
-        factors, dtype = [], self.q.dtype
+        factors, dtype, wide = [], self.q.dtype, working(self.q.dtype)
+        is_narrowed = a.backend._dtype_for(ops.CONTRACT, wide) != wide  # as `Autocast` would
         for x, term in zip((a, b), equation.split("->")[0].split(",")):
             grouped = (len(x), self.shared, x.shape[1] // self.shared, *x.shape[2:])
             x = x.astype(dtype)._reshape(grouped if "g" in term else x.shape)
-            factors.append(x.astype(working(dtype)))  # so that the result is not rounded
-        result = contract(equation, *factors)
+            factors.append(
+                x.astype(FLOAT64 if is_narrowed else wide)
+            )  # so the result is not rounded
+        result = contract(equation, *factors).astype(wide)
         return result.flatten(1, 2) if result.ndim == 5 else result
 
     def mask_of(self, block: _Block) -> Tensor | None:
