@@ -10,17 +10,20 @@ HAS_CUPY := $(shell $(PYTHON) -c "import importlib.util as u; print('yes' * bool
 endif
 GPU_RUN := $(if $(HAS_CUPY),$(PYTHON) -m,$(RUN))
 
-.PHONY: demo test test-no-jit test-slow test-stand-in test-gpu test-platforms record-oracles
+.PHONY: demo test test-mpi test-no-jit test-slow test-stand-in test-gpu test-platforms record-oracles
 .PHONY: lint bench bench-gpu
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/has-test
-	$(PYTEST)
+	$(PYTEST) -m 'not (slow or mpi or stand_in)'
+
+test-mpi: $(VENV)/has-test $(VENV)/has-mpi
+	$(PYTEST) -m 'mpi and not slow'
 
 test-no-jit: $(VENV)/has-test
-	RUDA_JIT=0 $(PYTEST)
+	RUDA_JIT=0 $(PYTEST) -m 'not (slow or stand_in)'
 
 test-slow: $(VENV)/has-test
 	$(PYTEST) -m slow

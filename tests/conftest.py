@@ -90,7 +90,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("make_backend", names, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "make_gpu" in item.fixturenames:
+            item.add_marker("stand_in")
     if config.getoption("backend"):
         wanted = {"make_backend", "make_gpu"}
         config.hook.pytest_deselected(items=[x for x in items if wanted.isdisjoint(x.fixturenames)])

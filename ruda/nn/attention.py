@@ -12,7 +12,6 @@ from .linear import Linear
 from .positions import RotaryEncoding
 
 _NAME = "MultiHeadAttention"
-D_CONTEXT = checks.Setting[int | None]("d_context", None)
 
 
 @overload
@@ -182,7 +181,7 @@ class MultiHeadAttention(Module):
         initializer: for the weights of the projections.
     """
 
-    d_context = D_CONTEXT
+    d_context = checks.Setting[int | None]("d_context", None)
 
     def __init__(
         self,
@@ -209,7 +208,7 @@ class MultiHeadAttention(Module):
         self.d_k = checks.count(_NAME, "d_head", d_head)
         self.dropout = checks.number(_NAME, "dropout", dropout, 0, 1)
         if d_context is not None:
-            D_CONTEXT.set(self, checks.count(_NAME, "d_context", d_context))
+            MultiHeadAttention.d_context.set(self, checks.count(_NAME, "d_context", d_context))
         if rotary is not None and getattr(rotary, "d", None) != self.d_k:
             raise ValueError(f"{_NAME}: rotary must be a RotaryEncoding({self.d_k}), got {rotary}")
         linear = functools.partial(Linear, bias=bias, initializer=initializer, backend=backend)
@@ -238,7 +237,12 @@ class MultiHeadAttention(Module):
             key = query
         else:
             checks.shaped(
-                _NAME, key, batch, "keys", D_CONTEXT.of(self) or self.d_model, what="a key"
+                _NAME,
+                key,
+                batch,
+                "keys",
+                MultiHeadAttention.d_context.of(self) or self.d_model,
+                what="a key",
             )
         value = key if value is None else checks.shaped(_NAME, value, *key.shape, what="a value")
         if isinstance(mask, Tensor) and mask.dtype == bool:
@@ -331,9 +335,9 @@ class MultiHeadAttention(Module):
         return self._merged(mixed), weights
 
     def _check_attends_to_itself(self) -> None:
-        if D_CONTEXT.of(self) not in (None, self.d_model):
+        if (width := MultiHeadAttention.d_context.of(self)) not in (None, self.d_model):
             raise ValueError(
-                f"{_NAME}: with d_context = {D_CONTEXT.of(self)} and d_model = {self.d_model} a "
+                f"{_NAME}: with d_context = {width} and d_model = {self.d_model} a "
                 "sequence cannot attend to itself; call layer(query, context)"
             )
 

@@ -45,7 +45,8 @@ def _are_plain(layers: Sequence[Any]) -> bool:
 def _is_own(activation: Activation) -> bool:
     """Whether it is one of ruda's activations or a method of `Tensor`, which are made of ops."""
     function = activation.func if type(activation) is functools.partial else activation
-    home = getattr(function, "__globals__", {}).get("__name__")  # `wraps` copies `__module__`
+    scope = getattr(function, "__globals__", {})  # since `wraps` copies `__module__`
+    home = scope.get("__name__", type(function).__module__)
     return home in (sigmoid.__module__, Tensor.__module__)
 
 

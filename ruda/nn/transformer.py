@@ -8,7 +8,7 @@ from ..module import ForeignLayout, Module
 from ..tensor import Backend, Tensor
 from . import checks
 from .activations import gelu
-from .attention import D_CONTEXT, KeyValueCache, MultiHeadAttention
+from .attention import KeyValueCache, MultiHeadAttention
 from .dropout import Dropout
 from .feed_forward import Activation, PositionWiseFeedForward
 from .initializer import Initializer
@@ -179,7 +179,7 @@ class TransformerDecoder(_Stack):
     arguments are those of `TransformerEncoder`.
     """
 
-    d_context = D_CONTEXT
+    d_context = checks.Setting[int | None]("d_context", None)
 
     def __init__(
         self,
@@ -198,7 +198,9 @@ class TransformerDecoder(_Stack):
         backend: Backend,
     ) -> None:
         if d_context is not None:
-            D_CONTEXT.set(self, checks.count(type(self).__name__, "d_context", d_context))
+            TransformerDecoder.d_context.set(
+                self, checks.count(type(self).__name__, "d_context", d_context)
+            )
         super().__init__(
             d_model,
             d_ff,
@@ -215,10 +217,17 @@ class TransformerDecoder(_Stack):
 
     def _layer(self, norm_first: bool, dropout: float, *parts: Make) -> Module:
         attention, feed_forward, norm = parts
-        return _DecoderLayer(norm_first, dropout, attention, feed_forward, norm, D_CONTEXT.of(self))
+        return _DecoderLayer(
+            norm_first,
+            dropout,
+            attention,
+            feed_forward,
+            norm,
+            TransformerDecoder.d_context.of(self),
+        )
 
     def _checked_memory(self, memory: Tensor, batch: int | str = "batch") -> Tensor:
-        width = D_CONTEXT.of(self) or self.d_model
+        width = TransformerDecoder.d_context.of(self) or self.d_model
         return checks.shaped(type(self).__name__, memory, batch, "seq", width, what="memory")
 
     def forward(

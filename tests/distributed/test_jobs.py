@@ -14,7 +14,7 @@ from tests.distributed.helpers import Weights, gradients
 from tests.distributed.launch import Checker, launch, needs_mpi
 from tests.distributed.ranks import CHECKS
 
-pytestmark = needs_mpi
+pytestmark = [needs_mpi, pytest.mark.mpi]
 ON_GPUS = "gpu_tensors_over_the_stand_in"
 
 
