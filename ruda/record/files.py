@@ -8,12 +8,10 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from io import BufferedReader, BufferedWriter, FileIO
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from ruda.record.errors import RecorderError
 from ruda.record.paths import FilePath as FilePath
@@ -130,13 +128,15 @@ def staging(folder: Path, is_private: bool) -> Iterator[str]:
     It is a folder because the safetensors library makes temporary files of its own.
     `is_private` keeps other users out, for files that get their permissions only once written.
     """
+    from filelock import FileLock  # which would add a tenth to `import ruda`
+
     make_folder(folder)
-    _remove_abandoned(folder)
+    _remove_abandoned(folder, FileLock)
     while True:
         token = os.urandom(6).hex()
         stage = staging_folder(folder, token)
         stage.mkdir()
-        lock = filelock.FileLock(stage / "lock")
+        lock = FileLock(stage / "lock")
         with suppress(OSError, NotImplementedError):  # a file system without locks still saves
             lock.acquire()
         if (stage / "lock").exists() or (stage.exists() and not lock.is_locked):
@@ -152,10 +152,10 @@ def staging(folder: Path, is_private: bool) -> Iterator[str]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def _remove_abandoned(folder: Path) -> None:
+def _remove_abandoned(folder: Path, lock: Callable[..., AbstractContextManager[object]]) -> None:
     for name in filter(_STAGING.fullmatch, os.listdir(folder)):
         # A lock that is taken raises Timeout, which is an OSError.
-        with suppress(OSError, NotImplementedError), filelock.FileLock(folder / name / "lock", 0):
+        with suppress(OSError, NotImplementedError), lock(folder / name / "lock", 0):
             shutil.rmtree(folder / name, ignore_errors=True)
 
 
