@@ -179,7 +179,7 @@ def _by_id(name: str, derivative: Any, ids: set[ParamId]) -> Mapping[ParamId, An
 
 
 def _fitted(name: str, tensor: Tensor, derivative: Any) -> Tensor | None:
-    """`derivative` in the dtype of `tensor`, and under at least the same decorators."""
+    """`derivative` as a tensor with the shape and dtype of `tensor`."""
     if derivative is None:
         return None
     if isinstance(derivative, NUMERIC):

@@ -1,6 +1,7 @@
 """Reverse mode: `grad`, `value_and_grad` and `vjp`. Each call has a tape of its own."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -186,6 +187,12 @@ def _differentiated(
         _check_loss(name, loss)
         value, aux = tape.without(loss), tape.results(aux)
         is_tracked_here = tape.has(loss) and loss._node is not None
+        if not is_tracked_here and any(isinstance(x, Module) for x in variables.values()):
+            warnings.warn(
+                f"{name}: no parameter has a gradient. Does the function use the module that it is "
+                "given, and is any of that trainable?",
+                stacklevel=2 + (name == "grad"),
+            )
         by_node = backward(loss._node, value.ones_like(), False) if is_tracked_here else {}
         grads = tape.gradients(tuple(variables.values()), by_node)
         return (value, aux) if has_aux else value, grads if np.ndim(argnums) else grads[0]

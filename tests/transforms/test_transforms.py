@@ -270,6 +270,13 @@ def test_detect_nan_watches_all_examples(device):
             slope(2 - x)
 
 
+def test_a_function_that_ignores_its_module_warns(backend):
+    model, batch = Net(backend), data(backend)
+    with pytest.warns(UserWarning, match="Does the function use the module") as caught:
+        assert grad(lambda _: loss_of(model, *batch))(model).is_empty()
+    assert caught[0].filename == __file__
+
+
 def test_a_copy_warns_that_the_gradient_stops(device):
     with pytest.warns(UserWarning, match="its gradient stops here"):
         grad(lambda x: Tensor(x, device).sum())(Tensor(X, device))
