@@ -27,9 +27,9 @@ from .matrices import (
     widened,
 )
 
-# Rounding moves equal values apart by so many of their own epsilons, and LAPACK by so many of
-# float64's epsilons of the largest value.
-_OWN_EPSILONS, _LAPACK_EPSILONS = 4, 16
+# Rounding moves a value by so many epsilons of the elements that it comes from, and LAPACK by so
+# many of float64's epsilons of the largest value.
+_OWN_EPSILONS, _LAPACK_EPSILONS = 2, 8
 _NO_CONVERGENCE = "makes the iteration fail to converge"
 
 
@@ -44,20 +44,29 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-def _are_equal(a: Tensor, b: Tensor, values: Tensor) -> Tensor:
-    """Up to rounding, for some of the `values` of a matrix."""
-    peak = values.abs().max(-1)[..., None, None] * (_LAPACK_EPSILONS * sys.float_info.epsilon)
-    return (a - b).abs() <= peak + maximum(a.abs(), b.abs()) * (_OWN_EPSILONS * epsilon_of(values))
+def _noise(a: Tensor, u: Tensor, values: Tensor, v: Tensor) -> Tensor:
+    """How far rounding may have moved each value uᵀ·a·v, as a row. A small value is exact if it
+    comes from small elements, and is not if it comes from large ones that cancel."""
+    a, u, v, sizes = a.detach(), u.detach(), v.detach(), values.detach().abs()[..., None, :]
+    peak = sizes.max(-1, keepdims=True)
+    squares = product(divided_unless(peak == 0.0, a, peak) ** 2, v * v) * (u * u)
+    own = maximum(sizes, squares.sum(-2, keepdims=True).sqrt() * peak)
+    lapack = peak * (_LAPACK_EPSILONS * sys.float_info.epsilon)
+    return own * (_OWN_EPSILONS * epsilon_of(values)) + lapack
 
 
-def _over_gap(x: Tensor, a: Tensor, b: Tensor, values: Tensor) -> Tensor:
-    """x / (a - b), or 0 where those are equal."""
-    return divided_unless(_are_equal(a, b, values), x, a - b)
+def _is_zero(gap: Tensor, noise: Tensor) -> Tensor:
+    """For the sum or difference of each two values, or for a row of the values themselves."""
+    return gap.abs() <= (noise + transposed(noise) if gap.shape[-2] > 1 else noise)
 
 
-def _is_repeated(values: Tensor) -> Tensor:
+def _over_gap(x: Tensor, gap: Tensor, noise: Tensor) -> Tensor:
+    return divided_unless(_is_zero(gap, noise), x, gap)
+
+
+def _is_repeated(gaps: Tensor, noise: Tensor) -> Tensor:
     """For each value, as a row."""
-    return _are_equal(values[..., None, :], values[..., :, None], values).sum(-2, True) > 1
+    return _is_zero(gaps, noise).sum(-2, keepdims=True) > 1
 
 
 def _nan_if_unknown(
@@ -94,12 +103,10 @@ def _eigh_pullback(
     left = vectors.zeros_like() if for_values is None else vectors * for_values[..., None, :]
     if not a.size:
         return [left]
-    left = left + _nan_if_unknown(_is_repeated(values), values, for_values, for_vectors)
+    gaps, noise = values[..., None, :] - values[..., :, None], _noise(a, vectors, values, vectors)
+    left = left + _nan_if_unknown(_is_repeated(gaps, noise), values, for_values, for_vectors)
     if for_vectors is not None:
-        row, column = values[..., None, :], values[..., :, None]
-        left = left + product(
-            vectors, _over_gap(_turning(vectors, for_vectors), row, column, values)
-        )
+        left = left + product(vectors, _over_gap(_turning(vectors, for_vectors), gaps, noise))
     return [product(left, transposed(vectors))]
 
 
@@ -164,8 +171,9 @@ def _svd_pullback(
         return [product(left, vh[..., :size, :])]
     # In a matrix that is not square, a value of 0 also belongs to the vectors beyond the others.
     row, column = s[..., None, :], s[..., :, None]
-    zero = row.zeros_like()
-    is_repeated = _is_repeated(s) | (_are_equal(row, zero, s) & (a.shape[-2] != a.shape[-1]))
+    noise = _noise(a, u[..., :size], s, transposed(vh[..., :size, :]))
+    is_repeated = _is_repeated(row - column, noise)
+    is_repeated = is_repeated | (_is_zero(row, noise) & (a.shape[-2] != a.shape[-1]))
     if for_u is None and for_vh is None:
         return [product(left + _nan_if_unknown(is_repeated, s, for_s, None), vh[..., :size, :])]
     u, for_u = leading_columns(u, u.zeros_like() if for_u is None else for_u, size)
@@ -173,13 +181,15 @@ def _svd_pullback(
     v, for_v = leading_columns(transposed(vh), for_v, size)
     left = left + _nan_if_unknown(is_repeated, s, for_s, concat([for_u, for_v], -2))
     of_u, of_v = _turning(u, for_u), _turning(v, for_v)
-    inner = _over_gap(of_u + of_v, row, column, s) + _over_gap(of_u - of_v, row, -column, s)
+    inner = _over_gap(of_u + of_v, row - column, noise) + _over_gap(
+        of_u - of_v, row + column, noise
+    )
     left = left + product(u, inner)
     if u.shape[-2] > size:
-        left = left + _over_gap(_outside(u, for_u), row, zero, s)
+        left = left + _over_gap(_outside(u, for_u), row, noise)
     result = product(left, transposed(v))
     if v.shape[-2] > size:
-        result = result + product(u, transposed(_over_gap(_outside(v, for_v), row, zero, s)))
+        result = result + product(u, transposed(_over_gap(_outside(v, for_v), row, noise)))
     return [result]
 
 

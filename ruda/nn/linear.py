@@ -76,17 +76,16 @@ class Embedding(Module):
     ) -> None:
         shape = checks.count("Embedding", "n", n), checks.count("Embedding", "d", d)
         SPARSE.set(self, checks.flag("Embedding", "sparse", sparse))
-        PADDING_IDX.set(
-            self, checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
-        )
+        row = checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
+        PADDING_IDX.set(self, row)
         initializer = Initializer.normal() if initializer is None else initializer
         self.weight = expect_initializer("Embedding", initializer).init(shape, backend)
-        if PADDING_IDX.of(self) is not None:
-            is_padding = Tensor.arange(shape[0], backend)[:, None] == PADDING_IDX.of(self)
+        if row is not None:
+            is_padding = Tensor.arange(shape[0], backend)[:, None] == row
             self.weight = self.weight.map(lambda weight: where(is_padding, 0.0, weight))
 
     def forward(self, indices: Tensor) -> Tensor:
-        weight = self.weight.value
-        return functional.embedding(
-            "Embedding", indices, weight, SPARSE.of(self), PADDING_IDX.of(self)
-        )
+        weight, row = self.weight.value, PADDING_IDX.of(self)
+        if row is not None:  # which `replace` may have set
+            row = checks.optional_index("Embedding", "padding_idx", row, len(weight))
+        return functional.embedding("Embedding", indices, weight, SPARSE.of(self), row)

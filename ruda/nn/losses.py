@@ -216,9 +216,9 @@ def huber_loss(
     return _reduced("huber_loss", losses, reduction, dtype)
 
 
-def _huber(error: Tensor, delta: float) -> Tensor:
+def _huber(error: Tensor, delta: float, divisor: float = 1.0) -> Tensor:
     limited = error.clip(-delta, delta)  # `abs` would lose the second derivative at 0
-    return limited * (error - limited * 0.5)
+    return limited / divisor * (error - limited * 0.5)
 
 
 def smooth_l1_loss(
@@ -228,7 +228,7 @@ def smooth_l1_loss(
     name = "smooth_l1_loss"
     predictions, targets, dtype = _paired(name, predictions, targets)
     error, beta = predictions - targets, checks.number(name, "beta", beta)
-    return _reduced(name, _huber(error, beta) / beta if beta else error.abs(), reduction, dtype)
+    return _reduced(name, _huber(error, beta, beta) if beta else error.abs(), reduction, dtype)
 
 
 def lp_loss(

@@ -240,3 +240,22 @@ def test_vmap_factors_a_shared_matrix_once(device64, monkeypatch):
     found = ruda.vmap(lambda b: linalg.solve(Tensor(a, device64), b))(Tensor(b, device64))
     assert_close(found, np.linalg.solve(a, b), 1e-9)
     assert seen == [(2, 3, 3)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_tie_far_below_the_largest_value_is_seen_in_float32(backend, seed):
+    rows = normal(2, 4, dtype="float64", seed=seed)
+    array, weights = rows.T @ rows + 0.01 * np.eye(4), normal(4, 4)
+    for vectors in (lambda x: linalg.eigh(x)[1][:, :2], lambda x: linalg.svd(x).U[:, 2:]):
+        slope = gradient(lambda x, of=vectors: projector(of(x)) * weights, array, backend)
+        assert np.isnan(slope).all()
+
+
+def test_many_close_values_are_no_tie_in_float32(backend, backend64):
+    def root(x):
+        values, vectors = linalg.eigh(x)
+        return (vectors * values.sqrt()) @ vectors.T
+
+    array = with_values((), 100, 100, np.logspace(-4, 0, 100), is_symmetric=True)
+    wide = gradient(root, array.astype("float32"), backend64)
+    assert_close(gradient(root, array, backend), wide.astype("float32"), 1e-3)

@@ -41,3 +41,13 @@ def test_a_wrapper_of_rudas_activation_is_called_on_each_step(backend):
     wrapper = functools.wraps(nn.tanh)(lambda x: calls.append(1) or nn.tanh(x))
     nn.Rnn(1, 1, hidden_activation=wrapper, backend=backend)(Tensor.ones((1, 3, 1), backend))
     assert len(calls) == 3
+
+
+def test_a_replaced_padding_row_counts_from_the_end(backend):
+    table, rows = (
+        nn.Embedding(3, 1, backend=backend).replace(padding_idx=-1),
+        Tensor([1, 2], backend),
+    )
+    assert table.weight.value.grad(table(rows).backward()).tolist() == [[0], [1], [0]]
+    with pytest.raises(ValueError, match="padding_idx must be in"):
+        table.replace(padding_idx=3)(rows)
