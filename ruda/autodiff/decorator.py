@@ -54,7 +54,7 @@ class Autodiff(Decorator):
                 parents.append(None)
         if tracked and op.decompose and (op not in RULES or self.tapes > 1):
             if isinstance(op, LibraryOp):
-                return _library_rule(self, op, *inputs, **attrs)
+                return op.differentiated(self, tracked_jointly, inputs, attrs)
             if op in OWN_RULES:
                 return OWN_RULES[op](self, op, *inputs, **attrs)
             if op not in RULES or self._needs_higher_orders(op, values):
@@ -118,18 +118,6 @@ class Autodiff(Decorator):
         is_partial = self.tapes > 1 and reaches_inner_tape(tensor._node)
         grad = tensor._value.ones_like() if seed is None else seed._value
         return Gradients(backward(tensor._node, grad, keep_tape), is_partial)
-
-
-def _library_rule(tape: Autodiff, op: LibraryOp, *inputs: Tensor, **attrs: Any) -> Any:
-    """Unlike a composite's, each of its results has a gradient."""
-    values = [x._value for x in inputs]
-    outputs = dispatch.all_results(tape.inner.apply(op, *values, **attrs))
-    results = tracked_jointly(
-        list(map(tape._wrap, outputs)),
-        inputs,
-        lambda grads: op.pullback(grads, outputs, *values, **attrs),
-    )
-    return tuple(results) if len(results) > 1 else results[0]
 
 
 def tracked_jointly(

@@ -41,7 +41,7 @@ class Replay:
         donor = next((x for x in alike if x.fingerprint.kernels == self.fingerprint.kernels), None)
         self.fused: list[Any] = donor.fused if donor else plans_of(script)
         self.source, self.run = runnable(script, self.fused, check)
-        self.is_open, self.needs_eager = traced.is_open, traced.needs_eager
+        self.needs_eager = traced.needs_eager
         self.backward = traced.backward
         self.is_outdated = False  # whether it computes again what the function now keeps
         if self.backward is not None:

@@ -11,7 +11,7 @@ from ..tensor.dispatch import apply, apply_all, unify
 from ..tensor.library import LibraryOp
 from ..tensor.protocol import Array
 from .failures import expect_finite
-from .matrices import divided_unless, gradient_carrier, identity, product, transposed, widened
+from .matrices import divided_unless, gradient_carrier, identity, product, widened
 from .solves import INV
 from .spectra import reduced_svd
 
@@ -39,7 +39,7 @@ def _slogdet_pullback(
     grad, is_singular = grads[1][..., None, None], results[0][..., None, None] == 0
     inverse = apply(INV, where(is_singular, identity(a), a), name="the gradient of slogdet")
     # ln 0 has no gradient. That does no harm if the loss leaves this matrix out.
-    slope = where(is_singular, 0.0, transposed(inverse))
+    slope = where(is_singular, 0.0, inverse.mT)
     return [grad * where(is_singular & (grad != 0), math.nan, slope)]
 
 
@@ -77,7 +77,7 @@ def _gradient_from_svd(a: Tensor, *directions: Tensor) -> Tensor:
     large, small = s[..., :-order], s[..., -order:]
     unit = large[..., -1:] if large.shape[-1] else s[..., :1].zeros_like()
     places, ratios = divided_unless(unit == 0, small, unit), divided_unless(large == 0, unit, large)
-    rotated = [product(transposed(u), x, transposed(vh)) for x in directions]
+    rotated = [product(u.mT, x, vh.mT) for x in directions]
     terms = []
     for signs in itertools.product((1.0, -1.0), repeat=order):
         inverse = concat([ratios, Tensor(signs, s.backend, s.dtype).broadcast_to(small.shape)], -1)
@@ -87,7 +87,7 @@ def _gradient_from_svd(a: Tensor, *directions: Tensor) -> Tensor:
         pairs, place = zip(terms[::2], terms[1::2]), places[..., at, None, None]
         terms = [((plus + minus) * place + (plus - minus)) * 0.5 for plus, minus in pairs]
     scale = apply(DET, product(u, vh)).sign() * large.prod(-1)
-    return product(u, transposed(terms[0]), vh) * scale[..., None, None]
+    return product(u, terms[0].mT, vh) * scale[..., None, None]
 
 
 def _adjugate_derivative(eye: Tensor, directions: list[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ from ..tensor.library import Form, LibraryOp
 from ..tensor.protocol import Array
 from .elimination import packed_lu
 from .failures import expect_finite, guarded
-from .matrices import identity, leading_columns, product, symmetric_part, transposed, widened
+from .matrices import identity, leading_columns, product, symmetric_part, widened
 from .solves import solve_left, solve_right
 
 
@@ -32,9 +32,9 @@ def _cholesky_pullback(
 ) -> list[Tensor]:
     """L⁻ᵀ·Φ(Lᵀ·g)·L⁻¹, where Φ takes the lower triangle and halves the diagonal."""
     (lower,), name = results, "cholesky"
-    inner = product(transposed(lower), grads[0].tril())
+    inner = product(lower.mT, grads[0].tril())
     inner = (inner.tril() + inner.tril(-1)) * 0.5
-    return [solve_right(name, solve_left(name, transposed(lower), inner, "upper"), lower, "lower")]
+    return [solve_right(name, solve_left(name, lower.mT, inner, "upper"), lower, "lower")]
 
 
 CHOLESKY = LibraryOp(
@@ -53,7 +53,7 @@ def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
     """
     a, dtype = widened("cholesky", x, square=True)
     lower = apply(CHOLESKY, symmetric_part(a)).astype(dtype)
-    return transposed(lower) if upper else lower
+    return lower.mT if upper else lower
 
 
 def _qr(xp: ModuleType, a: Array, mode: str) -> list[Array]:
@@ -78,10 +78,10 @@ def _qr_pullback(
     for_r, for_rest = for_r[..., :size], for_r[..., size:]
     is_wide = a.shape[-1] > size
     if is_wide:
-        for_q = for_q + product(a[..., size:], transposed(for_rest))
-    inner = product(r, transposed(for_r)) - product(transposed(for_q), q)
-    mirrored = inner.tril() + transposed(inner.tril(-1))
-    first = solve_right("the gradient of qr", for_q + product(q, mirrored), transposed(r), "lower")
+        for_q = for_q + product(a[..., size:], for_rest.mT)
+    inner = product(r, for_r.mT) - product(for_q.mT, q)
+    mirrored = inner.tril() + inner.tril(-1).mT
+    first = solve_right("the gradient of qr", for_q + product(q, mirrored), r.mT, "lower")
     return [concat([first, product(q, for_rest)], -1) if is_wide else first]
 
 
@@ -119,15 +119,15 @@ def _lu_pullback(
     if grad is None:
         return [None]
     size = min(a.shape[-2:])
-    lower_t, upper_t = map(transposed, _unpacked(packed[..., :size, :size]))
+    lower_t, upper_t = (x.mT for x in _unpacked(packed[..., :size, :size]))
     for_lower = for_upper = grad[..., :size, :size]
     rest, axis = [], -1 if a.shape[-1] > size else -2
     if a.shape[-1] > size:
         rest = [solve_left(name, lower_t, grad[..., size:], "upper")]
-        for_lower = for_lower - product(rest[0], transposed(packed[..., size:]))
+        for_lower = for_lower - product(rest[0], packed[..., size:].mT)
     elif a.shape[-2] > size:
         rest = [solve_right(name, grad[..., size:, :], upper_t, "lower")]
-        for_upper = for_upper - product(transposed(packed[..., size:, :]), rest[0])
+        for_upper = for_upper - product(packed[..., size:, :].mT, rest[0])
     inner = (
         product(lower_t, for_lower.tril(-1)).tril(-1) + product(for_upper.triu(), upper_t).triu()
     )

@@ -38,12 +38,8 @@ def paired_vectors(name: str, x1: Tensor, x2: Tensor, axis: int) -> tuple[Tensor
     return a.moveaxis(axis, -1), b.moveaxis(axis, -1)
 
 
-def transposed(x: Tensor) -> Tensor:
-    return x.swapaxes(-1, -2)
-
-
 def symmetric_part(x: Tensor) -> Tensor:
-    return x * 0.5 + transposed(x) * 0.5
+    return x * 0.5 + x.mT * 0.5
 
 
 def identity(like: Tensor) -> Tensor:
@@ -81,7 +77,7 @@ def leading_columns(basis: Tensor, grad: Tensor, count: int) -> tuple[Tensor, Te
     if basis.shape[-1] == count:
         return basis, grad
     first, others = basis[..., :count], basis[..., count:]
-    return first, grad[..., :count] - product(others, product(transposed(grad[..., count:]), first))
+    return first, grad[..., :count] - product(others, product(grad[..., count:].mT, first))
 
 
 def epsilon_of(x: Tensor) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..tensor import Tensor, dtypes, shapes, stack
 from ..tensor.dtypes import BOOL, DTypeLike
-from .matrices import dot_products, expect_matrices, one_dtype, paired_vectors, transposed
+from .matrices import dot_products, expect_matrices, one_dtype, paired_vectors
 
 
 def _expect_numbers(name: str, a: Tensor) -> None:
@@ -20,7 +20,7 @@ def matmul(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """The last two axes exchanged."""
-    return transposed(expect_matrices("matrix_transpose", x))
+    return expect_matrices("matrix_transpose", x).mT
 
 
 def matvec(x1: Tensor, x2: Tensor, /) -> Tensor:

@@ -6,7 +6,7 @@ from ..settings import NOT_NEGATIVE, check_value
 from ..tensor import Tensor, shapes, where
 from ..tensor.dispatch import apply
 from ..tensor.tracing import Placeholder
-from .matrices import divided_unless, epsilon_of, gradient_carrier, product, transposed, widened
+from .matrices import divided_unless, epsilon_of, gradient_carrier, product, widened
 from .spectra import SVDVALS, reduced_svd
 
 
@@ -38,7 +38,7 @@ def _pinv_pullback(
 ) -> list[Tensor | None]:
     """At a constant rank (Golub and Pereyra, 1973). No product is larger than the tall `a`."""
     (grad,), (inverse,) = grads, results
-    inverse_t, grad_t = transposed(inverse), transposed(grad)
+    inverse_t, grad_t = inverse.mT, grad.mT
     left = product(grad_t, product(inverse, inverse_t))
     right = product(inverse_t, product(inverse, grad_t))
     left, right = (
@@ -59,10 +59,10 @@ def pinv(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
     """
     a, dtype = widened("pinv", x)
     if a.shape[-2] < a.shape[-1]:
-        return transposed(pinv(transposed(x), rtol=rtol))
+        return pinv(x.mT, rtol=rtol).mT
     u, s, vh = reduced_svd("pinv", a)
     is_dropped = _negligible("pinv", a, s, rtol)
-    scaled = transposed(vh) * divided_unless(is_dropped, 1.0, s)[..., None, :]
+    scaled = vh.mT * divided_unless(is_dropped, 1.0, s)[..., None, :]
     if rtol is not None:  # what is dropped may be more than rounding, and moves with `a`
         a = a - product(u * where(is_dropped, s, 0.0)[..., None, :], vh)
-    return apply(PINV, product(scaled, transposed(u)).detach(), a).astype(dtype)
+    return apply(PINV, product(scaled, u.mT).detach(), a).astype(dtype)

@@ -18,7 +18,7 @@ from ..tensor.library import LibraryOp
 from ..tensor.protocol import Array
 from .elimination import substituted
 from .failures import guarded
-from .matrices import expect_matrices, identity, one_dtype, product, transposed, widened
+from .matrices import expect_matrices, identity, one_dtype, product, widened
 
 # A triangular matrix has zeros in its other triangle.
 Structure = Literal["general", "lower", "upper"]
@@ -44,14 +44,14 @@ def _solve_pullback(
     name: str,
     structure: Structure,
 ) -> list[Tensor]:
-    for_b = solve_left(name, transposed(a), grads[0], _TRANSPOSED[structure])
-    return [product(-for_b, transposed(results[0])), for_b]
+    for_b = solve_left(name, a.mT, grads[0], _TRANSPOSED[structure])
+    return [product(-for_b, results[0].mT), for_b]
 
 
 def _inv_pullback(
     grads: Sequence[Tensor], results: Sequence[Tensor], a: Tensor, name: str
 ) -> list[Tensor]:
-    return [-product(transposed(results[0]), grads[0], transposed(results[0]))]
+    return [-product(results[0].mT, grads[0], results[0].mT)]
 
 
 SOLVE = LibraryOp(
@@ -73,7 +73,7 @@ def solve_left(name: str, a: Tensor, b: Tensor, structure: Structure) -> Tensor:
 
 def solve_right(name: str, b: Tensor, a: Tensor, structure: Structure) -> Tensor:
     """b·a⁻¹"""
-    return transposed(solve_left(name, transposed(a), transposed(b), _TRANSPOSED[structure]))
+    return solve_left(name, a.mT, b.mT, _TRANSPOSED[structure]).mT
 
 
 def _solution(
@@ -130,9 +130,9 @@ def cholesky_solve(x1: Tensor, x2: Tensor, /, *, upper: bool = False) -> Tensor:
     """`solve(a, x2)`, where `x1` is `cholesky(a, upper=upper)`."""
 
     def solver(factor: Tensor, b: Tensor) -> Tensor:
-        lower = (transposed(factor) if upper else factor).tril()
+        lower = (factor.mT if upper else factor).tril()
         halfway = solve_left("cholesky_solve", lower, b, "lower")
-        return solve_left("cholesky_solve", transposed(lower), halfway, "upper")
+        return solve_left("cholesky_solve", lower.mT, halfway, "upper")
 
     return _solution("cholesky_solve", x1, x2, solver)
 

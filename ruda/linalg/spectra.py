@@ -23,7 +23,6 @@ from .matrices import (
     leading_columns,
     product,
     symmetric_part,
-    transposed,
     widened,
 )
 
@@ -57,7 +56,7 @@ def _noise(a: Tensor, u: Tensor, values: Tensor, v: Tensor) -> Tensor:
 
 def _is_zero(gap: Tensor, noise: Tensor) -> Tensor:
     """For the sum or difference of each two values, or for a row of the values themselves."""
-    return gap.abs() <= (noise + transposed(noise) if gap.shape[-2] > 1 else noise)
+    return gap.abs() <= (noise + noise.mT if gap.shape[-2] > 1 else noise)
 
 
 def _over_gap(x: Tensor, gap: Tensor, noise: Tensor) -> Tensor:
@@ -92,8 +91,8 @@ def _nan_if_unknown(
 
 def _turning(basis: Tensor, grad: Tensor) -> Tensor:
     """The gradient for a rotation of each column of `basis` towards each other one."""
-    inner = product(transposed(basis), grad)
-    return (inner - transposed(inner)) * 0.5
+    inner = product(basis.mT, grad)
+    return (inner - inner.mT) * 0.5
 
 
 def _eigh_pullback(
@@ -107,7 +106,7 @@ def _eigh_pullback(
     left = left + _nan_if_unknown(_is_repeated(gaps, noise), values, for_values, for_vectors)
     if for_vectors is not None:
         left = left + product(vectors, _over_gap(_turning(vectors, for_vectors), gaps, noise))
-    return [product(left, transposed(vectors))]
+    return [product(left, vectors.mT)]
 
 
 EIGH = LibraryOp(
@@ -171,14 +170,14 @@ def _svd_pullback(
         return [product(left, vh[..., :size, :])]
     # In a matrix that is not square, a value of 0 also belongs to the vectors beyond the others.
     row, column = s[..., None, :], s[..., :, None]
-    noise = _noise(a, u[..., :size], s, transposed(vh[..., :size, :]))
+    noise = _noise(a, u[..., :size], s, vh[..., :size, :].mT)
     is_repeated = _is_repeated(row - column, noise)
     is_repeated = is_repeated | (_is_zero(row, noise) & (a.shape[-2] != a.shape[-1]))
     if for_u is None and for_vh is None:
         return [product(left + _nan_if_unknown(is_repeated, s, for_s, None), vh[..., :size, :])]
     u, for_u = leading_columns(u, u.zeros_like() if for_u is None else for_u, size)
-    for_v = transposed(vh.zeros_like() if for_vh is None else for_vh)
-    v, for_v = leading_columns(transposed(vh), for_v, size)
+    for_v = (vh.zeros_like() if for_vh is None else for_vh).mT
+    v, for_v = leading_columns(vh.mT, for_v, size)
     left = left + _nan_if_unknown(is_repeated, s, for_s, concat([for_u, for_v], -2))
     of_u, of_v = _turning(u, for_u), _turning(v, for_v)
     inner = _over_gap(of_u + of_v, row - column, noise) + _over_gap(
@@ -187,15 +186,15 @@ def _svd_pullback(
     left = left + product(u, inner)
     if u.shape[-2] > size:
         left = left + _over_gap(_outside(u, for_u), row, noise)
-    result = product(left, transposed(v))
+    result = product(left, v.mT)
     if v.shape[-2] > size:
-        result = result + product(u, transposed(_over_gap(_outside(v, for_v), row, noise)))
+        result = result + product(u, _over_gap(_outside(v, for_v), row, noise).mT)
     return [result]
 
 
 def _outside(basis: Tensor, x: Tensor) -> Tensor:
     """The part of `x` that is orthogonal to the columns of `basis`."""
-    return x - product(basis, product(transposed(basis), x))
+    return x - product(basis, product(basis.mT, x))
 
 
 def reduced_svd(name: str, a: Tensor) -> SVDResult:

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from ..tensor import Tensor, stack, where
 from ..tensor.dtypes import INT64, working
 from . import checks
+from .cubic import cubic_weights
 
-_CUBIC = -0.75  # the parameter of Keys' kernel, as in PyTorch and OpenCV
 _REACH = 3.0  # from this many pixels outside, all that an interpolation reads is padding
 
 
@@ -85,7 +85,7 @@ class _Axis(NamedTuple):
         if mode == "bilinear":
             return stack([below, below + 1.0]), stack([1.0 - t, t])
         pixels = self._folded(stack([below + offset for offset in (-1.0, 0.0, 1.0, 2.0)]))
-        return pixels, stack([_far(t + 1.0), _near(t), _near(1.0 - t), _far(2.0 - t)])
+        return pixels, stack(cubic_weights(t))
 
     def _bounds(self) -> tuple[float, float]:
         """The place of the coordinate -1, and the distance from there to 1."""
@@ -102,16 +102,6 @@ class _Axis(NamedTuple):
             places = (offsets - mirror).abs() + start
         last = self.size - 1.0  # unlike with `clip`, a place on the border has no gradient
         return where(places <= 0.0, 0.0, where(places >= last, last, places))
-
-
-def _near(distance: Tensor) -> Tensor:
-    """The cubic kernel up to a distance of 1."""
-    return (distance * (_CUBIC + 2) - (_CUBIC + 3)) * distance * distance + 1.0
-
-
-def _far(distance: Tensor) -> Tensor:
-    """The cubic kernel from 1 to 2."""
-    return (distance - 1.0) * (distance - 2.0) ** 2 * _CUBIC
 
 
 def affine_grid(transform: Tensor, shape: Sequence[int], align_corners: bool = False) -> Tensor:

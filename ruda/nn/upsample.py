@@ -10,6 +10,7 @@ from ..module import Module
 from ..tensor import Tensor, dtypes
 from . import checks
 from .checks import Sizes
+from .cubic import cubic_weights
 
 Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "trilinear", "bicubic"]
 
@@ -76,13 +77,11 @@ class Upsample(Module):
         places = (np.arange(new) + 0.5) * step - 0.5
         if self.align_corners:
             places = np.linspace(0, last, new)
-        terms = []
-        for samples in np.floor(places).astype(np.int64) + np.arange(-1, 3)[:, None]:
-            distance, a = np.abs(places - samples), -0.75
-            near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-            far = a * (distance - 1) * (distance - 2) ** 2
-            weights = np.where(distance <= 1, near, far).reshape(new, *[1] * (x.ndim - axis - 1))
-            terms.append(x.take(samples.clip(0, last), axis) * Tensor(weights, x.backend, x.dtype))
+        below, shape = np.floor(places).astype(np.int64), (new, *[1] * (x.ndim - axis - 1))
+        terms = [
+            x.take((below + offset).clip(0, last), axis) * Tensor(weights, x.backend, x.dtype)
+            for offset, weights in enumerate(cubic_weights((places - below).reshape(shape)), -1)
+        ]
         return sum(terms[1:], terms[0])
 
 

@@ -81,7 +81,7 @@ def stft(
         raise ValueError(f"stft: a signal of shape {x.shape} holds no frame of n_fft = {n_fft}")
     frames = windows(padded, window.shape, (hop,), (1,)) * window
     re, im = (rfft if onesided else fft)(frames, norm="ortho" if normalized else "backward")
-    return re.swapaxes(-1, -2).astype(dtype), im.swapaxes(-1, -2).astype(dtype)
+    return re.mT.astype(dtype), im.mT.astype(dtype)
 
 
 def _expect_covered(xp: ModuleType, coverage: Array) -> Sequence[Array]:
@@ -132,7 +132,7 @@ def istft(
             f"istft: n_fft = {n_fft} and onesided={onesided} need a spectrum of shape "
             f"(..., {bins}, frames) with at least one frame, got {re.shape}"
         )
-    re, im = re.swapaxes(-1, -2), im.swapaxes(-1, -2)
+    re, im = re.mT, im.mT
     frames = irfft(re, im, n=size, norm="ortho" if normalized else "backward") * window
     total = _overlap_added(frames, hop)
     coverage = _overlap_added((window * window).broadcast_to(frames.shape[-2:]), hop)

@@ -90,6 +90,13 @@ class Decorator(Backend):
         return f"{type(self).__name__}({self._inner})"
 
 
+def users_part(backend: Backend) -> Backend:
+    """The backend under the decorators of all transforms."""
+    while backend._level:
+        backend = backend.inner
+    return backend
+
+
 def on_base(tensor: Tensor) -> Tensor:
     """The tensor under every decorator."""
     if level := tensor.backend._level:

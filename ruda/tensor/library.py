@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from . import dispatch
+from .decorator import Decorator
 from .dtypes import DType
 from .ops import Op
 from .protocol import Array
 from .shapes import Shape
 from .tensor import Tensor
+from .tracing import Pullback
 
 Form = tuple[Shape, DType]
 LIBRARY: dict[str, "LibraryOp"] = {}
@@ -48,6 +51,24 @@ class LibraryOp(Op):
     def in_numpy(self, *arrays: Array, **attrs: Any) -> Sequence[Array]:
         # In C order, so that a result never depends on how its inputs lie in memory.
         return self.compute(np, *(np.asarray(x, order="C") for x in arrays), **attrs)
+
+    def differentiated(
+        self,
+        backend: Decorator,
+        attach: Callable[[list[Tensor], Sequence[Tensor], Pullback], Sequence[Tensor]],
+        inputs: Sequence[Tensor],
+        attrs: dict[str, Any],
+    ) -> Tensor | tuple[Tensor, ...]:
+        """The op on a decorator that differentiates. Unlike a composite's, each result has a
+        derivative, which `attach` gives it from the inputs and the pullback."""
+        values = [x._value for x in inputs]
+        outputs = dispatch.all_results(backend.inner.apply(self, *values, **attrs))
+        results = attach(
+            list(map(backend._wrap, outputs)),
+            inputs,
+            lambda grads: self.pullback(grads, outputs, *values, **attrs),
+        )
+        return tuple(results) if len(results) > 1 else results[0]
 
     def _through_host(self, *inputs: Tensor, **attrs: Any) -> Tensor | tuple[Tensor, ...]:
         backend, forms = inputs[0].backend, self.forms(*inputs, **attrs)

@@ -20,6 +20,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from . import dispatch, dtypes, interop, shapes, tracing
+from .decorator import users_part
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT32, DType, DTypeLike
 from .functions import where
 from .ops import composite
@@ -276,9 +277,7 @@ DROPOUT, DROPOUT_BACKWARD = composite(_dropout), composite(_dropout_backward)
 
 def key_on(backend: Backend, shape: Shape = ()) -> list[Tensor]:
     """The stream's next key, as two uint32 tensors. With a `shape`, so many keys in order."""
-    while backend._level:
-        backend = backend.inner
-    draw = functools.partial(_stream_keys, backend, shape)
+    draw = functools.partial(_stream_keys, users_part(backend), shape)
     for level in dict.fromkeys(tracing.current.levels):
         draw = functools.partial(level.key, draw, shape)
     return draw()

@@ -17,10 +17,9 @@ from ..module.visitors import params_of
 from ..module.walker import flatten
 from ..optim import GradientsParams
 from ..tensor import Backend, Tensor, dispatch, dtypes
-from ..tensor.decorator import on_base
+from ..tensor.decorator import on_base, users_part
 from ..tensor.partial import Gradient, map_held, whole
 from ..tensor.tracing import Placeholder, current
-from .level import users_part
 
 Change = Callable[[Tensor], Tensor]
 NUMERIC = (np.ndarray, np.generic, int, float, Placeholder)

@@ -66,19 +66,13 @@ class Forward(Transform):
     def apply(self, op: Op, *inputs: Any, **attrs: Any) -> Any:
         if not any(type(x) is Tensor and x._node for x in inputs):
             return super().apply(op, *inputs, **attrs)
+        if isinstance(op, LibraryOp):
+            return op.differentiated(self, self._level.derived, inputs, attrs)
         is_direct = not op.decompose or op in _LINEAR or (op.is_elementwise and op in RULES)
-        if not is_direct and not isinstance(op, LibraryOp):
+        if not is_direct:
             return dispatch.decomposed(self, op, inputs, attrs)
         values = [x._value if type(x) is Tensor else x for x in inputs]
         y = self._inner.apply(op, *values, **attrs)
-        if isinstance(op, LibraryOp):
-            outputs = dispatch.all_results(y)
-            results = self._level.derived(
-                list(map(self._wrap, outputs)),
-                inputs,
-                lambda grads: op.pullback(grads, outputs, *values, **attrs),
-            )
-            return tuple(results) if len(results) > 1 else results[0]
         if not dtypes.is_float(y.dtype):
             return self._wrap(y)
         tangent = _from_tangents(inputs, lambda given: _tangent(op, y, values, given, attrs))

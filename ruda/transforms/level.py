@@ -14,7 +14,7 @@ from typing import ClassVar, NoReturn
 
 from ..autodiff.custom import with_pullback
 from ..tensor import Backend, Tensor, dispatch, tracing
-from ..tensor.decorator import Decorator
+from ..tensor.decorator import Decorator, users_part
 from ..tensor.dtypes import DType
 from ..tensor.functions import sum_to
 from ..tensor.shapes import Shape
@@ -180,13 +180,6 @@ class Level(ABC):
     ) -> list[Tensor]:
         """`results` with the derivative at this level that the `lowered` pullback defines."""
         return results
-
-
-def users_part(backend: Backend) -> Backend:
-    """The backend under the decorators of all transforms."""
-    while backend._level:
-        backend = backend.inner
-    return backend
 
 
 def _onto(tensor: Tensor, backend: Backend, dtype: DType) -> Tensor:

@@ -9,7 +9,7 @@ from ..autodiff.tape import TapeNode, backward
 from ..kernel.forms import Like
 from ..tensor import Backend, Op, Tensor, dispatch, dtypes, tracing
 from ..tensor.composites.scan import SCAN, Body, apply_scan
-from ..tensor.decorator import Decorator
+from ..tensor.decorator import Decorator, users_part
 from ..tensor.dtypes import DType
 from ..tensor.partial import whole
 from ..tensor.protocol import Array
@@ -18,7 +18,6 @@ from . import batching
 from .batching import Batch, is_batched
 from .body import BodyTrace
 from .host import NoDerivativeError
-from .level import users_part
 from .scan import traced
 
 

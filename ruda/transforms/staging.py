@@ -11,13 +11,14 @@ from ..autodiff.rules import FIRST_ORDER_ONLY
 from ..kernel.forms import Like
 from ..tensor import Backend, Op, Tensor, dispatch
 from ..tensor.composites.scan import DETACH, apply_scan
+from ..tensor.decorator import users_part
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
 from ..tensor.tensor import make
 from ..tensor.tracing import Pullback
 from . import scan_rules  # noqa: F401 (which adds them to the tables)
 from .body import BodyTrace
-from .level import Level, Move, Transform, users_part
+from .level import Level, Move, Transform
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 

@@ -85,9 +85,8 @@ class Attention:
         for x, term in zip((a, b), equation.split("->")[0].split(",")):
             grouped = (len(x), self.shared, x.shape[1] // self.shared, *x.shape[2:])
             x = x.astype(dtype)._reshape(grouped if "g" in term else x.shape)
-            factors.append(
-                x.astype(FLOAT64 if is_narrowed else wide)
-            )  # so the result is not rounded
+            # Wide, so that the result is not rounded.
+            factors.append(x.astype(FLOAT64 if is_narrowed else wide))
         result = contract(equation, *factors).astype(wide)
         return result.flatten(1, 2) if result.ndim == 5 else result
 
