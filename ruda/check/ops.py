@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import nn
+from .. import linalg, nn, signal
 from ..autodiff import Autodiff
 from ..capture import compile
 from ..nn import functional
@@ -13,6 +13,7 @@ from ..tensor import Backend, Tensor, dtypes, random, where
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
 from ..transforms import scan
+from ..transforms.mapping import vmap
 from .reference import Reference, compare
 
 
@@ -48,6 +49,33 @@ def _recurrence(xs: Tensor, weight: Tensor) -> Tensor:
     return states
 
 
+def _away_from_singular(x: Tensor) -> Tensor:
+    """Square matrices whose singular values are far from 0 and from one another."""
+    size = x.shape[-1]
+    return x * 0.1 + Tensor.eye(size, x.backend) * (Tensor.arange(size, x.backend) + 1)
+
+
+def _solves(x: Tensor, b: Tensor) -> Tensor:
+    a = _away_from_singular(x)
+    return linalg.solve(a, b) + linalg.cholesky_solve(linalg.cholesky(a), b)
+
+
+def _spectra(x: Tensor) -> Tensor:
+    """Of the results, those whose signs do not depend on the library."""
+    a = _away_from_singular(x)
+    return linalg.eigvalsh(a) + linalg.svdvals(a) + linalg.diagonal(linalg.qr(a).R).abs()
+
+
+def _filtered(x: Tensor, gain: Tensor) -> Tensor:
+    re, im = signal.fft(*signal.rfft(x), axis=0)
+    return signal.irfft(re * gain, im, n=x.shape[-1])
+
+
+def _ctc(x: Tensor) -> Tensor:
+    targets = Tensor([[1, 2, 2], [4, 3, 1], [2, 1, 4]], x.backend)
+    return nn.ctc_loss(nn.log_softmax(x), targets, [13, 9, 11], [3, 1, 2], reduction="none")
+
+
 CASES = {
     "element-wise ops": Case(_element_wise, [(37, 128), (128,)]),
     "strided copies": Case(lambda x, y: x.T + y[::-1, 1:], [(67, 45), (45, 68)]),
@@ -71,6 +99,12 @@ CASES = {
     "top k": Case(lambda x: x.topk(7)[0], [(3, 1009)]),
     "dropout": Case(lambda x: functional.dropout(x, 0.3), [(31, 67)]),
     "scan": Case(_recurrence, [(9, 5, 17), (17, 17)]),
+    "indexed updates": Case(lambda x, v: x.at[_integers(v, 11)].max(v), [(11, 19), (37, 19)]),
+    "vmap": Case(vmap(_conv(1, 1)), [(3, 2, 5, 7, 9), (3, 3, 5, 3, 3)]),
+    "linear solves": Case(_solves, [(3, 7, 7), (3, 7, 5)]),
+    "factorizations": Case(_spectra, [(3, 7, 7)]),
+    "Fourier transforms": Case(_filtered, [(5, 21), (11,)]),
+    "CTC": Case(_ctc, [(13, 3, 5)]),
 }
 
 
