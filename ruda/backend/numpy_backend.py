@@ -59,7 +59,9 @@ def _late_threshold(op: Op) -> float:
     """For an op that the table lacks, as it does the composites of packages that load later."""
     if op in CpuGraph.kernels:
         return 0
-    return math.inf if op.kind != "composite" else 0 if thread.plans_small_ops else _SEVERAL
+    if op.kind != "composite":
+        return math.inf
+    return 0 if thread.plans_small_ops else _SEVERAL
 
 
 def _gains_from_plan(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> bool:
