@@ -14,17 +14,30 @@ from ..tensor.random import key_log
 from ..tensor.tensor import make
 from ..tensor.tracing import LoopScope, at_levels, current
 from .fields import Frozen
-from .param import Param, RunningState
+from .param import Param, RunningState, linked
 from .walker import flatten
 
 Result = TypeVar("Result")
+Change = Callable[[Tensor], Tensor]
+
+
+class TensorHolder:
+    """Lets `checkpoint` reach the tensors of a class that this package cannot import."""
+
+    def _held(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _with_held(self, change: Change) -> "TensorHolder":
+        """A new one, which holds `change(x)` for each `x` that this one holds."""
+        raise NotImplementedError
 
 
 def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
     """`function(*args, **kwargs)` without keeping its activations: backward runs it again.
 
     `function` is a module, a module's method, or a function that gets every module and tensor as
-    an argument. Arguments and results may be nested in tuples, lists, dicts and dataclasses.
+    an argument. Arguments and results may be tensors, modules and `GradientsParams`, also nested in
+    tuples, lists, dicts and dataclasses.
     A subclass of `dict` outside a dataclass becomes a plain dict.
     The second run draws the same random numbers and changes no running statistics.
     """
@@ -38,12 +51,9 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
 class _Segment:
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.function = function
-        self.arguments = _mapped(lambda x: x, (args, kwargs))  # a list may change before backward
-        leaves: list[Any] = []
-        for item in trees.nodes([getattr(function, "__self__", function), args, kwargs]):
-            leaves += flatten(item)[1] if isinstance(item, Frozen) else [item]
-        tensors = [leaf._value if type(leaf) is Param else leaf for leaf in leaves]
-        self.sources = dict.fromkeys(x._node for x in tensors if type(x) is Tensor and x._node)
+        self.arguments = _prepared(lambda x: x, (args, kwargs))  # a list may change before backward
+        leaves = _leaves([getattr(function, "__self__", function), args, kwargs])
+        self.sources = dict.fromkeys(x._node for leaf in leaves for x in _tracked(leaf))
         self.pending = {leaf: leaf._pending for leaf in leaves if type(leaf) is RunningState}
         self.keys: list[Any] = []
         self.levels = current.levels  # of the transforms around it, which may end before backward
@@ -60,16 +70,20 @@ class _Segment:
         self.token = Tensor.zeros((), taped[0].backend.inner, FLOAT32)
         nodes = zip(outputs, joint_nodes(taped, list(self.sources), self._pull))
         fresh = {id(x): _with_node(x, node) for x, node in nodes}
-        return _mapped(lambda x: fresh.get(id(x), x), result)
 
-    def _call(
-        self, prepare: Callable[[Any], Any]
-    ) -> tuple[Any, list[Tensor], dict[TapeNode, list[TapeNode]]]:
+        def is_output(item: Any) -> bool:
+            return any(id(x) in fresh for leaf in _leaves(item) for x in _tracked(leaf))
+
+        return _mapped(lambda x: fresh.get(id(x), x), result, is_output)
+
+    def _call(self, prepare: Change) -> tuple[Any, list[Tensor], dict[TapeNode, list[TapeNode]]]:
         """The result, the tracked tensors that it adds, and the nodes that use each source."""
         start = TapeNode((), FLOAT32).order  # later nodes have lower numbers
-        args, kwargs = _mapped(prepare, self.arguments)
+        args, kwargs = _prepared(prepare, self.arguments)
         result = self.function(*args, **kwargs)
-        tracked = [x for x in trees.nodes(result) if type(x) is Tensor and x._node]
+        # A parameter that was made here stays a leaf, whose gradient is its own.
+        leaves = [x for x in _leaves(result) if type(x) is not Param or _is_computed(x)]
+        tracked = [x for leaf in leaves for x in _tracked(leaf)]
         outputs = [x for x in tracked if _at_tape(x).backend.is_autodiff and x._node.order < start]
         # Each transform has a tape of its own, and one of them is spared.
         tapes = [_at_tape(x).backend._level for x in outputs]
@@ -115,21 +129,55 @@ class _Segment:
         return TapeNode((), FLOAT32, [x._node for x in outputs], lambda _: grads), stand_ins
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`trees.map_leaves`, except that a dataclass is copied only along the way to tracked tensors.
+def _leaves(tree: Any) -> list[Any]:
+    """All that is in the containers, with the leaves of each module in its place."""
+    parts = (flatten(x)[1] if isinstance(x, Frozen) else [x] for x in trees.nodes(tree))
+    return [leaf for part in parts for leaf in part]
 
-    Its identity may matter to the function, and so may the classes of what it holds.
+
+def _tracked(leaf: Any) -> list[Tensor]:
+    if isinstance(leaf, TensorHolder):
+        return [x for x in leaf._held() if x._node]
+    tensor = leaf._value if type(leaf) is Param else leaf
+    return [tensor] if type(tensor) is Tensor and tensor._node else []
+
+
+def _is_computed(param: Param) -> bool:
+    node = param._value._node
+    return node is not None and bool(node.parents)
+
+
+def _prepared(prepare: Change, arguments: Any) -> Any:
+    """The arguments for one run. A module or a parameter stays the object that it is."""
+    return _mapped(prepare, arguments, lambda x: type(x) is not Param and bool(_tracked(x)))
+
+
+def _mapped(change: Change, tree: Any, is_wanted: Callable[[Any], bool]) -> Any:
+    """New containers, with `change` applied to their tensors and to those in each wanted leaf.
+
+    A dataclass is copied only along the way to wanted leaves. Its identity may matter to the
+    function, and so may the classes of what it holds.
     """
 
     def is_kept(part: Any) -> bool:
         _, *inside = trees.nodes(part)
         if (isinstance(part, dict) and type(part) is not dict) or any(x is part for x in inside):
             return True  # it could not be rebuilt
-        return not any(type(x) is Tensor and x._node for x in inside)
+        return not any(is_wanted(x) for x in inside if trees.children(x) is None)
 
-    return trees.map_leaves(
-        lambda x: trees.map_leaves(function, x, is_leaf=is_kept), tree, is_dataclass
-    )
+    def changed(leaf: Any) -> Any:
+        if type(leaf) is Tensor:
+            return change(leaf)
+        if not (isinstance(leaf, Param | Frozen | TensorHolder) and is_wanted(leaf)):
+            return leaf
+        if isinstance(leaf, Param):
+            return linked(leaf.id, change(leaf._value), leaf._mapper)
+        if isinstance(leaf, TensorHolder):
+            return leaf._with_held(change)
+        layout, leaves = flatten(leaf)
+        return layout.build(list(map(changed, leaves)))
+
+    return trees.map_leaves(lambda x: trees.map_leaves(changed, x, is_kept), tree, is_dataclass)
 
 
 def _at_tape(x: Tensor) -> Tensor:
@@ -142,9 +190,9 @@ def _with_node(x: Tensor, node: TapeNode) -> Tensor:
     return make(x.backend, inner, x.shape, x.dtype, node)
 
 
-def _disguised(x: Any) -> Any:
+def _disguised(x: Tensor) -> Tensor:
     """While tracing, a new view of `x`. Otherwise a plan would share the two runs' activations."""
-    if current.capture is None or type(x) is not Tensor:
+    if current.capture is None:
         return x
     if x.backend._level:
         return make(x.backend, _disguised(x._value), x.shape, x.dtype, x._node)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..autodiff import Gradients
 from ..module import Module, Param, ParamId, list_param_ids
+from ..module.recompute import TensorHolder
 from ..module.records import abridged
 from ..module.visitors import paths_by_id
 from ..tensor import Backend, Tensor, dispatch, dtypes, tracing
@@ -57,7 +58,7 @@ def _effect_if_unknown(predict: Callable[..., Any]) -> Callable[[Function], Func
     return decorate
 
 
-class GradientsParams:
+class GradientsParams(TensorHolder):
     """The gradient of each parameter, by id. `step` and `accumulate` consume it.
 
     `a + b`, `a - b`, `a * number` and `a / number` give new gradients in at least float32, and
@@ -98,6 +99,13 @@ class GradientsParams:
         if isinstance(self._by_id, Exception):
             raise type(self._by_id)(*self._by_id.args)
         return self._by_id
+
+    def _held(self) -> list[Tensor]:
+        grads = () if isinstance(self._by_id, Exception) else self._by_id.values()
+        return [x if isinstance(x, Tensor) else x.values for x in grads]
+
+    def _with_held(self, change: Callable[[Tensor], Tensor]) -> GradientsParams:
+        return self._derived({id: map_held(change, x) for id, x in self._tensors.items()})
 
     def _consume(self, transaction: Transaction) -> None:
         transaction.add(setattr, self, "_by_id", CONSUMED)

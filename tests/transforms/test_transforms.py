@@ -503,6 +503,87 @@ def test_checkpoint_runs_again_under_each_transform(backend):
         assert len(calls) == 2
 
 
+@dataclass
+class Adapted:
+    model: Module
+    grads: GradientsParams
+
+
+def descended(model, grads):
+    return model.with_values(
+        {p.id: p.value - 0.3 * grads.get(p.id) for _, p in model.named_params()}
+    )
+
+
+def slope_of(model, x):
+    return grad(lambda model: model(x).sin().sum())(model)
+
+
+def adapted(state, x):
+    model = descended(state.model, state.grads)
+    return Adapted(model, slope_of(model, x))
+
+
+# Each gives the model after a step of descent, and passes one part of that through `call`.
+INNER_STEPS = {
+    "gradients go in": lambda call, m, x: call(descended, m, slope_of(m, x)),
+    "gradients come out": lambda call, m, x: descended(m, call(slope_of, m, x)),
+    "a module comes out": lambda call, m, x: call(lambda m: descended(m, slope_of(m, x)), m),
+    "a dataclass has both": lambda call, m, x: descended(
+        **vars(call(adapted, Adapted(m, slope_of(m, x)), x))
+    ),
+}
+
+
+@compiled_or_not
+@pytest.mark.parametrize("how", ["grad", "backward", "grad of vmap"])
+@pytest.mark.parametrize("name", INNER_STEPS)
+def test_checkpoint_drops_the_tape_of_an_inner_step(backend64, name, how, compiled):
+    model, runs = Net(backend64), []
+    xs = Tensor(normal(2, 5, 3, dtype="float64"), backend64.inner)
+
+    def checkpointed(function, *args):
+        return ruda.checkpoint(lambda *args: runs.append(1) or function(*args), *args)
+
+    def meta_gradients(call, model, xs):
+        def loss(model, x):
+            return INNER_STEPS[name](call, model, x)(x).cos().sum()
+
+        if how == "backward":
+            return GradientsParams.from_grads(loss(model, xs[0]).backward(), model)
+        if how == "grad":
+            return grad(loss)(model, xs[0])
+        return grad(lambda model: vmap(loss, (None, 0))(model, xs).sum())(model)
+
+    wanted = meta_gradients(lambda function, *args: function(*args), model, xs)
+    found = ruda.compile(lambda *args: meta_gradients(checkpointed, *args), enabled=compiled)
+    grads = found(model, xs)
+    assert len(runs) == 2 and set(grads) == set(wanted)
+    for id, value in wanted.items():
+        assert_close(grads.get(id).detach(), value.detach())
+
+
+def test_a_module_from_a_checkpoint_has_gradients_of_its_own(backend64):
+    model, x = Net(backend64), Tensor(normal(5, 3, dtype="float64"), backend64)
+
+    def both(model):
+        return descended(model, slope_of(model, x)), model.fork(backend64)
+
+    for made, wanted in zip(ruda.checkpoint(both, model), both(model)):
+        found, wanted = (
+            GradientsParams.from_grads(m(x).sum().backward(), m) for m in (made, wanted)
+        )
+        assert set(found) == set(wanted) and (found - wanted).norm().item() < 1e-12
+
+
+def test_checkpoint_leaves_gradients_without_a_tape_as_they_are(backend):
+    model, x, seen = Net(backend), Tensor(normal(5, 3), backend), []
+    grads, consumed = (GradientsParams.from_grads(model(x).sum().backward(), model) for _ in "ab")
+    model = Sgd().init().step(0.1, model, consumed)
+    ruda.checkpoint(lambda m, *rest: seen.extend(rest) or m(x), model, grads, consumed).backward()
+    assert list(map(id, seen)) == [id(grads), id(consumed)] * 2
+
+
 # What is refused
 
 
