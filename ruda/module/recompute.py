@@ -14,7 +14,7 @@ from ..tensor.random import key_log
 from ..tensor.tensor import make
 from ..tensor.tracing import LoopScope, at_levels, current
 from .fields import Frozen
-from .param import Param, RunningState, linked
+from .param import Param, RunningState, make_param
 from .walker import flatten
 
 Result = TypeVar("Result")
@@ -45,22 +45,26 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
         raise TypeError(f"checkpoint: expected a module or a function, got {function!r}")
     if isinstance(current.capture, LoopScope) or any(level.is_loop for level in current.levels):
         return function(*args, **kwargs)  # a scan decides itself what it keeps
-    return _Segment(function, args, kwargs).run()  # type: ignore[no-any-return]
+    return _Segment(function, args, kwargs).run(args, kwargs)  # type: ignore[no-any-return]
 
 
 class _Segment:
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.function = function
-        self.arguments = _prepared(lambda x: x, (args, kwargs))  # a list may change before backward
+        # Lists and gradients may change before backward.
+        self.arguments = _mapped(lambda x: x, (args, kwargs), _is_copied)
         leaves = _leaves([getattr(function, "__self__", function), args, kwargs])
-        self.sources = dict.fromkeys(x._node for leaf in leaves for x in _tracked(leaf))
+        tracked = [x for leaf in leaves for x in _tracked(leaf)]
+        self.sources = dict.fromkeys(x._node for x in tracked)
+        self.fewest_tapes = min((x.backend.tapes for x in tracked), default=0)
         self.pending = {leaf: leaf._pending for leaf in leaves if type(leaf) is RunningState}
         self.keys: list[Any] = []
         self.levels = current.levels  # of the transforms around it, which may end before backward
 
-    def run(self) -> Any:
+    def run(self, args: Any, kwargs: Any) -> Any:
+        """The first run, which gets the caller's own `GradientsParams` as a plain call would."""
         with key_log.using(self.keys, key_log.replayed):
-            result, outputs, used = self._call(lambda x: x)
+            result, outputs, used = self._call(*_mapped(lambda x: x, (args, kwargs), _is_on_tape))
         if key_log.noted is not None:  # an enclosing checkpoint replays these too
             key_log.noted += self.keys
         if not used:
@@ -68,23 +72,30 @@ class _Segment:
         self.shapes, taped = [x.shape for x in outputs], list(map(_at_tape, outputs))
         self.sources = dict.fromkeys(node for node in self.sources if node in used)
         self.token = Tensor.zeros((), taped[0].backend.inner, FLOAT32)
-        nodes = zip(outputs, joint_nodes(taped, list(self.sources), self._pull))
-        fresh = {id(x): _with_node(x, node) for x, node in nodes}
+        fresh = {}
+        for x, node in zip(outputs, joint_nodes(taped, list(self.sources), self._pull)):
+            node.is_reported = x.is_require_grad
+            fresh[id(x)] = _with_node(x, node)
 
         def is_output(item: Any) -> bool:
             return any(id(x) in fresh for leaf in _leaves(item) for x in _tracked(leaf))
 
         return _mapped(lambda x: fresh.get(id(x), x), result, is_output)
 
-    def _call(self, prepare: Change) -> tuple[Any, list[Tensor], dict[TapeNode, list[TapeNode]]]:
-        """The result, the tracked tensors that it adds, and the nodes that use each source."""
+    def _call(
+        self, args: Any, kwargs: Any
+    ) -> tuple[Any, list[Tensor], dict[TapeNode, list[TapeNode]]]:
+        """The result, the tracked tensors that it adds, and the nodes that use each source.
+
+        Without any such nodes, the result has to keep its tape.
+        """
         start = TapeNode((), FLOAT32).order  # later nodes have lower numbers
-        args, kwargs = _prepared(prepare, self.arguments)
         result = self.function(*args, **kwargs)
-        # A parameter that was made here stays a leaf, whose gradient is its own.
-        leaves = [x for x in _leaves(result) if type(x) is not Param or _is_computed(x)]
-        tracked = [x for leaf in leaves for x in _tracked(leaf)]
-        outputs = [x for x in tracked if _at_tape(x).backend.is_autodiff and x._node.order < start]
+        tracked = [x for leaf in _leaves(result) for x in _tracked(leaf) if x._node.order < start]
+        reported = {x._node for x in tracked if x.is_require_grad}
+        # A new leaf has no tape to drop, and the sources are not on the tape of an inner backend.
+        outputs = [x for x in tracked if x._node.parents and x.backend.tapes >= self.fewest_tapes]
+        outputs = [x for x in outputs if _at_tape(x).backend.is_autodiff]
         # Each transform has a tape of its own, and one of them is spared.
         tapes = [_at_tape(x).backend._level for x in outputs]
         outputs = [x for x, tape in zip(outputs, tapes) if tape is tapes[0]]
@@ -95,6 +106,9 @@ class _Segment:
             for parent in filter(None, node.parents or ()):
                 if parent in self.sources:
                     used.setdefault(parent, []).append(node)
+                elif parent in reported:
+                    # Its gradient would lack the share that comes from the other results.
+                    return result, outputs, {}
                 elif parent.order > start:
                     raise ValueError(
                         f"checkpoint: the function uses a parameter or tracked tensor of shape "
@@ -118,7 +132,7 @@ class _Segment:
             _rewound(self.pending),
             at_levels(self.levels),
         ):
-            _, outputs, used = self._call(_disguised)
+            _, outputs, used = self._call(*_mapped(_disguised, self.arguments, _is_copied))
         if [x.shape for x in outputs] != self.shapes:
             raise _differs("returned other shapes")
         stand_ins = {source: TapeNode(source.shape, source.dtype) for source in used}
@@ -142,14 +156,13 @@ def _tracked(leaf: Any) -> list[Tensor]:
     return [tensor] if type(tensor) is Tensor and tensor._node else []
 
 
-def _is_computed(param: Param) -> bool:
-    node = param._value._node
-    return node is not None and bool(node.parents)
+def _is_on_tape(leaf: Any) -> bool:
+    return type(leaf) is Tensor and leaf._node is not None
 
 
-def _prepared(prepare: Change, arguments: Any) -> Any:
-    """The arguments for one run. A module or a parameter stays the object that it is."""
-    return _mapped(prepare, arguments, lambda x: type(x) is not Param and bool(_tracked(x)))
+def _is_copied(leaf: Any) -> bool:
+    """For the second run. A module or a parameter stays the object that it is."""
+    return _is_on_tape(leaf) or isinstance(leaf, TensorHolder)
 
 
 def _mapped(change: Change, tree: Any, is_wanted: Callable[[Any], bool]) -> Any:
@@ -171,7 +184,7 @@ def _mapped(change: Change, tree: Any, is_wanted: Callable[[Any], bool]) -> Any:
         if not (isinstance(leaf, Param | Frozen | TensorHolder) and is_wanted(leaf)):
             return leaf
         if isinstance(leaf, Param):
-            return linked(leaf.id, change(leaf._value), leaf._mapper)
+            return make_param(leaf.id, change(leaf._value), leaf._mapper)
         if isinstance(leaf, TensorHolder):
             return leaf._with_held(change)
         layout, leaves = flatten(leaf)

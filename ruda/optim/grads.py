@@ -105,7 +105,9 @@ class GradientsParams(TensorHolder):
         return [x if isinstance(x, Tensor) else x.values for x in grads]
 
     def _with_held(self, change: Callable[[Tensor], Tensor]) -> GradientsParams:
-        return self._derived({id: map_held(change, x) for id, x in self._tensors.items()})
+        if isinstance(self._by_id, Exception):
+            return self
+        return self._derived({id: map_held(change, x) for id, x in self._by_id.items()})
 
     def _consume(self, transaction: Transaction) -> None:
         transaction.add(setattr, self, "_by_id", CONSUMED)

@@ -520,8 +520,7 @@ def slope_of(model, x):
 
 
 def adapted(state, x):
-    model = descended(state.model, state.grads)
-    return Adapted(model, slope_of(model, x))
+    return Adapted(descended(state.model, state.grads), slope_of(state.model, x) + state.grads)
 
 
 # Each gives the model after a step of descent, and passes one part of that through `call`.
@@ -576,12 +575,51 @@ def test_a_module_from_a_checkpoint_has_gradients_of_its_own(backend64):
         assert set(found) == set(wanted) and (found - wanted).norm().item() < 1e-12
 
 
-def test_checkpoint_leaves_gradients_without_a_tape_as_they_are(backend):
-    model, x, seen = Net(backend), Tensor(normal(5, 3), backend), []
-    grads, consumed = (GradientsParams.from_grads(model(x).sum().backward(), model) for _ in "ab")
-    model = Sgd().init().step(0.1, model, consumed)
-    ruda.checkpoint(lambda m, *rest: seen.extend(rest) or m(x), model, grads, consumed).backward()
-    assert list(map(id, seen)) == [id(grads), id(consumed)] * 2
+@pytest.mark.parametrize("made", ["computed", "new"])
+def test_a_module_from_a_checkpoint_gets_the_share_of_a_loss_beside_it(backend64, made):
+    model, x = Net(backend64), Tensor(normal(5, 3, dtype="float64"), backend64)
+
+    def with_loss(model):
+        new = descended(model, slope_of(model, x)) if made == "computed" else model.fork(backend64)
+        return new, (new(x) * model(x)).sum()
+
+    found, wanted = (
+        GradientsParams.from_grads((loss + new(x).sin().sum()).backward(), new)
+        for new, loss in (ruda.checkpoint(with_loss, model), with_loss(model))
+    )
+    assert (found - wanted).norm().item() < 1e-12
+
+
+@pytest.mark.parametrize("change", ["refilled", "consumed", "removed inside"])
+def test_the_second_run_gets_gradients_as_the_first_did(backend, change):
+    layer = nn.Linear(1, 1, bias=False, backend=backend)
+    x, grads = Tensor([[1.0]], backend).require_grad(), GradientsParams()
+    grads.register(id := layer.weight.id, Tensor([[2.0]], backend))
+    read = GradientsParams.remove if change == "removed inside" else GradientsParams.get
+    y = ruda.checkpoint(lambda state, x: x * read(state.grads, id), Adapted(layer, grads), x)
+    if change == "refilled":
+        grads.register(id, Tensor([[3.0]], backend))
+    elif change == "consumed":
+        layer = Sgd().init().step(0.1, layer, grads)
+        y = ruda.checkpoint(lambda _, y: y * 1.0, grads, y)
+    else:
+        assert grads.is_empty()
+    assert x.grad(y.backward()).item() == 2
+
+
+def test_a_checkpoint_changes_the_callers_gradients_as_a_plain_call_does(backend):
+    model, x = Net(backend), Tensor(normal(5, 3), backend)
+    grads = slope_of(model, x)
+    ruda.checkpoint(lambda grads: grads.remove(model.last.weight.id) * 2, grads)
+    assert model.last.weight.id not in grads
+
+
+def test_a_checkpoint_may_return_what_is_on_an_inner_tape(backend):
+    model, x = Net(Autodiff(backend)), Tensor(normal(5, 3), Autodiff(backend)).require_grad()
+    lowered, y = ruda.checkpoint(lambda m, x: (m.astype("float64"), x.sin().inner()), model, x)
+    lowered = ruda.checkpoint(lambda m: m.to_device(backend), lowered)
+    assert lowered.last.weight.value.backend == backend
+    assert_close(x.inner().grad(y.backward()), np.cos(x.numpy()))
 
 
 # What is refused
