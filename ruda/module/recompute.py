@@ -151,9 +151,9 @@ def _leaves(tree: Any) -> list[Any]:
 
 def _tracked(leaf: Any) -> list[Tensor]:
     if isinstance(leaf, TensorHolder):
-        return [x for x in leaf._held() if x._node]
+        return list(filter(_is_on_tape, leaf._held()))
     tensor = leaf._value if type(leaf) is Param else leaf
-    return [tensor] if type(tensor) is Tensor and tensor._node else []
+    return [tensor] if _is_on_tape(tensor) else []
 
 
 def _is_on_tape(leaf: Any) -> bool:

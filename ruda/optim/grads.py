@@ -12,12 +12,12 @@ import numpy as np
 
 from ..autodiff import Gradients
 from ..module import Module, Param, ParamId, list_param_ids
-from ..module.recompute import TensorHolder
+from ..module.recompute import Change, TensorHolder
 from ..module.records import abridged
 from ..module.visitors import paths_by_id
 from ..tensor import Backend, Tensor, dispatch, dtypes, tracing
 from ..tensor.decorator import moved_to, on_base
-from ..tensor.partial import Gradient, added, map_held, whole
+from ..tensor.partial import Gradient, added, held, map_held, whole
 from ..tensor.tracing import Function, Placeholder
 from ..transaction import Transaction
 from .collective import Collective, ReduceOperation, distributed
@@ -102,9 +102,9 @@ class GradientsParams(TensorHolder):
 
     def _held(self) -> list[Tensor]:
         grads = () if isinstance(self._by_id, Exception) else self._by_id.values()
-        return [x if isinstance(x, Tensor) else x.values for x in grads]
+        return list(map(held, grads))
 
-    def _with_held(self, change: Callable[[Tensor], Tensor]) -> GradientsParams:
+    def _with_held(self, change: Change) -> GradientsParams:
         if isinstance(self._by_id, Exception):
             return self
         return self._derived({id: map_held(change, x) for id, x in self._by_id.items()})

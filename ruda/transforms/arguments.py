@@ -13,6 +13,7 @@ import numpy as np
 from .. import trees
 from ..module import Module, Param, ParamId, RunningState
 from ..module.param import linked
+from ..module.recompute import Change
 from ..module.visitors import params_of
 from ..module.walker import flatten
 from ..optim import GradientsParams
@@ -21,7 +22,6 @@ from ..tensor.decorator import on_base, users_part
 from ..tensor.partial import Gradient, map_held, whole
 from ..tensor.tracing import Placeholder, current
 
-Change = Callable[[Tensor], Tensor]
 NUMERIC = (np.ndarray, np.generic, int, float, Placeholder)
 
 
