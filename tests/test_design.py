@@ -205,7 +205,7 @@ def test_a_layer_touches_nothing_private_of_a_tensor_or_a_sublayer(name):
 def test_a_copied_layer_works_outside_the_package(backend):
     source, names = inspect.getsource(nn.MultiHeadAttention), {"__name__": "copied"}
     exec("import functools, math; from ruda import *; from ruda.nn import *", names)
-    exec("from ruda.nn import checks, functional; _NAME = 'Copy'", names)
+    exec("from ruda.nn import checks, functional, masks; _NAME = 'Copy'", names)
     exec(source, names)
     x, outputs = Tensor(np.arange(24.0).reshape(2, 3, 4) / 9, backend), []
     for kind in (names["MultiHeadAttention"], nn.MultiHeadAttention):

@@ -31,7 +31,8 @@ from .activations import (
     tanh,
     thresholded_relu,
 )
-from .attention import KeyValueCache, MultiHeadAttention, attention
+from .attention import MultiHeadAttention, attention
+from .cache import KeyValueCache, reorder_cache, truncate_cache
 from .convolution import (
     Conv1d,
     Conv2d,
@@ -47,7 +48,7 @@ from .convolution import (
     conv_transpose3d,
 )
 from .dropout import ChannelDropout, Dropout, GaussianNoise
-from .feed_forward import PositionWiseFeedForward, SwiGlu
+from .feed_forward import GatedFeedForward, PositionWiseFeedForward, SwiGlu
 from .grids import affine_grid, grid_sample
 from .initializer import Initializer
 from .linear import Embedding, Linear, linear
@@ -117,6 +118,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GatedFeedForward",
     "GaussianNoise",
     "Gelu",
     "GroupNorm",
@@ -183,6 +185,7 @@ __all__ = [
     "poisson_nll_loss",
     "quiet_softmax",
     "relu",
+    "reorder_cache",
     "selu",
     "shrink",
     "sigmoid",
@@ -195,4 +198,5 @@ __all__ = [
     "softsign",
     "tanh",
     "thresholded_relu",
+    "truncate_cache",
 ]

@@ -1,12 +1,13 @@
-"""Scaled dot-product attention, `MultiHeadAttention` and its key-value cache."""
+"""Scaled dot-product attention and `MultiHeadAttention`."""
 
 import functools
 import math
-from typing import Literal, NamedTuple, overload
+from typing import Literal, overload
 
 from ..module import Module
 from ..tensor import Backend, Tensor, where
-from . import checks, functional
+from . import checks, functional, masks
+from .cache import KeyValueCache as KeyValueCache
 from .initializer import Initializer
 from .linear import Linear
 from .positions import RotaryEncoding
@@ -84,87 +85,18 @@ def attention(
     if dropout != 0:
         dropout = checks.number(name, "dropout", dropout, 0, 1)
     if mask is not None:
-        _check_mask(name, mask, (*q.shape[:3], k.shape[2]))
+        masks.check(name, mask, (*q.shape[:3], k.shape[2]))
     settings = functional.Settings(scale, bool(causal), float(dropout))
-    k, v, mask = _masked(q, k, v, mask, None, settings.causal)
+    k, v, mask = masks.hidden_as_zeros(q, k, v, mask, None, settings.causal)
     if not return_weights:
         return functional.attention(q, k, v, mask, None, settings)
     if mask is None and causal and q.shape[2] > k.shape[2]:
         mask = Tensor.ones((1, 1, 1, k.shape[2]), q.backend, bool)
     if mask is not None:  # a weight of 0 would not keep a NaN in q from the keys' gradient
         may_attend = mask if mask.dtype == bool else mask != -math.inf
-        sees, _ = _used(may_attend, settings.causal, q.shape[2], k.shape[2])
+        sees, _ = masks.used(may_attend, settings.causal, q.shape[2], k.shape[2])
         q = where(sees.expand_dims(3), q, 0.0)
     return functional.attention_with_weights(q, k, v, mask, settings)
-
-
-def _masked(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, causal: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """k and v with zeros for what no query sees, and the mask with four axes.
-
-    With a `length`, only so many keys exist.
-    """
-    if mask is not None:
-        mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
-        (batch, shared, keys, _), queries = k.shape, q.shape[2]
-        if mask.dtype == bool and not functional.is_padding(mask.shape, q.shape[1] // shared):
-            seen, count = mask, keys if length is None else length
-            if causal:
-                last = Tensor.arange(queries, q.backend) + (count - queries)
-                seen = mask & (Tensor.arange(keys, q.backend) <= last[:, None])
-            is_seen = seen.any(2).broadcast_to(batch, q.shape[1], keys)
-            is_seen = is_seen.reshape(batch, shared, q.shape[1] // shared, keys, 1).any(2)
-            k, v = where(is_seen, k, 0.0), where(is_seen, v, 0.0)
-    return k, v, mask
-
-
-def _used(mask: Tensor, causal: bool, queries: int, keys: int) -> tuple[Tensor, Tensor]:
-    """Which queries see a key, and which keys a query sees, as [batch, heads, seq] or less."""
-    mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
-    if not causal:
-        return mask.any(3), mask.any(2)
-    mask = mask.broadcast_to(*mask.shape[:3], keys)
-    if mask.shape[2] == 1:  # padding, for which no [queries, keys] need be built
-        first_key = (mask.cumsum(3) == 0).sum(3)
-        return first_key <= Tensor.arange(queries, mask.backend) + (keys - queries), mask.any(2)
-    mask = mask.tril(keys - queries)
-    return mask.any(3), mask.any(2)
-
-
-def _check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:
-    if checks.tensor(name, mask).dtype.kind in "iu":
-        raise TypeError(
-            f"{name}: a mask is bool (True may attend) or float (added), got {mask.dtype}; "
-            "use mask != 0"
-        )
-    if not checks.broadcasts(mask.shape, shape):
-        raise ValueError(
-            f"{name}: a mask of shape {mask.shape} does not broadcast to (batch, heads, queries, "
-            f"keys) = {shape}; for padding of (batch, keys) use mask[:, None, None]"
-        )
-
-
-def _check_layer_mask(mask: Tensor, shape: tuple[int, ...]) -> None:
-    if isinstance(mask, Tensor) and mask.ndim == 3 and mask.shape[0] > 1:
-        raise ValueError(
-            f"{_NAME}: axis 0 of a mask of shape {mask.shape} could be the batch or the "
-            "heads; use mask[:, None] for the batch, or mask[None] for the heads"
-        )
-    _check_mask(_NAME, mask, shape)
-
-
-class KeyValueCache(NamedTuple):
-    """The keys and values so far, as [batch, capacity, heads, dim].
-
-    Its shapes never change and `length` is a tensor, so every step runs the same kernels. What
-    lies after `length` is never read, so a lower one takes the latest elements back. On the CPU the
-    time for one token follows the `length` in use, and not the capacity.
-    """
-
-    keys: Tensor
-    values: Tensor
-    length: Tensor
 
 
 class MultiHeadAttention(Module):
@@ -224,12 +156,16 @@ class MultiHeadAttention(Module):
         value: Tensor | None = None,
         *,
         mask: Tensor | None = None,
+        padding_mask: Tensor | None = None,
         causal: bool = False,
+        positions: Tensor | None = None,
         return_weights: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """`key` defaults to `query`, and `value` to `key`.
 
-        For the masks, and for the weights of each head that `return_weights` adds, see `attention`.
+        `padding_mask` is [batch, keys], and True or 1 for a real key. `positions` is [batch, seq]
+        or [seq], and tells `rotary` where the elements of a self-attention stand. For `mask`,
+        `causal` and the weights of each head that `return_weights` adds, see `attention`.
         """
         batch = checks.shaped(_NAME, query, "batch", "seq", self.d_model).shape[0]
         if key is None:
@@ -245,36 +181,48 @@ class MultiHeadAttention(Module):
                 what="a key",
             )
         value = key if value is None else checks.shaped(_NAME, value, *key.shape, what="a value")
+        scores = batch, self.n_heads, query.shape[1], key.shape[1]
+        mask = masks.with_padding(_NAME, mask, padding_mask, scores)
         if isinstance(mask, Tensor) and mask.dtype == bool:
             # `attention` reads nothing that is hidden, but the projections' gradients would.
-            _check_layer_mask(mask, (batch, self.n_heads, query.shape[1], key.shape[1]))
-            used = _used(mask, causal, query.shape[1], key.shape[1])
+            masks.check_for_layer(_NAME, mask, scores)
+            used = masks.used(mask, causal, query.shape[1], key.shape[1])
             sees, is_seen = (x.any(1).expand_dims(2) for x in used)
             query = where(sees, query, False)
             key, value = where(is_seen, key, False), where(is_seen, value, False)
         # Under `causal` the last query has the position of the last key.
         lead = key.shape[1] - query.shape[1] if causal else 0
-        keys, values = self.keys_and_values(key, value, max(-lead, 0))
-        request = {"return_weights": True} if return_weights else {}  # an override may not take it
+        keys, values = self.keys_and_values(
+            key, value, max(-lead, 0), **checks.given(positions=positions)
+        )
+        options = checks.given(positions=positions, return_weights=return_weights or None)
         return self.forward_projected(
-            query, keys, values, mask=mask, causal=causal, start=max(lead, 0), **request
+            query, keys, values, mask=mask, causal=causal, start=max(lead, 0), **options
         )
 
     def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
         """An empty cache for `batch` sequences of at most `capacity` elements."""
         sizes = checks.count(_NAME, "batch", batch), checks.count(_NAME, "capacity", capacity)
-        like = self.key.named_params()[0][1].value
+        like = self.key.named_params()[0][1].value  # of a quantized weight, its scales
         shape, dtype = (*sizes, self.n_kv_heads, self.d_k), functional.attention_dtype(like)
         # One tensor in both places would get a compiled plan of its own for the first token.
         keys, values = (Tensor.zeros(shape, like.backend, dtype) for _ in range(2))
         return KeyValueCache(keys, values, Tensor.zeros((), like.backend, "int64"))
 
     def forward_cached(
-        self, x: Tensor, cache: KeyValueCache, *, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        cache: KeyValueCache,
+        *,
+        mask: Tensor | None = None,
+        padding_mask: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> tuple[Tensor, KeyValueCache]:
         """Causal self-attention of the next elements `x`, and the cache with them added.
 
-        `mask` broadcasts to [batch, heads, seq, capacity]. A full cache raises IndexError.
+        `mask` broadcasts to [batch, heads, seq, capacity], and `padding_mask` is [batch, capacity].
+        The `positions` of `x` go on from the cache's length by default. A full cache raises
+        IndexError.
         """
         if not isinstance(cache, KeyValueCache):
             raise TypeError(f"{_NAME}: expected a cache from new_cache, got {type(cache).__name__}")
@@ -286,31 +234,39 @@ class MultiHeadAttention(Module):
         start = Tensor.zeros((), x.backend, "int64") + cache.length  # which may be an int
         places = Tensor.arange(seq, x.backend) + start
         places = functional.checked_places(f"{_NAME}: the cache is full", places, capacity)
-        new_keys, new_values = self.keys_and_values(x, x, start)
+        new_keys, new_values = self.keys_and_values(
+            x, x, start, **checks.given(positions=positions)
+        )
         keys = functional.append(_NAME, cache.keys, new_keys, start, places)
         values = functional.append(_NAME, cache.values, new_values, start, places)
-        if mask is not None:
-            _check_layer_mask(mask, (batch, self.n_heads, seq, capacity))
-        q, length = self._queries(x, start), start + seq
+        scores = batch, self.n_heads, seq, capacity
+        if (mask := masks.with_padding(_NAME, mask, padding_mask, scores)) is not None:
+            masks.check_for_layer(_NAME, mask, scores)
+        q, length = self._queries(x, start, positions), start + seq
         q, k, v = checks.operands(
             _NAME, q, keys.swapaxes(1, 2), values.swapaxes(1, 2), is_product=True
         )
         dropout = self.dropout if self.training else 0.0
         settings = functional.Settings(1 / math.sqrt(self.d_k), causal=True, p=dropout)
-        k, v, mask = _masked(q, k, v, mask, length, causal=True)
+        k, v, mask = masks.hidden_as_zeros(q, k, v, mask, length, causal=True)
         y = self._merged(functional.attention(q, k, v, mask, length, settings))
         return y, KeyValueCache(keys, values, length)
 
     def keys_and_values(
-        self, key: Tensor, value: Tensor, start: int | Tensor = 0
+        self,
+        key: Tensor,
+        value: Tensor,
+        start: int | Tensor = 0,
+        *,
+        positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The first half of `forward`: projections of [batch, seq, n_kv_heads, dim] to keep.
 
-        `start` is the position of the first key, for `rotary`.
+        `start` is the position of the first key, for `rotary`, unless `positions` gives all.
         """
         keys, values = self._heads(self.key(key)), self._heads(self.value(value))
-        if self.rotary is not None:
-            keys = self.rotary(keys.swapaxes(1, 2), start).swapaxes(1, 2)
+        if self.rotary is not None or positions is not None:
+            keys = self._turned(keys.swapaxes(1, 2), start, positions).swapaxes(1, 2)
         return keys, values
 
     def forward_projected(
@@ -322,12 +278,14 @@ class MultiHeadAttention(Module):
         mask: Tensor | None = None,
         causal: bool = False,
         start: int | Tensor = 0,
+        positions: Tensor | None = None,
         return_weights: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The second half, on what `keys_and_values` gave, for queries from position `start`."""
-        q, k, v = self._queries(query, start), keys.swapaxes(1, 2), values.swapaxes(1, 2)
+        q = self._queries(query, start, positions)
+        k, v = keys.swapaxes(1, 2), values.swapaxes(1, 2)
         if mask is not None:
-            _check_layer_mask(mask, (*q.shape[:3], k.shape[2]))
+            masks.check_for_layer(_NAME, mask, (*q.shape[:3], k.shape[2]))
         dropout = self.dropout if self.training else 0
         if not return_weights:
             return self._merged(attention(q, k, v, mask, causal, dropout=dropout))
@@ -347,9 +305,18 @@ class MultiHeadAttention(Module):
         result: Tensor = self.output(mixed.swapaxes(1, 2).reshape(batch, seq, heads * dim))
         return result
 
-    def _queries(self, x: Tensor, start: int | Tensor) -> Tensor:
-        q = self._heads(self.query(x)).swapaxes(1, 2)
-        return q if self.rotary is None else self.rotary(q, start)
+    def _queries(self, x: Tensor, start: int | Tensor, positions: Tensor | None) -> Tensor:
+        return self._turned(self._heads(self.query(x)).swapaxes(1, 2), start, positions)
+
+    def _turned(self, x: Tensor, start: int | Tensor, positions: Tensor | None) -> Tensor:
+        if self.rotary is None and positions is not None:
+            raise ValueError(f"{_NAME}: positions would have no effect, since it has no `rotary`")
+        if self.rotary is None:
+            return x
+        y: Tensor = (
+            self.rotary(x, start) if positions is None else self.rotary(x, positions=positions)
+        )
+        return y
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:2], x.shape[2] // self.d_k, self.d_k)

@@ -138,3 +138,8 @@ def broadcasts(shape: Shape, target: Shape) -> bool:
     """Whether `shape` broadcasts to `target` itself."""
     sizes = zip(reversed(shape), reversed(target))
     return len(shape) <= len(target) and all(size in (1, other) for size, other in sizes)
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Those that are not None. A user's layer or override may not take the others."""
+    return {name: value for name, value in options.items() if value is not None}

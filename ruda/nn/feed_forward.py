@@ -25,6 +25,7 @@ class PositionWiseFeedForward(Module):
         dropout: float = 0.0,
         *,
         activation: Activation = gelu,
+        bias: bool = True,
         initializer: Initializer | None = None,
         backend: Backend,
     ) -> None:
@@ -34,12 +35,44 @@ class PositionWiseFeedForward(Module):
         if not callable(activation):
             raise TypeError(f"{name}: activation must be, say, nn.relu, got {activation!r}")
         self.dropout, self.activation = Dropout(dropout), activation
-        self.linear_inner = Linear(d_model, d_ff, initializer=initializer, backend=backend)
-        self.linear_outer = Linear(d_ff, d_model, initializer=initializer, backend=backend)
+        linear = functools.partial(Linear, bias=bias, initializer=initializer, backend=backend)
+        self.linear_inner, self.linear_outer = linear(d_model, d_ff), linear(d_ff, d_model)
 
     def forward(self, x: Tensor) -> Tensor:
         checks.last_axis("PositionWiseFeedForward", x, self.d_model)
         y: Tensor = self.linear_outer(self.dropout(self.activation(self.linear_inner(x))))
+        return y
+
+
+class GatedFeedForward(Module):
+    """linear_outer(dropout(activation(linear_gate(x)) · linear_inner(x))), on [..., d_model]
+    through d_ff (Shazeer, 2020). With `silu` it is Llama's block, and with `gelu` Gemma's.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        dropout: float = 0.0,
+        *,
+        activation: Activation = silu,
+        bias: bool = False,
+        initializer: Initializer | None = None,
+        backend: Backend,
+    ) -> None:
+        name = "GatedFeedForward"
+        self.d_model = checks.count(name, "d_model", d_model)
+        d_ff = checks.count(name, "d_ff", d_ff)
+        self.activation = checks.activation(name, "activation", activation)
+        self.dropout = Dropout(dropout)
+        linear = functools.partial(Linear, bias=bias, initializer=initializer, backend=backend)
+        self.linear_gate, self.linear_inner = linear(d_model, d_ff), linear(d_model, d_ff)
+        self.linear_outer = linear(d_ff, d_model)
+
+    def forward(self, x: Tensor) -> Tensor:
+        checks.last_axis("GatedFeedForward", x, self.d_model)
+        gated = self.activation(self.linear_gate(x)) * self.linear_inner(x)
+        y: Tensor = self.linear_outer(self.dropout(gated))
         return y
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from ..module import ForeignLayout, Module
 from ..tensor import Backend, Tensor
-from . import checks
+from . import checks, masks
 from .activations import gelu
-from .attention import KeyValueCache, MultiHeadAttention
+from .attention import MultiHeadAttention
+from .cache import KeyValueCache
 from .dropout import Dropout
-from .feed_forward import Activation, PositionWiseFeedForward
+from .feed_forward import Activation, GatedFeedForward, PositionWiseFeedForward
 from .initializer import Initializer
-from .norms import LayerNorm
+from .norms import LayerNorm, RmsNorm
 from .positions import RotaryEncoding
 
 Make = Callable[..., Any]  # a constructor that has its settings
@@ -26,19 +27,24 @@ class _EncoderLayer(Module):
         self.mha, self.pwff = attention(), feed_forward()
         self.norm_1, self.norm_2 = norm(), norm()
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Any:
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False, **options: Any
+    ) -> Any:
+        """`options` are the attention's, such as `positions`."""
         if self.norm_first:
-            x = x + self.dropout(self.mha(self.norm_1(x), mask=mask, causal=causal))
+            x = x + self.dropout(self.mha(self.norm_1(x), mask=mask, causal=causal, **options))
             return x + self.dropout(self.pwff(self.norm_2(x)))
-        x = self.norm_1(x + self.dropout(self.mha(x, mask=mask, causal=causal)))
+        x = self.norm_1(x + self.dropout(self.mha(x, mask=mask, causal=causal, **options)))
         return self.norm_2(x + self.dropout(self.pwff(x)))
 
-    def forward_cached(self, x: Tensor, cache: Any, mask: Tensor | None) -> tuple[Tensor, Any]:
+    def forward_cached(
+        self, x: Tensor, cache: Any, mask: Tensor | None, **options: Any
+    ) -> tuple[Tensor, Any]:
         if self.norm_first:
-            attended, cache = self.mha.forward_cached(self.norm_1(x), cache, mask=mask)
+            attended, cache = self.mha.forward_cached(self.norm_1(x), cache, mask=mask, **options)
             x = x + self.dropout(attended)
             return x + self.dropout(self.pwff(self.norm_2(x))), cache
-        attended, cache = self.mha.forward_cached(x, cache, mask=mask)
+        attended, cache = self.mha.forward_cached(x, cache, mask=mask, **options)
         x = self.norm_1(x + self.dropout(attended))
         return self.norm_2(x + self.dropout(self.pwff(x))), cache
 
@@ -71,26 +77,29 @@ class _DecoderLayer(Module):
         mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
         causal: bool = True,
+        **options: Any,
     ) -> Any:
+        """`options` are the self-attention's, such as `positions`."""
         if self.norm_first:
-            x = x + self.dropout(self.self_attn(self.norm_1(x), mask=mask, causal=causal))
+            attended = self.self_attn(self.norm_1(x), mask=mask, causal=causal, **options)
+            x = x + self.dropout(attended)
             x = x + self.dropout(self.cross_attn(self.norm_2(x), memory, mask=memory_mask))
             return x + self.dropout(self.pwff(self.norm_3(x)))
-        x = self.norm_1(x + self.dropout(self.self_attn(x, mask=mask, causal=causal)))
+        x = self.norm_1(x + self.dropout(self.self_attn(x, mask=mask, causal=causal, **options)))
         x = self.norm_2(x + self.dropout(self.cross_attn(x, memory, mask=memory_mask)))
         return self.norm_3(x + self.dropout(self.pwff(x)))
 
     def forward_cached(
-        self, x: Tensor, cache: Any, mask: Tensor | None, memory_mask: Tensor | None
+        self, x: Tensor, cache: Any, mask: Tensor | None, memory_mask: Tensor | None, **options: Any
     ) -> tuple[Tensor, Any]:
         own, *memory = cache
         if self.norm_first:
-            attended, own = self.self_attn.forward_cached(self.norm_1(x), own, mask=mask)
+            attended, own = self.self_attn.forward_cached(self.norm_1(x), own, mask=mask, **options)
             x = x + self.dropout(attended)
             recalled = self.cross_attn.forward_projected(self.norm_2(x), *memory, mask=memory_mask)
             x = x + self.dropout(recalled)
             return x + self.dropout(self.pwff(self.norm_3(x))), (own, *memory)
-        attended, own = self.self_attn.forward_cached(x, own, mask=mask)
+        attended, own = self.self_attn.forward_cached(x, own, mask=mask, **options)
         x = self.norm_1(x + self.dropout(attended))
         recalled = self.cross_attn.forward_projected(x, *memory, mask=memory_mask)
         x = self.norm_2(x + self.dropout(recalled))
@@ -111,21 +120,28 @@ class _Stack(Module):
         dropout: float = 0.1,
         norm_first: bool = False,
         *,
+        n_kv_heads: int | None = None,
+        d_head: int | None = None,
+        bias: bool = True,
+        norm: str = "layer",
+        gated: bool = False,
         activation: Activation = gelu,
         epsilon: float = 1e-5,
         rotary: RotaryEncoding | None = None,
         initializer: Initializer | None = None,
         backend: Backend,
     ) -> None:
-        options: dict[str, Any] = {"initializer": initializer, "backend": backend}
+        name = type(self).__name__
+        options: dict[str, Any] = {"bias": bias, "initializer": initializer, "backend": backend}
+        heads: dict[str, Any] = {"n_kv_heads": n_kv_heads, "d_head": d_head, "rotary": rotary}
+        is_rms = checks.choice(name, "norm", norm, "layer", "rms") == "rms"
+        block = GatedFeedForward if checks.flag(name, "gated", gated) else PositionWiseFeedForward
         parts = (
-            partial(MultiHeadAttention, d_model, n_heads, dropout, rotary=rotary, **options),
-            partial(
-                PositionWiseFeedForward, d_model, d_ff, dropout, activation=activation, **options
-            ),
-            partial(LayerNorm, d_model, epsilon, backend=backend),
+            partial(MultiHeadAttention, d_model, n_heads, dropout, **heads, **options),
+            partial(block, d_model, d_ff, dropout, activation=activation, **options),
+            partial(RmsNorm if is_rms else LayerNorm, d_model, epsilon, backend=backend),
         )
-        count = checks.count(type(self).__name__, "n_layers", n_layers)
+        count = checks.count(name, "n_layers", n_layers)
         self.layers: list[Any] = [self._layer(norm_first, dropout, *parts) for _ in range(count)]
         self.d_model = int(d_model)
 
@@ -135,12 +151,17 @@ class _Stack(Module):
     def _checked(self, x: Tensor) -> Tensor:
         return checks.shaped(type(self).__name__, x, "batch", "seq", self.d_model)
 
-    def _cached(self, x: Tensor, cache: Sequence[Any], *masks: Any) -> tuple[Tensor, list[Any]]:
+    def _checked_cache(self, cache: Sequence[Any]) -> Sequence[Any]:
         if not isinstance(cache, list | tuple) or len(cache) != len(self.layers):
             raise ValueError(f"{type(self).__name__}: expected the cache that its new_cache made")
-        x, extended = self._checked(x), []
+        return cache
+
+    def _cached(
+        self, x: Tensor, cache: Sequence[Any], *masks: Tensor | None, **options: Any
+    ) -> tuple[Tensor, list[Any]]:
+        cache, x, extended = self._checked_cache(cache), self._checked(x), []
         for layer, entry in zip(self.layers, cache):
-            x, entry = layer.forward_cached(x, entry, *masks)
+            x, entry = layer.forward_cached(x, entry, *masks, **checks.given(**options))
             extended.append(entry)
         return x, extended
 
@@ -148,17 +169,33 @@ class _Stack(Module):
 class TransformerEncoder(_Stack):
     """`n_layers` of self-attention and feed-forward. With `causal` it is the body of a GPT.
 
-    `norm_first` normalizes each sublayer's input instead of the sum. No norm follows the stack.
+    Args:
+        d_ff: the inner width of the feed-forward block.
+        dropout: acts on attention's weights, in the feed-forward block and after each sublayer.
+        norm_first: normalize each sublayer's input instead of the sum. No norm follows the stack.
+        n_heads, n_kv_heads, d_head, rotary: as in `MultiHeadAttention`.
+        bias: whether the projections have one.
+        norm: "layer" for `LayerNorm`, or "rms" for `RmsNorm`, each with `epsilon`.
+        gated: `GatedFeedForward` in place of `PositionWiseFeedForward`, with the same `activation`.
+        initializer: for the weights of the projections.
     """
 
     def _layer(self, norm_first: bool, dropout: float, *parts: Make) -> Module:
         return _EncoderLayer(norm_first, dropout, *parts)
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-        """For the masks see `attention`."""
-        x = self._checked(x)
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        padding_mask: Tensor | None = None,
+        causal: bool = False,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """The options are those of `MultiHeadAttention.forward`."""
+        x, options = self._checked(x), checks.given(padding_mask=padding_mask, positions=positions)
         for layer in self.layers:
-            x = layer(x, mask=mask, causal=causal)
+            x = layer(x, mask=mask, causal=causal, **options)
         return x
 
     def new_cache(self, batch: int, capacity: int) -> list[KeyValueCache]:
@@ -166,10 +203,19 @@ class TransformerEncoder(_Stack):
         return [layer.mha.new_cache(batch, capacity) for layer in self.layers]
 
     def forward_cached(
-        self, x: Tensor, cache: Sequence[KeyValueCache], *, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        cache: Sequence[KeyValueCache],
+        *,
+        mask: Tensor | None = None,
+        padding_mask: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> tuple[Tensor, list[KeyValueCache]]:
-        """The causal output for the next elements `x`, and the cache with them added."""
-        return self._cached(x, cache, mask)
+        """The causal output for the next elements `x`, and the cache with them added.
+
+        The options are those of `MultiHeadAttention.forward_cached`.
+        """
+        return self._cached(x, cache, mask, padding_mask=padding_mask, positions=positions)
 
 
 class TransformerDecoder(_Stack):
@@ -191,6 +237,11 @@ class TransformerDecoder(_Stack):
         norm_first: bool = False,
         *,
         d_context: int | None = None,
+        n_kv_heads: int | None = None,
+        d_head: int | None = None,
+        bias: bool = True,
+        norm: str = "layer",
+        gated: bool = False,
         activation: Activation = gelu,
         epsilon: float = 1e-5,
         rotary: RotaryEncoding | None = None,
@@ -208,6 +259,11 @@ class TransformerDecoder(_Stack):
             n_layers,
             dropout,
             norm_first,
+            n_kv_heads=n_kv_heads,
+            d_head=d_head,
+            bias=bias,
+            norm=norm,
+            gated=gated,
             activation=activation,
             epsilon=epsilon,
             rotary=rotary,
@@ -236,13 +292,19 @@ class TransformerDecoder(_Stack):
         memory: Tensor,
         *,
         mask: Tensor | None = None,
+        padding_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
+        memory_padding_mask: Tensor | None = None,
         causal: bool = True,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        """`mask` and `causal` are for self-attention, and `memory_mask` for the memory."""
+        """The two masks of the memory are for cross-attention. The rest is for self-attention."""
         self._checked_memory(memory, self._checked(x).shape[0])
+        if memory_padding_mask is not None:
+            memory_mask = self._hiding(memory_padding_mask, memory_mask, x, memory)
+        options = checks.given(padding_mask=padding_mask, positions=positions)
         for layer in self.layers:
-            x = layer(x, memory, mask=mask, memory_mask=memory_mask, causal=causal)
+            x = layer(x, memory, mask=mask, memory_mask=memory_mask, causal=causal, **options)
         return x
 
     def new_cache(self, memory: Tensor, capacity: int) -> list[Any]:
@@ -259,7 +321,22 @@ class TransformerDecoder(_Stack):
         cache: Sequence[Any],
         *,
         mask: Tensor | None = None,
+        padding_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
+        memory_padding_mask: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> tuple[Tensor, list[Any]]:
         """The causal output for the next elements `x`, and the cache with them added."""
-        return self._cached(x, cache, mask, memory_mask)
+        if memory_padding_mask is not None:
+            _, keys, _ = self._checked_cache(cache)[0]
+            memory_mask = self._hiding(memory_padding_mask, memory_mask, self._checked(x), keys)
+        return self._cached(
+            x, cache, mask, memory_mask, padding_mask=padding_mask, positions=positions
+        )
+
+    def _hiding(
+        self, padding: Tensor, mask: Tensor | None, x: Tensor, memory: Tensor
+    ) -> Tensor | None:
+        """The `mask` of the memory, which also hides its `padding`."""
+        scores = x.shape[0], self.layers[0].cross_attn.n_heads, x.shape[1], memory.shape[1]
+        return masks.with_padding(type(self).__name__, mask, padding, scores)
