@@ -91,14 +91,24 @@ class StoredArray:
                 yield byte_view(swap_if_big_endian(self._convert(piece)))
 
     def _convert(self, piece: Array) -> Array:
-        try:
-            with np.errstate(all="ignore", over="raise"):
-                return piece.astype(self.dtype, order="C", copy=False)
-        except FloatingPointError:
+        if (result := converted(piece, self.dtype)) is None:
             raise RecorderError(
                 f"{brief(self.path)} has a finite value that would become inf in {self.dtype}; "
                 'save with precision="full"'
-            ) from None
+            )
+        return result
+
+
+def converted(array: Array, dtype: np.dtype[Any]) -> Array | None:
+    """The array, C-contiguous and in `dtype`, or None if a value is out of that dtype's range."""
+    with np.errstate(all="ignore"):  # its flags would not do: bfloat16 sets none on an overflow
+        result = array.astype(dtype, order="C", copy=False)
+        if np.can_cast(array.dtype, dtype):
+            return result
+        if not dtypes.is_float(dtype):
+            return result if (result == array).all() else None
+        is_inf = np.isinf(result)
+        return None if is_inf.any() and (is_inf > np.isinf(array)).any() else result
 
 
 def _pieces(array: Array, count: int) -> Iterator[Array]:

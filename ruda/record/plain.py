@@ -11,14 +11,15 @@ from ruda.record.arrays import DTYPE_NAMES, StoredArray, dtype_named
 from ruda.record.errors import RecorderError, attempting, brief
 from ruda.record.split import SplitArray
 
-Precision = Literal["full", "half", "double"]
+Precision = Literal["full", "half", "bfloat16", "double"]
 
 MAX_DEPTH = 100
 SCALARS = (type(None), bool, int, float, str, bytes)
-# bfloat16 is already half the size, and float16 would only cut its range.
 _CONVERSIONS: dict[str, dict[str, str]] = {
     "full": {},
+    # bfloat16 is already half the size, and float16 would only cut its range.
     "half": {"float32": "float16", "float64": "float16"},
+    "bfloat16": {"float16": "bfloat16", "float32": "bfloat16", "float64": "bfloat16"},
     "double": {"float16": "float64", "bfloat16": "float64", "float32": "float64"},
 }
 

@@ -37,8 +37,8 @@ class BurnRecorder(Checked):
     """Reads the modules and optimizers of Burn 0.13 to 0.21, and writes those of 0.21.
 
     Args:
-        precision: "full" keeps every dtype. "half" and "double" convert the float parameters
-            of a module, and nothing else.
+        precision: "full" keeps every dtype. "half", "bfloat16" and "double" convert the float
+            parameters of a module, and nothing else.
     """
 
     precision: Annotated[Precision, PRECISIONS] = "full"
@@ -79,9 +79,11 @@ class BurnRecorder(Checked):
         kind = kind_of(tree)
         if kind not in ("module", "optimizer"):
             raise RecorderError("Burn's format holds a module or an optimizer; use MsgpackRecorder")
-        settings = f"{self.precision.title()}PrecisionSettings"
+        # Burn has no settings for bfloat16. It goes by the dtype that each tensor states.
+        precision = "full" if self.precision == "bfloat16" else self.precision
+        settings = f"{precision.title()}PrecisionSettings"
         recorder = "NamedMpkGzFileRecorder" if compress else "NamedMpkFileRecorder"
-        float_type, int_type = _ELEMENT_TYPES[self.precision]
+        float_type, int_type = _ELEMENT_TYPES[precision]
         package = "burn_core::record"
         metadata = {
             "float": float_type,

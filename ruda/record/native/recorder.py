@@ -37,8 +37,8 @@ class MsgpackRecorder(Checked):
     """Saves and loads any plain tree in ruda's format, with checksums over every byte.
 
     Args:
-        precision: "full" keeps every dtype. "half" and "double" convert the float parameters
-            of modules, and nothing else.
+        precision: "full" keeps every dtype. "half", "bfloat16" and "double" convert the float
+            parameters of modules, and nothing else.
         chunk_size: the most bytes of an array that are converted and written at once.
     """
 
