@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Literal
@@ -15,6 +14,7 @@ from ruda.record.files import open_regular, replacing
 from ruda.record.paths import FilePath, expanded, located
 from ruda.record.plain import PRECISIONS, Precision, prepare
 from ruda.record.safetensors import library, shards
+from ruda.record.safetensors.names import NameTable, NewNames, Rename, check_rename, renamed
 from ruda.settings import COUNT, Checked
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -27,12 +27,16 @@ class SafetensorsRecorder(Checked):
     A path that ends in ".index.json" is saved as an index with shards beside it.
 
     Args:
-        precision: "full" keeps every dtype. "half" and "double" convert the floats.
+        precision: "full" keeps every dtype. "half", "bfloat16" and "double" convert the floats.
         layout: whose names and axis order the file has. By default ruda's is saved, and a load
             goes by the file's metadata: PyTorch's for "format": "pt", otherwise ruda's.
         rename: regular expressions and their replacements, applied in order to each name that
             is loaded or saved. A match must start and end at a dot or at an end of the name.
-            A rule for "^" adds a prefix, and one for "$" a suffix.
+            A rule for "^" adds a prefix, and one for "$" a suffix. Or a function from each name
+            to the new one, or to None to leave that tensor out.
+        names: in place of `rename`, one table for loading and saving. It maps the start of a
+            name in the file to that in the module, or to None to leave it out. A `*` stands for
+            any text without a dot, such as a layer's number. The longest entry that fits counts.
         max_shard_bytes: the most tensor data in one shard, 5 GB by default. A larger tensor
             gets a shard to itself.
     """
@@ -40,18 +44,17 @@ class SafetensorsRecorder(Checked):
     precision: Annotated[Precision, PRECISIONS] = "full"
     _: KW_ONLY
     layout: Annotated[Literal["ruda", "burn", "pytorch"] | None, (None, *modules.LAYOUTS)] = None
-    rename: Mapping[str, str] = field(default_factory=dict, hash=False)
+    rename: Rename = field(default_factory=dict, hash=False)
     max_shard_bytes: Annotated[int | None, COUNT] = None
+    names: Mapping[str, str | None] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.rename, Mapping):
-            raise TypeError(f"rename must map patterns to replacements, not {self.rename!r}")
-        try:
-            for pattern, replacement in self.rename.items():
-                _substitute(pattern, replacement, "")
-        except (re.error, IndexError) as error:
-            raise ValueError(f"rename has an invalid rule ({error}): {self.rename!r}") from None
+        check_rename(self.rename)
+        if self.names is not None:
+            NameTable(self.names)
+            if self.rename:
+                raise ValueError("SafetensorsRecorder: give names or rename, not both")
 
     def save(self, record: object, path: FilePath) -> None:
         """Write a module. On failure, `path` and its shards are as they were."""
@@ -93,7 +96,7 @@ class SafetensorsRecorder(Checked):
             raise RecorderError("safetensors holds only a module; use MsgpackRecorder")
         layout, params, ties = modules.module_parts(tree)
         self._check_layout(layout)
-        params, ties = self._rename(params, ties)
+        params, ties = _with_names(params, ties, self._for_file([*params, *ties]))
         if "__metadata__" in params:
             raise RecorderError("safetensors reserves the name '__metadata__'; rename it")
         ids = {name: param.get("id") for name, param in params.items()}
@@ -124,7 +127,7 @@ class SafetensorsRecorder(Checked):
             if name in tensors
         }
         modules.add_settings(params, ours)
-        params, ties = self._rename(params, ties)
+        params, ties = _with_names(params, ties, self._for_module([*params, *ties]))
         if self.layout is None and "ruda" not in metadata and layout == "ruda":
             _warn_of_square_weights(params)
         return modules.module_tree(layout, params, ties)
@@ -136,45 +139,29 @@ class SafetensorsRecorder(Checked):
                 "between layouts, so leave layout= out or pass the module itself"
             )
 
-    def _rename(
-        self, params: dict[str, Any], ties: dict[str, str]
-    ) -> tuple[dict[str, Any], dict[str, str]]:
-        names = self._renamed([*params, *ties])
-        return (
-            {names[path]: param for path, param in params.items()},
-            {names[alias]: names[first] for alias, first in ties.items()},
-        )
+    def _for_file(self, names: list[str]) -> NewNames:
+        return NameTable(self.names).for_file(names) if self.names else renamed(self.rename, names)
 
-    def _renamed(self, names: list[str]) -> dict[str, str]:
-        renamed = names
-        for pattern, replacement in self.rename.items():
-            results = [_substitute(pattern, replacement, name) for name in renamed]
-            if not any(count for _, count in results):
-                warn(
-                    f"rename: the rule {pattern!r} matches none of the names {brief(renamed)}; "
-                    "correct or remove it. A match must start and end at a dot or at an end of "
-                    "the name, and sees the names as the earlier rules left them"
-                )
-            renamed = [name for name, _ in results]
-        sources: dict[str, str] = {}
-        for old, new in zip(names, renamed):
-            if sources.setdefault(new, old) != old:
-                raise RecorderError(
-                    f"rename turns both {brief(sources[new])} and {brief(old)} into {brief(new)}; "
-                    "make its patterns narrower"
-                )
-        return dict(zip(names, renamed))
+    def _for_module(self, names: list[str]) -> NewNames:
+        if self.names:
+            return NameTable(self.names).for_module(names)
+        return renamed(self.rename, names)
 
 
-def _substitute(pattern: str, replacement: str, name: str) -> tuple[str, int]:
-    """The name after one rule, and the number of matches."""
-    # Whole components only, so that a rule for "gamma" spares "gamma_scale".
-    bounded = rf"(?:(?<![^.])|(?=\.))(?:{pattern})(?:(?![^.])|(?<=\.))"
-    result, count = re.subn(bounded, replacement, name)
-    if count:
-        return result, count
-    # The empty match at an end comes second, or "(.*)" would match each name twice.
-    return re.subn(rf"(?:^|\Z)(?:{pattern})(?:^|\Z)", replacement, name, count=1)
+def _with_names(
+    params: dict[str, Any], ties: dict[str, str], names: NewNames
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Where the first place of a tie is left out, the next one holds the value."""
+    new_params: dict[str, Any] = {}
+    new_ties: dict[str, str] = {}
+    holders: dict[str, str] = {}
+    for old, new in names.items():
+        first = ties.get(old, old)
+        if holders.setdefault(first, new) == new:
+            new_params[new] = params[first]
+        else:
+            new_ties[new] = holders[first]
+    return new_params, new_ties
 
 
 def _warn_of_square_weights(params: dict[str, Any]) -> None:
