@@ -28,9 +28,6 @@ def saved(paths, **options):
         ({"h.*.attn": "body.*.mha"}, "h.11.attn.q.weight", "body.11.mha.q.weight"),
         ({"h.*.experts.*": "blocks.*.mlp_*"}, "h.1.experts.20.w", "blocks.1.mlp_20.w"),
         ({"cls_token": "token"}, "cls_token", "token"),
-        ({"norm": "last"}, "norm_1.weight", "norm_1.weight"),
-        ({"norm": "last"}, "body.norm.weight", "body.norm.weight"),
-        ({"a.b": "c"}, "a_b.w", "a_b.w"),
         ({"bert": ""}, "bert.body.w", "body.w"),
         ({"": "net"}, "w", "net.w"),
         ({"bert": "", "head": "head"}, "head.w", "head.w"),
@@ -40,11 +37,16 @@ def saved(paths, **options):
         ({"x": None, "x.kept": "y"}, "x.kept.w", "y.w"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:names.*match nothing")
 def test_a_table_works_both_ways_in_any_order(table, theirs, ours):
     for names in (table, dict(reversed(table.items()))):
         assert loaded([theirs], names=names) == {ours}
         assert saved([ours], names=names) == {theirs}
+
+
+def test_an_entry_fits_only_whole_parts_at_the_start():
+    others = {"a.b_1.w", "body.a.b.w", "a_b.w"}
+    assert loaded([*others, "a.b.w"], names={"a.b": "c"}) == {*others, "c.w"}
+    assert saved([*others, "a.b.w"], names={"c": "a.b"}) == {*others, "c.w"}
 
 
 class Net(Module):
