@@ -7,11 +7,12 @@ from typing import Literal
 from ruda.record.errors import RecorderError, warn
 from ruda.record.paths import FilePath
 
-Format = Literal["ruda", "Burn", "safetensors"]
+Format = Literal["ruda", "Burn", "burnpack", "safetensors"]
 
 HEAD_SIZE = 512
 MAGIC = b"\xabruda.record"
 GZIP_MAGIC = b"\x1f\x8b"
+BURNPACK_MAGIC = b"NRUB"
 
 # JSON may have a byte order mark, and in UTF-16 or UTF-32 it has zeros between its letters.
 _JSON_OBJECT = rb"(\xef\xbb\xbf|\xff\xfe|\0*\xfe\xff)?[\s\0]*\{"
@@ -57,11 +58,6 @@ _UNREADABLE = {
     rb"BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd": (
         "it is compressed with bzip2, xz or zstd; unpack it, and load the result"
     ),
-    rb"NRUB": (
-        "it is in Burn's .bpk format (burnpack), which ruda does not read; in Burn, load it with "
-        "BurnpackStore and save it with SafetensorsStore, and load that file with "
-        'SafetensorsRecorder(layout="burn")'
-    ),
     # Each of Burn's recorders starts with the name of the float type.
     rb"[\x03-\x20](f32|f64|half::)": (
         f"it is in Burn's .bin format (bincode), which has no names of fields; {_FROM_BURN}"
@@ -83,7 +79,8 @@ _UNREADABLE = {
 _RECORDERS = {
     (".safetensors", ".index.json"): "SafetensorsRecorder",
     (".mpk", ".mpk.gz"): "BurnRecorder",
-    (".bpk", ".gguf", ".gz", ".h5", ".json", ".npy", ".npz", ".onnx", ".pt", ".pth"): None,
+    (".bpk",): "BurnpackRecorder",
+    (".gguf", ".gz", ".h5", ".json", ".npy", ".npz", ".onnx", ".pt", ".pth"): None,
 }
 
 
@@ -94,6 +91,8 @@ def identify(head: bytes) -> Format | None:
     # A safetensors file starts with a length, which can look like any magic number below.
     if _is_safetensors(head):
         return "safetensors"
+    if head.startswith(BURNPACK_MAGIC):
+        return "burnpack"
     starts_with_named_map = len(head) > 1 and 0x81 <= head[0] <= 0x8F and 0xA1 <= head[1] <= 0xBF
     if starts_with_named_map or head.startswith(GZIP_MAGIC):
         return "Burn"

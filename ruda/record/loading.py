@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from ruda.record.burn import BurnRecorder
+from ruda.record.burnpack import BurnpackRecorder
 from ruda.record.errors import RecorderError, attempting
 from ruda.record.files import open_regular
 from ruda.record.formats import HEAD_SIZE, Format, identify
@@ -30,5 +31,7 @@ def load_any(path: FilePath) -> Any:
             return MsgpackRecorder().load(path)
         case "Burn":
             return BurnRecorder().load(path)
+        case "burnpack":
+            return BurnpackRecorder().load(path)
         case "safetensors":
             return SafetensorsRecorder().load(path)

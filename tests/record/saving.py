@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ruda.record import BurnRecorder, MsgpackRecorder, SafetensorsRecorder
+from ruda.record import BurnpackRecorder, BurnRecorder, MsgpackRecorder, SafetensorsRecorder
 from tests.record.helpers import module_tree
 
 OLD = {"a": np.arange(3.0), "b": np.arange(4.0)}
@@ -11,6 +11,7 @@ RECORDERS = {
     "model.ruda": MsgpackRecorder(),
     "model.mpk": BurnRecorder(),
     "model.mpk.gz": BurnRecorder(),
+    "model.bpk": BurnpackRecorder(),
     "model.safetensors": SafetensorsRecorder(),
     "model.safetensors.index.json": SafetensorsRecorder(max_shard_bytes=24),
 }

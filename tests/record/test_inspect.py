@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 from ruda.__main__ import main
-from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError, SafetensorsRecorder, load_any
+from ruda.record import (
+    BurnpackRecorder,
+    BurnRecorder,
+    MsgpackRecorder,
+    RecorderError,
+    SafetensorsRecorder,
+    load_any,
+)
 from tests.record.helpers import (
     assert_same,
     module_tree,
@@ -23,10 +30,12 @@ FORMATS = [
     (MsgpackRecorder(), "a.ruda", "ruda"),
     (BurnRecorder(), "a.mpk", "Burn"),
     (BurnRecorder(), "a.mpk.gz", "Burn"),
+    (BurnpackRecorder(), "a.bpk", "burnpack"),
     (SafetensorsRecorder(), "a.safetensors", "safetensors"),
     (SafetensorsRecorder(), "a.index.json", "safetensors"),
 ]
-LOADERS = [load_any, MsgpackRecorder().load, BurnRecorder().load, SafetensorsRecorder().load]
+RECORDERS = [MsgpackRecorder(), BurnRecorder(), BurnpackRecorder(), SafetensorsRecorder()]
+LOADERS = [load_any, *(recorder.load for recorder in RECORDERS)]
 
 
 @pytest.mark.parametrize(("recorder", "name", "found"), FORMATS)
@@ -40,9 +49,9 @@ def test_the_content_decides_the_format(recorder, name, found, tmp_path, capsys)
     assert "layers.0.weight: float32 [1, 3]  1 not finite  id 0000000000000" in output
     assert f"{found} format" in output
     assert ("all checksums match" in output) == (found == "ruda")
-    other = BurnRecorder() if found == "ruda" else MsgpackRecorder()
-    with pytest.raises(RecorderError, match=f"looks like a {found} file.*load_any"):
-        other.load(path)
+    for other in (other for other in RECORDERS if type(other) is not type(recorder)):
+        with pytest.raises(RecorderError, match=f"looks like a {found} file.*load_any"):
+            other.load(path)
 
 
 @pytest.mark.parametrize("start", [b"\x1f\x8b", b"\x80\x02", b"\x83\xa8", b"{\0"])
@@ -116,5 +125,7 @@ def test_a_listing_needs_no_layout(tmp_path):
 
 
 def test_importing_the_package_loads_no_optional_library():
-    code = "import sys, ruda.record; print({'safetensors', 'ml_dtypes'} & set(sys.modules))"
+    code = (
+        "import sys, ruda.record; print({'safetensors', 'ml_dtypes', 'cbor2'} & set(sys.modules))"
+    )
     assert run_python("-c", code).stdout == "set()\n"

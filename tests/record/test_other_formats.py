@@ -14,10 +14,18 @@ import numpy as np
 import pytest
 
 from ruda import NumpyBackend, Tensor, nn
-from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError, SafetensorsRecorder, load_any
+from ruda.record import (
+    BurnpackRecorder,
+    BurnRecorder,
+    MsgpackRecorder,
+    RecorderError,
+    SafetensorsRecorder,
+    load_any,
+)
 from tests.record.helpers import assert_same, values_of
 
-LOADERS = [load_any, MsgpackRecorder().load, BurnRecorder().load, SafetensorsRecorder().load]
+RECORDERS = [MsgpackRecorder(), BurnRecorder(), BurnpackRecorder(), SafetensorsRecorder()]
+LOADERS = [load_any, *(recorder.load for recorder in RECORDERS)]
 BURN = {"metadata": {"float": "f32", "int": "i32"}, "item": {}}
 BINCODE = b"\x03f32\x03i32\x5aburn_core::record::file::BinFileRecorder"
 
@@ -42,7 +50,6 @@ FILES = {
     "half bin": (b"\x11half::binary16::f16\x03i16", r"Burn's \.bin"),
     "json": (json.dumps(BURN, indent=2).encode(), r"Burn's JSON.*NamedMpkFileRecorder"),
     "compact": (msgpack.packb([["f32", "i32", "", "", ""], [], []]), "compact msgpack"),
-    "bpk": (b"NRUB\1\0\1\0\0\0\xa0", r"\.bpk.*SafetensorsStore"),
     "npz": (written(lambda file: np.savez_compressed(file, w=np.ones(1))), r"NumPy \.npz"),
     "npy": (written(lambda file: np.save(file, np.ones(1))), r"NumPy \.npy"),
     "zip": (written(zipped), "zip archive; unpack"),
@@ -65,13 +72,15 @@ def test_the_format_is_named_by_every_reader_and_behind_gzip(name, tmp_path):
             load(tmp_path / file)
 
 
+# gzip's bytes hold the time, and all workers must collect the same ids.
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (gzip.compress(MsgpackRecorder().dumps(1)), "ruda.record.*unpack it with gunzip"),
+        (gzip.compress(b"NRUB\1\0\1\0\0\0\xa0"), "NRUB.*unpack it with gunzip"),
         (b'{"n_layer": 6}', r"JSON with the keys \['n_layer'\].*\.safetensors file"),
     ],
-    ids=["gzip", "json"],  # gzip's bytes hold the time, and all workers must collect the same ids
+    ids=["gzip", "gzipped burnpack", "json"],
 )
 def test_a_file_beside_the_right_one_is_described(data, message, tmp_path):
     (tmp_path / "file").write_bytes(data)

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import re
 from typing import Any
 
@@ -12,6 +13,7 @@ from ruda.record.arrays import Array, StoredArray
 from ruda.record.errors import RecorderError, brief, expect
 from ruda.record.modules import ID_PATTERN
 from ruda.record.packing import MAX_CHUNK
+from ruda.tensor.dtypes import DType
 
 _BOOL_STORAGE = [
     ("Bool", "uint8"),
@@ -24,6 +26,16 @@ _BOOL_STORAGE = [
 def print_id(data: bytes) -> str:
     """The printed form of the 8 little-endian bytes of an id."""
     return base64.b32hexencode(data).decode().rstrip("=").lower()
+
+
+def random_id() -> str:
+    """A fresh id, for a parameter that has none."""
+    return print_id(os.urandom(8))
+
+
+def id_number(text: str) -> int:
+    """The number that a printed id stands for."""
+    return int.from_bytes(base64.b32hexdecode(f"{text}===", casefold=True), "little")
 
 
 def read_id(text: Any) -> str:
@@ -41,8 +53,24 @@ def write_tensor(stored: StoredArray) -> dict[str, Any]:
         raise RecorderError(
             f"{brief(stored.path)} is over Burn's limit of 4 GiB a tensor; use MsgpackRecorder"
         )
-    dtype = arrays.SHORT_NAMES.get(stored.dtype.name, {"Bool": "Native"})
-    return {"bytes": stored, "shape": list(stored.array.shape), "dtype": dtype}
+    return {"bytes": stored, "shape": list(stored.array.shape), "dtype": write_dtype(stored.dtype)}
+
+
+def write_dtype(dtype: DType) -> str | dict[str, str]:
+    """A dtype as Burn spells it since 0.21."""
+    return arrays.SHORT_NAMES.get(dtype.name, {"Bool": "Native"})
+
+
+def read_dtype(spelling: object) -> tuple[DType, DType]:
+    """The dtype of a tensor's bytes, and that of its values. They differ only for bools."""
+    for bool_spelling, storage in _BOOL_STORAGE:
+        if spelling == bool_spelling:
+            return np.dtype(storage), np.dtype(bool)
+    if type(spelling) is dict and "QFloat" in spelling:
+        raise RecorderError("it is quantized (QFloat); dequantize it in Burn and save it again")
+    # Flex32 is stored as float32. It only lets a GPU compute with less precision.
+    dtype = _dtype("F32" if spelling == "Flex32" else spelling)
+    return dtype, dtype
 
 
 def is_tensor(node: Any) -> bool:
@@ -58,16 +86,12 @@ def read_tensor(node: Any, metadata: dict[str, Any]) -> Array:
         raise RecorderError(f"{brief(node)} is not a tensor")
     if "value" in node:
         return _read_numbers(expect(node["value"], list, "its values"), node["shape"], metadata)
-    data, dtype = expect(node["bytes"], bytes, "its data"), node["dtype"]
-    for spelling, storage in _BOOL_STORAGE:
-        if dtype == spelling:
-            return arrays.array_from_bytes(data, np.dtype(storage), node["shape"]).astype(bool)
-    if type(dtype) is dict and "QFloat" in dtype:
-        raise RecorderError("it is quantized (QFloat); dequantize it in Burn and save it again")
-    return arrays.array_from_bytes(data, _dtype(dtype), node["shape"])
+    data = expect(node["bytes"], bytes, "its data")
+    storage, dtype = read_dtype(node["dtype"])
+    return arrays.array_from_bytes(data, storage, node["shape"]).astype(dtype, copy=False)
 
 
-def _dtype(name: Any) -> np.dtype[Any]:
+def _dtype(name: object) -> DType:
     if type(name) is not str or name not in arrays.LONG_NAMES:
         raise RecorderError(f"dtype {brief(name)} is not one of {', '.join(arrays.LONG_NAMES)}")
     return arrays.dtype_named(arrays.LONG_NAMES[name])
@@ -76,7 +100,7 @@ def _dtype(name: Any) -> np.dtype[Any]:
 def _read_numbers(values: list[Any], shape: Any, metadata: dict[str, Any]) -> Array:
     """A tensor of Burn 0.13, which has no dtype of its own."""
 
-    def declared(key: str) -> np.dtype[Any]:
+    def declared(key: str) -> DType:
         rust_type = expect(metadata.get(key), str, f"{key!r} in the metadata")
         return _dtype(rust_type.rpartition("::")[2].upper())
 

@@ -1,0 +1,3 @@
+"""Burnpack, the format of Burn's `.bpk` files."""
+
+from .recorder import BurnpackRecorder as BurnpackRecorder
