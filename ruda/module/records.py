@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..record import MsgpackRecorder, RecorderError
+from ..record.burn.activations import check_activations
 from ..record.errors import warn
 from ..record.formats import warn_if_misnamed
 from ..record.modules import LAYOUTS, check_settings, kind_of
@@ -86,6 +87,9 @@ class _Entry(NamedTuple):
 class ModuleRecord(Mapping[str, Array]):
     """The parameters and running state of a module, as arrays by dotted path."""
 
+    # Those of a file of Burn's, whose paths name the variants of its enums.
+    _constants: Mapping[str, object] = {}
+
     def __init__(
         self, entries: dict[str, _Entry], layout: str = "ruda", source: Layout | None = None
     ) -> None:
@@ -122,7 +126,8 @@ class ModuleRecord(Mapping[str, Array]):
                 }
                 if entry.settings:
                     params[path]["settings"] = dict(entry.settings)
-        return {"kind": "module", "layout": self._layout, "params": params, "ties": ties}
+        tree = {"kind": "module", "layout": self._layout, "params": params, "ties": ties}
+        return tree | {"constants": dict(self._constants)} if self._constants else tree
 
     def to_foreign_tree(self, layout: str) -> dict[str, Any]:
         """The record as plain data in the layout "burn" or "pytorch"."""
@@ -159,7 +164,9 @@ class ModuleRecord(Mapping[str, Array]):
             if not isinstance(first, str) or first not in params:
                 raise RecorderError(f"{alias!r} is tied to {first!r}, which is not in the record")
             entries[str(alias)] = entries[first]
-        return ModuleRecord(entries, layout)
+        record = ModuleRecord(entries, layout)
+        record._constants = field_of(tree, "constants", Mapping, None) or {}
+        return record
 
 
 def _only_model(checkpoint: Mapping[str, Any]) -> Any:
@@ -223,6 +230,7 @@ def _translate(layout: Layout, style: str) -> tuple[dict[str, tuple[str, bool]],
             _check_transposed(form, branch, style)
             fields = {key for key in branch.items if key != "training" and key[0] != "_"}
             fields -= {k for k, x in branch.children if isinstance(x, int) or x.unchanging is None}
+            fields -= {name.partition(".")[0] for name in form.constants}  # such as "act.Relu"
             # Burn keeps a nil for each field that has no parameters.
             nils = dict.fromkeys(sorted(fields) if style == "burn" else ())
             constants.update({join(foreign, k): v for k, v in (nils | {**form.constants}).items()})
@@ -263,6 +271,8 @@ def fit(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRep
     """The module with all that fits loaded, and what did not fit."""
     layout, leaves = flatten(module)
     names, constants = _translate(layout, record._layout)
+    if record._layout == "burn":
+        check_activations(module, map(str, (*record, *record._constants)))
     report, unclaimed = LoadReport([], [], {}), dict(record._entries)
     loaded: dict[int, tuple[ParamId | None, Tensor]] = {}
     sources: dict[int, str] = {}

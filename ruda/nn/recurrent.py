@@ -6,11 +6,11 @@ product a step. Any other layer in their place is called on each step, and so is
 is not ruda's own, since a `scan` would run its Python only once.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ..module import ForeignLayout, Module
+from ..record.burn.activations import WITH_PARAMS, is_own, origin, variant_of
 from ..tensor import Backend, Tensor, concat, stack, where
 from ..transforms import scan
 from . import checks, functional
@@ -42,14 +42,6 @@ def _are_plain(layers: Sequence[Any]) -> bool:
     return are_linear and len({layer.bias is None for layer in layers}) == 1
 
 
-def _is_own(activation: Activation) -> bool:
-    """Whether it is one of ruda's activations or a method of `Tensor`, which are made of ops."""
-    function = activation.func if type(activation) is functools.partial else activation
-    scope = getattr(function, "__globals__", {})  # since `wraps` copies `__module__`
-    home = scope.get("__name__", type(function).__module__)
-    return home in (sigmoid.__module__, Tensor.__module__)
-
-
 def _side_by_side(name: str, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
     """The function that gives the outputs of all `layers`, joined on the last axis."""
     if not _are_plain(layers):
@@ -76,6 +68,7 @@ def _check_input(name: str, x: Tensor, d_input: int, mask: Tensor | None) -> Non
 
 class _OneWay(Module):
     _gates: ClassVar[tuple[str, ...]]
+    _activation_settings: ClassVar[tuple[checks.Setting[Activation], ...]]
     _has_cell: ClassVar[bool] = False
 
     reverse, hidden_activation = REVERSE, HIDDEN_ACTIVATION
@@ -158,10 +151,27 @@ class _OneWay(Module):
             y = stack(outputs[::order], 1)
         return y, LstmState(*parts) if self._has_cell else parts[0]
 
+    def foreign_layout(self, layout: str) -> ForeignLayout:
+        """Burn stores each activation as an enum, and refuses a file without one."""
+        rename: dict[str, str] = {}
+        constants: dict[str, str | None] = {}
+        for setting in self._activation_settings if layout == "burn" else ():
+            name, activation = setting._name, setting.of(self)
+            if getattr(self, name) is not activation:  # a subclass uses the name for its own ends
+                continue
+            variant = variant_of(activation)
+            if variant is None:  # a constant that `BurnRecorder` refuses to write
+                constants[name] = f"the activation {origin(activation)[1]}"
+            elif variant in WITH_PARAMS:
+                rename[setting._field(self)] = f"{name}.{variant}"
+            else:
+                constants[f"{name}.{variant}"] = None
+        return ForeignLayout(rename, constants=constants)
+
     def _is_traceable(self) -> bool:
         """Whether `_step` is all ruda's code. A user's may need its Python on each step."""
-        activations = GATE_ACTIVATION.of(self), CELL_ACTIVATION.of(self), HIDDEN_ACTIVATION.of(self)
-        return self._step.__module__ == __name__ and all(map(_is_own, activations))
+        activations = [setting.of(self) for setting in self._activation_settings]
+        return self._step.__module__ == __name__ and all(map(is_own, activations))
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, *state: Tensor) -> list[Tensor]:
         """The next state, from both transforms of all gates, side by side."""
@@ -180,6 +190,7 @@ class Rnn(_OneWay):
     """
 
     _gates = ("gate",)
+    _activation_settings = (HIDDEN_ACTIVATION,)
 
     def __init__(
         self,
@@ -208,6 +219,7 @@ class Lstm(_OneWay):
     """
 
     _gates, _has_cell = ("input_gate", "forget_gate", "output_gate", "cell_gate"), True
+    _activation_settings = GATE_ACTIVATION, CELL_ACTIVATION, HIDDEN_ACTIVATION
     gate_activation, cell_activation = GATE_ACTIVATION, CELL_ACTIVATION
 
     def __init__(
@@ -245,6 +257,7 @@ class Gru(_OneWay):
     """
 
     _gates = ("update_gate", "reset_gate", "new_gate")
+    _activation_settings = GATE_ACTIVATION, HIDDEN_ACTIVATION
     gate_activation = GATE_ACTIVATION
 
     def __init__(

@@ -137,8 +137,13 @@ def test_layers_have_burns_fields(backend):
     item = burn_item(model)
     assert item["conv"]["bias"] is None and item["conv"]["stride"] == [None, None]
     assert fields(item["lstm"]) == "forward reverse"
-    assert fields(item["lstm"]["forward"]) == "cell_gate forget_gate input_gate output_gate"
-    assert fields(item["gru"]) == "new_gate reset_gate update_gate"
+    assert fields(item["lstm"]["forward"]) == (
+        "cell_activation cell_gate forget_gate gate_activation hidden_activation input_gate "
+        "output_gate"
+    )
+    assert fields(item["gru"]) == (
+        "gate_activation hidden_activation new_gate reset_gate update_gate"
+    )
     assert fields(item["gru"]["new_gate"]) == "hidden_transform input_transform"
     (encoder,), (decoder,) = item["encoder"]["layers"], item["decoder"]["layers"]
     assert fields(encoder) == "mha norm_1 norm_2 pwff"
