@@ -1,31 +1,33 @@
-"""One view of everything that a loader can read."""
+"""One view of everything that a loader can read by index."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
 
 from ..tensor.protocol import Array
-from .collate import default_collate, map_columns
+from .collate import Collate, default_collate, map_columns, without_rows
+
+
+def is_indexable(dataset: object) -> bool:
+    has_items = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    return has_items and not isinstance(dataset, str)
 
 
 class Source:
     """A data set, an array, or a tuple or dict of them that are read side by side."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
-        if collate is not None and not callable(collate):
-            raise TypeError(f"DataLoader: collate must be a function, got {collate!r}")
+    def __init__(self, dataset: Any, collate: Collate | None) -> None:
         lengths: list[int] = []
 
         def checked(column: Any) -> Any:
-            if isinstance(column, str) or not (
-                isinstance(column, Sized) and hasattr(column, "__getitem__")
-            ):
+            if not is_indexable(column):
                 raise TypeError(
                     f"DataLoader: got a {type(column).__name__}, but needs an array, an object "
-                    "with __len__ and __getitem__, or a tuple or dict of those"
+                    "with __len__ and __getitem__, a tuple or dict of those, or one stream "
+                    "of samples in a fixed order"
                 )
             lengths.append(len(column))
             return np.asarray(column) if hasattr(column, "__array__") else column
@@ -42,7 +44,7 @@ class Source:
 
     def batch(self, indices: Array) -> Any:
         if len(indices) == 0:  # only a real sample can tell the shapes and dtypes
-            return map_columns(_without_rows, self.batch(np.zeros(1, np.int64)))
+            return without_rows(self.batch(np.zeros(1, np.int64)))
         if self._collate is None:
             return map_columns(lambda column: _stacked(column, indices), self._columns)
         columns = map_columns(lambda column: _samples(column, indices), self._columns)
@@ -51,10 +53,6 @@ class Source:
 
 def _row(columns: Any, at: int) -> Any:
     return map_columns(lambda column: column[at], columns)
-
-
-def _without_rows(column: Any) -> Any:
-    return column[:0] if isinstance(column, list) or getattr(column, "shape", None) else column
 
 
 def _stacked(column: Any, indices: Array) -> Any:

@@ -220,7 +220,8 @@ def test_noise_differs_by_rank_worker_and_epoch_and_repeats_on_a_rerun():
     [
         ((np.ones(3), np.ones(4)), {}, r"one length, but have \[3, 4\]"),
         ([], {}, "empty"),
-        (iter([1]), {}, "list_iterator, but needs"),
+        ({1, 2}, {}, "set, but needs"),
+        ((iter([1]), [1]), {}, "list_iterator, but needs"),
         ("data.csv", {}, "str, but needs"),
         (collections.UserString, {}, "but needs"),
         ([1], {"batch_size": 0}, "batch_size must be"),
