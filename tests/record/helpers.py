@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cbor2
 import msgpack
 import numpy as np
 
@@ -81,3 +82,20 @@ class Layered:
 
     def to_foreign_tree(self, layout):
         return module_tree({layout: np.ones(1)}, layout)
+
+
+def burnpack_file(document, data=b"", is_padded=True):
+    """A `.bpk` file around a document, or around the bytes of one."""
+    metadata = document if isinstance(document, bytes) else cbor2.dumps(document)
+    head = b"NRUB\1\0" + len(metadata).to_bytes(4, "little") + metadata
+    return head + bytes(-len(head) % 256 if is_padded else 0) + data
+
+
+def burnpack_parts(data):
+    """The document and the tensors' data in a padded `.bpk` file."""
+    end = 10 + int.from_bytes(data[6:10], "little")
+    return cbor2.loads(data[10:end]), data[end + -end % 256 :]
+
+
+def descriptor(start, end, shape, dtype="F32", **more):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, end], **more}

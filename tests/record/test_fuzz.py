@@ -7,22 +7,35 @@ import json
 import random
 import tracemalloc
 
+import cbor2
 import msgpack
 import numpy as np
 import pytest
 
-from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError, SafetensorsRecorder
+from ruda.record import (
+    BurnpackRecorder,
+    BurnRecorder,
+    MsgpackRecorder,
+    RecorderError,
+    SafetensorsRecorder,
+)
 from ruda.record.listing import lines
 from ruda.record.native import frames
 from tests.record.helpers import (
     burn_file,
     burn_tensor,
+    burnpack_file,
+    burnpack_parts,
+    descriptor,
     module_tree,
     optimizer_tree,
     safetensors_file,
 )
 
+# A damaged optimizer in a .bpk file can look like a module with scalars beside it.
+pytestmark = pytest.mark.filterwarnings("ignore:a module has no place for")
 RUDA, BURN, SAFETENSORS = MsgpackRecorder(chunk_size=16), BurnRecorder(), SafetensorsRecorder()
+BURNPACK = BurnpackRecorder()
 WEIGHT = np.arange(12, dtype=np.float32).reshape(3, 4)
 MODULE = module_tree({"layers.0.w": WEIGHT, "mask": WEIGHT > 3}, ties={"head": "layers.0.w"})
 OPTIMIZER = optimizer_tree({"time": 3, "moment_1": WEIGHT, "moment_2": WEIGHT}, "Adam")
@@ -35,6 +48,12 @@ FILES = {
         burn_file({"w": {"id": "a-uuid", "param": {"value": [1.0, 2.0], "shape": [2]}}}),
     ),
     "burn gzip": (BURN, gzip.compress(BURN.dumps(MODULE), mtime=0)),
+    "burnpack module": (BURNPACK, BURNPACK.dumps(MODULE)),
+    "burnpack optimizer": (BURNPACK, BURNPACK.dumps(OPTIMIZER)),
+    "burnpack 0.19": (
+        BURNPACK,
+        burnpack_file({"tensors": {"w": descriptor(0, 48, [3, 4])}}, WEIGHT.tobytes(), False),
+    ),
     "safetensors": (SAFETENSORS, SAFETENSORS.dumps(MODULE)),
 }
 JSON_VALUES = [
@@ -46,6 +65,11 @@ MSGPACK_VALUES = [
     *JSON_VALUES,
     *(b"", b"abc", {1: 2}, {b"key": 1}, msgpack.Timestamp(1), burn_tensor([1])),
     *(msgpack.ExtType(code, data) for code in range(7) for data in (b"", b"\x01")),
+]
+CBOR_VALUES = [
+    *JSON_VALUES,
+    *(b"abc", {1: 2}, {b"key": 1}, 2**64, cbor2.undefined, cbor2.CBORSimpleValue(7), {"UInt": -1}),
+    *({"Float": 1.0}, {"Bool": True}, {"ruda": "[]"}, {"ruda": '{"settings": {"head": 1}}'}),
 ]
 
 
@@ -137,6 +161,13 @@ def test_wrong_types_in_a_burn_file_raise_nothing_else(name):
     assert count_refused(BURN.loads, map(msgpack.packb, documents)) > 200
 
 
+@pytest.mark.parametrize("name", ["burnpack module", "burnpack optimizer"])
+def test_wrong_types_in_a_burnpack_file_raise_nothing_else(name):
+    document, data = burnpack_parts(FILES[name][1])
+    documents = with_each_node_replaced({"metadata": {"a": "b"}} | document, CBOR_VALUES)
+    assert count_refused(BURNPACK.loads, (burnpack_file(one, data) for one in documents)) > 500
+
+
 def test_wrong_types_behind_right_checksums_raise_nothing_else():
     header, *chunks = list(msgpack.Unpacker(io.BytesIO(FILES["ruda"][1])))[3::2]
     trees = with_each_node_replaced(msgpack.unpackb(header), MSGPACK_VALUES)
@@ -186,6 +217,18 @@ def shaped(shape, end=0):
     return {"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, end]}}
 
 
+def doubled(times):
+    """CBOR for a list that holds one list twice, and so on, by shared references."""
+    value = []
+    for _ in range(times):
+        value = [value, value]
+    return cbor2.dumps({"tensors": value}, value_sharing=True)
+
+
+def tagged(tag, value):
+    return burnpack_file({"tensors": {}, "metadata": cbor2.CBORTag(tag, value)})
+
+
 # Each level declares a list as long as the file allows, which would add up to 400 MB.
 GREEDY_LISTS = b"\xdd\0\1\x86\xa0" * 500 + bytes(100_000)
 HOSTILE = {
@@ -209,6 +252,31 @@ HOSTILE = {
     "burn deeper": (BURN, b"\x81\xa1a" * 100_000 + b"\0", "nested"),
     "burn long path": (BURN, burn_file({"a" * 100_000: [{}] * 10_000}), "1024 characters"),
     "burn bomb": (BURN, gzip.compress(bytes(2**20)) * 500, "gunzip"),
+    "burnpack shape": (BURNPACK, burnpack_file({"tensors": shaped([2**30], 2**32)}), "truncated"),
+    "burnpack empty shape": (BURNPACK, burnpack_file({"tensors": shaped([0, 2**62])}), "shape"),
+    "burnpack shapes that fit only singly": (
+        BURNPACK,
+        burnpack_file(
+            {"tensors": {str(name): descriptor(0, 2**18, [2**16]) for name in range(1000)}},
+            bytes(2**18),
+        ),
+        "overlap",
+    ),
+    "burnpack metadata": (BURNPACK, b"NRUB\1\0\xff\xff\xff\xff\xa0", "truncated"),
+    "burnpack bytes": (BURNPACK, burnpack_file(b"\x5a\xff\xff\xff\xff"), "end of stream"),
+    "burnpack lists": (
+        BURNPACK,
+        burnpack_file(b"\x9a\0\1\x86\xa0" * 90 + bytes(100_000)),
+        "end of stream",
+    ),
+    "burnpack empty maps": (BURNPACK, burnpack_file({"tensors": [{}] * 100_000}), "type dict"),
+    "burnpack deep": (BURNPACK, burnpack_file(b"\x81" * 100_000 + b"\0"), "depth"),
+    "burnpack shared values": (BURNPACK, burnpack_file(doubled(40)), "tag 28"),
+    "burnpack shared strings": (BURNPACK, tagged(256, ["text", cbor2.CBORTag(25, 0)]), "tag 256"),
+    "burnpack huge number": (BURNPACK, tagged(5, [2**40, 1]), "tag 5"),
+    "burnpack pattern": (BURNPACK, tagged(35, "(a*)*"), "tag 35"),
+    "burnpack numbers as keys": (BURNPACK, burnpack_file({"tensors": {1: 2}}), "map key"),
+    "burnpack long path": (BURNPACK, burnpack_file({"tensors": {"a" * 2000: 0}}), "1024 char"),
     "safetensors shape": (SAFETENSORS, safetensors_file(shaped([2**30], 2**32)), "damaged"),
     "safetensors empty shape": (SAFETENSORS, safetensors_file(shaped([0, 2**62])), "shape"),
     "safetensors header": (SAFETENSORS, (2**62).to_bytes(8, "little") + b"{}", "damaged"),
@@ -242,3 +310,13 @@ def test_huge_declarations_are_refused_without_allocating_them(name):
 def test_a_burn_file_of_countless_tiny_parts_is_refused(item, message):
     with pytest.raises(RecorderError, match=message):
         BURN.loads(burn_file(item))
+
+
+def test_a_burnpack_file_over_burns_limits_is_refused(tmp_path):
+    with pytest.raises(RecorderError, match="limit of 100000 tensors"):
+        BURNPACK.loads(burnpack_file({"tensors": dict.fromkeys(map(str, range(100_001)))}))
+    with open(tmp_path / "sparse.bpk", "wb") as file:
+        file.write(b"NRUB\1\0" + (2**27).to_bytes(4, "little"))
+        file.truncate(2**28)
+    with pytest.raises(RecorderError, match="limit of 100 MiB"):
+        BURNPACK.load(tmp_path / "sparse.bpk")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ruda.optim import LBFGS, ExponentialMovingAverage, GradientsAccumulator, LossScaler
-from ruda.record import BurnRecorder, RecorderError, SafetensorsRecorder
+from ruda.record import BurnpackRecorder, BurnRecorder, RecorderError, SafetensorsRecorder
 from tests.format_v1.test_format_v1 import CPU, Scalar, Tied, adam, loader, plateau, read
 from tests.record.test_fuzz import with_each_node_replaced
 
@@ -14,9 +14,11 @@ VALUES = [np.arange(2), np.zeros(0), None, "text", [1], {"a": 1}]
 READERS = {
     "module": ("module", lambda tree: Tied(CPU).load_record(tree)),
     "module to Burn": ("module", BurnRecorder().dumps),
+    "module to burnpack": ("module", BurnpackRecorder().dumps),
     "module to safetensors": ("module", SafetensorsRecorder().dumps),
     "optimizer": ("optimizer", lambda x: adam(m := Scalar(0.9, CPU)).load_record(x, m)),
     "optimizer to Burn": ("optimizer_master", BurnRecorder().dumps),
+    "optimizer to burnpack": ("optimizer_master", BurnpackRecorder().dumps),
     "accumulator": ("accumulator", lambda tree: GradientsAccumulator().load_record(tree, CPU)),
     "average": ("average", lambda x: ExponentialMovingAverage(Scalar(0.0, CPU)).load_record(x)),
     "loss scaler": ("loss_scaler", lambda tree: LossScaler().load_record(tree)),

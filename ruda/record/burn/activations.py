@@ -38,7 +38,8 @@ def origin(activation: object) -> tuple[str, str]:
     function = activation.func if type(activation) is functools.partial else activation
     scope = getattr(function, "__globals__", {})  # since `wraps` copies `__module__`
     home = scope.get("__name__", type(function).__module__)
-    return home, getattr(function, "__name__", type(function).__name__)
+    # The methods that `Tensor` makes from ops have their own name only in `__qualname__`.
+    return home, getattr(function, "__qualname__", type(function).__name__).rpartition(".")[2]
 
 
 def is_own(activation: object) -> bool:
