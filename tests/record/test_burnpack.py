@@ -186,6 +186,18 @@ def test_each_of_burns_rules_resumes_with_the_same_bits(rule):
     assert resumed.weight.value.numpy().tobytes() == expected.weight.value.numpy().tobytes()
 
 
+def test_an_id_counts_before_a_path_that_burn_gives_to_another_parameter():
+    model = nn.Sequential(*(nn.Linear(1, 2, backend=BACKEND) for _ in range(2)))
+    entries = [
+        optimizer_tree({"time": 1, "sum": value}, path=path)["states"][FIRST_ID]
+        for value, path in [(A, "1.bias"), (B, "0.bias")]
+    ]
+    states = {str(layer.bias.id): entry for layer, entry in zip(model, entries)}
+    tree = RECORDER.loads(RECORDER.dumps({"kind": "optimizer", "states": states}))
+    state = optim.AdaGrad().init().load_record(tree, model).to_record()[model[0].bias.id].state
+    np.testing.assert_array_equal(state["sum"], A)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "dtype", "message"),
     [
