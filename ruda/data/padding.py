@@ -56,7 +56,7 @@ class _Padder:
         except ValueError:
             raise ValueError(
                 f"pad_collate: {describe(path)} has rows of unequal length inside one sample; "
-                "pad those first, with pad_collate()(rows)"
+                "pad those first with pad_collate()(rows), or put fields in a tuple"
             ) from None
         if not all(map(holds_numbers, arrays)):
             return list(column)

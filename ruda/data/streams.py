@@ -19,6 +19,11 @@ _RESTARTABLE = "give the loader a function that returns a new iterator"
 
 
 def is_stream(dataset: object) -> bool:
+    if any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__):
+        # PyTorch's may have a length, and inherits a `__getitem__` that only raises.
+        getter = getattr(type(dataset), "__getitem__", None)
+        if getattr(getter, "__module__", "").startswith("torch."):
+            return True
     # A set has another order in the next process, so no position in it could be resumed.
     if is_indexable(dataset) or isinstance(dataset, str | Set | type):
         return False

@@ -51,6 +51,14 @@ def test_an_iterable_is_told_the_epoch():
     assert epoch(loader) + epoch(loader) == [[0, 1, 2], [1, 2, 0]]
 
 
+def test_a_pytorch_sampler_works_unless_its_draws_cannot_be_repeated(torch):
+    data = torch.utils.data
+    batches = data.BatchSampler(data.SequentialSampler(range(23)), 2, False)
+    assert epoch(loader_of(batches)) == list(batches)
+    with pytest.raises(ValueError, match="two orders for one epoch"):
+        loader_of(data.RandomSampler(range(23)))
+
+
 def test_draws_follow_the_weights():
     (drawn,) = loader_of(WeightedSampler([1e308, 0, 3e307, 7e307], 20_000), 20_000, 4)
     np.testing.assert_allclose(np.bincount(drawn) / 20_000, [0.5, 0, 0.15, 0.35], atol=0.01)

@@ -64,6 +64,19 @@ def test_an_iterable_is_told_the_epoch():
     assert epoch(loader) + epoch(loader) == [[0], [1]]
 
 
+def test_a_pytorch_iterable_data_set_is_a_stream_even_with_a_length(torch):
+    class Counting(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.arange(5))
+
+    class Sized(Counting):
+        def __len__(self):
+            return 5
+
+    for dataset in (Counting(), Sized()):
+        assert epoch(DataLoader(dataset, 2)) == epoch(torch.utils.data.DataLoader(dataset, 2))
+
+
 def test_the_buffer_shuffles_by_seed_and_epoch():
     def orders(seed, size):
         loader = DataLoader(numbers(50), 7, shuffle=True, shuffle_buffer=size, seed=seed)
