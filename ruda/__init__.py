@@ -23,21 +23,23 @@ from .tensor import (
 from .transforms import scan
 
 if TYPE_CHECKING:
-    from . import array_api, data, distributed, linalg, nn, optim, record, signal, train
+    from . import array_api, data, distributed, export, linalg, nn, optim, record, signal, train
     from .capture import CaptureError, compile
     from .functions import categorical, cummax, cummin, lgamma, median, one_hot, permutation, unfold
+    from .generation import generate
     from .transforms.forward import jvp
     from .transforms.host import on_host
     from .transforms.mapping import vmap
     from .transforms.reverse import grad, value_and_grad, vjp
 else:
     _PACKAGES = ("capture", "data", "distributed", "nn", "optim", "record", "train")
-    _PACKAGES += ("array_api", "linalg", "signal")
+    _PACKAGES += ("array_api", "export", "linalg", "signal")
     _HOMES = {
         **dict.fromkeys(["CaptureError", "compile"], "capture"),
         **dict.fromkeys(["categorical", "one_hot", "permutation"], "functions"),
         **dict.fromkeys(["cummax", "cummin", "lgamma", "median", "unfold"], "functions"),
         **dict.fromkeys(["grad", "value_and_grad", "vjp"], "transforms.reverse"),
+        "generate": "generation",
         "jvp": "transforms.forward",
         "on_host": "transforms.host",
         "vmap": "transforms.mapping",
@@ -82,6 +84,8 @@ __all__ = [
     "detect_nan",
     "distributed",
     "einsum",
+    "export",
+    "generate",
     "grad",
     "jvp",
     "lgamma",

@@ -27,7 +27,7 @@ class Decorator(Backend):
                 "further decorator. Use ruda.grad for a gradient, and with_training for a mode"
             )
         self._inner, self._base, self.float_dtype = inner, inner.base, inner.float_dtype
-        self.depth, self.tapes = inner.depth + 1, inner.tapes
+        self.depth, self.tapes, self._keeps_views = inner.depth + 1, inner.tapes, inner._keeps_views
 
     @property
     def inner(self) -> Backend:

@@ -87,7 +87,7 @@ def pad(x: Tensor, widths: Any, value: float = 0, mode: str = "constant") -> Ten
         raise ValueError(f"pad: widths {widths} do not fit shape {x.shape}") from None
     if pairs.size and (pairs.dtype.kind not in "iu" or pairs.min() < 0):
         raise ValueError(f"pad: widths must be integers of at least 0, got {widths}")
-    if not pairs.any():
+    if not pairs.any() and not x.backend._keeps_views:
         return x
     if mode != "constant":
         from ..functions.layout import extended  # which builds on this package
@@ -106,7 +106,7 @@ def zero_padded(x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
     """With a checked (before, after) for each axis."""
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs))
     region = tuple(shapes.span(at, at + size) for size, (at, _) in zip(x.shape, pairs))
-    return x if shape == x.shape else assemble([x], [region], shape)
+    return x if shape == x.shape and not x.backend._keeps_views else assemble([x], [region], shape)
 
 
 def windows(x: Tensor, size: Shape, stride: Shape, dilation: Shape) -> Tensor:

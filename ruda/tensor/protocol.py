@@ -52,6 +52,7 @@ class Backend(ABC):
     is_autodiff = False  # whether the outermost one is an `Autodiff`
     _level: Level | None = None  # if the outermost one is that of a transform
     _is_symbolic = False  # whether it only notes ops, so that its tensors have no values
+    _keeps_views = False  # whether it also gets the views and pads that change nothing
     _has_kernels = False  # whether it has `_multi_tensor_kernel`, `_empty` and `_put_rows`
     _is_deferred = False  # whether its tensors get their values only for an op; see `_at_hand`
     _autodiff: Backend | None = None

@@ -576,13 +576,17 @@ class Tensor:
     # Shape
 
     def _reshape(self, shape: Shape) -> Tensor:
-        return self if shape == self.shape else self._apply(ops.RESHAPE, shape=shape)
+        if shape == self.shape and not self.backend._keeps_views:
+            return self
+        return self._apply(ops.RESHAPE, shape=shape)
 
     def _broadcast(self, shape: Shape) -> Tensor:
-        return self if shape == self.shape else self._apply(ops.BROADCAST, shape=shape)
+        if shape == self.shape and not self.backend._keeps_views:
+            return self
+        return self._apply(ops.BROADCAST, shape=shape)
 
     def _slice(self, region: shapes.Region) -> Tensor:
-        if region == shapes.whole(self.shape):
+        if region == shapes.whole(self.shape) and not self.backend._keeps_views:
             return self
         return self._apply(ops.SLICE, region=region)
 

@@ -33,6 +33,7 @@ class BodyTrace(Backend):
 
     def __init__(self, device: Backend) -> None:
         self.device, self.float_dtype, self.is_open = device, device.float_dtype, False
+        self._keeps_views = device._keeps_views
         self.steps: list[Step] = []
         self.likes: list[Any] = []  # with the shape and dtype of each value
         self.constants: dict[Value, Any] = {}  # tensors of `device`, and floats

@@ -1,0 +1,131 @@
+"""Runs the graph at sizes where the module took another path, and compares it with the module."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from onnx.reference import ReferenceEvaluator
+
+from ..tensor import Tensor, dtypes
+from ..tensor.protocol import Array
+from ..tensor.shapes import Shape
+from .errors import ExportError, refusal
+from .model import Model
+from .program import Form, Program
+from .subject import Sizes, Subject
+
+MOST_ELEMENTS, LONGEST_AXIS = 2**24, 4100  # of a run that is still quick in NumPy
+TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-2  # of the largest value
+
+
+def check_other_paths(
+    subject: Subject, model: Model, general: Program, others: Sequence[Sequence[Sizes]]
+) -> None:
+    """Such a path is mostly a shortcut with the same result, as for a sequence of length 1."""
+    if not others:
+        return
+    evaluator = ReferenceEvaluator(model.without_weights())
+    is_half = any(dtypes.is_half(form.dtype) for form in _forms(general))
+    tolerance = HALF_TOLERANCE if is_half else TOLERANCE
+    weights = {name: np.asarray(weight) for name, weight in model.weights.items()}
+    for found in others:
+        chosen = _chosen(found)
+        own = subject.trace(chosen[0]).program
+        largest = max(math.prod(form.shape) for form in _forms(own))
+        if max(chosen[0]) > LONGEST_AXIS or largest > MOST_ELEMENTS:
+            raise _error(subject, chosen[0], own, general, "that is too large to check")
+        for sizes in chosen:
+            for arrays in _inputs_at(subject, sizes):
+                if problem := _problem(subject, evaluator, weights, arrays, tolerance):
+                    raise _error(subject, sizes, own, general, problem)
+
+
+def _chosen(found: Sequence[Sizes]) -> list[Sizes]:
+    """The smallest sizes, and some that do not cost much more."""
+    ordered = sorted(found, key=math.prod)
+    cheap = [sizes for sizes in ordered if math.prod(sizes) <= 2 * math.prod(ordered[0]) + 64]
+    return list(dict.fromkeys([cheap[0], cheap[len(cheap) // 2], cheap[-1]]))
+
+
+def _forms(program: Program) -> list[Form]:
+    return [*program.inputs, *(form for step in program.steps for form in step.results)]
+
+
+def _inputs_at(subject: Subject, sizes: Sizes) -> Iterator[list[Array]]:
+    """The examples cut or repeated to these sizes, and then random values, since zeros or a mask
+    that hides nothing would make many paths agree."""
+    examples = [x.example.numpy() for x in subject.inputs]
+    pairs = list(zip(examples, subject.shapes_at(sizes)))
+    yield [_resized(example, shape) for example, shape in pairs]
+    draws = np.random.default_rng(0)
+    yield [_drawn(example, shape, draws) for example, shape in pairs]
+
+
+def _resized(example: Array, shape: Shape) -> Array:
+    for axis, size in enumerate(shape):
+        example = example.take(np.arange(size), axis, mode="wrap")
+    return example
+
+
+def _drawn(example: Array, shape: Shape, draws: np.random.Generator) -> Array:
+    values: Array
+    if dtypes.is_float(example.dtype):
+        values = draws.standard_normal(shape)
+    elif example.dtype == bool:
+        values = np.asarray(draws.random(shape) < 0.7)
+    elif example.size > 1:  # perhaps indices, so they stay in the example's range
+        values = draws.integers(min(example.min(), 0), max(example.max(), 1), shape, endpoint=True)
+    else:
+        values = _resized(example, shape)
+    return np.asarray(values).astype(example.dtype)
+
+
+def _problem(
+    subject: Subject,
+    evaluator: ReferenceEvaluator,
+    weights: dict[str, Array],
+    arrays: list[Array],
+    tolerance: float,
+) -> str | None:
+    pairs = list(zip(subject.inputs, arrays))
+    tensors = [Tensor(array, x.example.backend, array.dtype) for x, array in pairs]
+    try:
+        outputs = subject.call(subject.module, tensors)
+    except IndexError:  # these values are no input of the module's
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            feeds = weights | {x.name: array for x, array in pairs}
+            results = [np.asarray(x) for x in evaluator.run(None, feeds)]
+    except Exception as error:
+        return f"the graph fails there ({error})"
+    if list(outputs) != evaluator.output_names:
+        return f"it returns {', '.join(outputs)} there"
+    for (name, tensor), actual in zip(outputs.items(), results):
+        if actual.shape != tensor.shape:
+            return f"{name} has shape {tensor.shape} there, but {actual.shape} in the graph"
+        if not _agree(actual, tensor.numpy(), tolerance):
+            return f"the graph gives other values for {name} there"
+    return None
+
+
+def _agree(actual: Array, expected: Array, tolerance: float) -> bool:
+    if actual.dtype != expected.dtype or not dtypes.is_float(expected.dtype):
+        return actual.dtype == expected.dtype and np.array_equal(actual, expected)
+    is_finite = np.isfinite(expected)
+    ours, theirs = (x[is_finite].astype(np.float64) for x in (expected, actual))
+    return bool(np.all(np.abs(ours - theirs) <= tolerance * np.abs(ours).max(initial=1e-3)))
+
+
+def _error(
+    subject: Subject, sizes: Sizes, own: Program, general: Program, problem: str
+) -> ExportError:
+    pairs = zip(own.steps, general.steps)
+    line = next((a.line for a, b in pairs if (a.op, a.line) != (b.op, b.line)), "")
+    return refusal(
+        f"with {subject.describe(sizes)} the module applies other ops than at larger sizes, and "
+        f"{problem}",
+        "take the same path at every size, with ruda.where in place of `if` and an axis for "
+        "squeeze, or leave the axis out of dynamic_axes",
+        line,
+    )

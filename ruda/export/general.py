@@ -1,0 +1,109 @@
+"""From traces at many sizes to one program, whose numbers are formulas of the dynamic axes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .errors import ExportError, refusal
+from .fitting import Fitter
+from .formulas import Column
+from .probes import Probes
+from .program import Form, Program, Step, map_leaves
+from .subject import Sizes, Subject
+
+LONGEST_PERIOD = 2048
+
+
+class General(NamedTuple):
+    """`program` gives the very ops of the module at all sizes that were tried, but for `others`.
+    Those come in one list for each path that the module takes."""
+
+    program: Program
+    output_names: tuple[str, ...]
+    others: list[list[Sizes]]
+
+
+def generalized(subject: Subject, probes: Probes) -> General:
+    covered = 0
+    while True:
+        general, period = _attempt(subject, probes)
+        if period <= covered:
+            return general
+        if period > LONGEST_PERIOD:
+            raise refusal(
+                f"the module seems to divide a dynamic size by {period}, which is too large for "
+                "each remainder to be checked",
+                "leave that axis out of dynamic_axes",
+            )
+        probes.cover_period(covered := period)
+
+
+def _attempt(subject: Subject, probes: Probes) -> tuple[General, int]:
+    path = probes.general_path()
+    traces = probes.paths[path]
+    others = [list(found) for other, found in probes.paths.items() if other is not path]
+    try:
+        merger = _Merger(subject, traces)
+        program = merger.program(path.structure)
+    except ExportError:
+        # An axis of size 1 broadcasts, so it may have numbers of its own on the same path.
+        wider = {sizes: numbers for sizes, numbers in traces.items() if 1 not in sizes}
+        if not 1 < len(wider) < len(traces):
+            raise
+        others.append([sizes for sizes in traces if sizes not in wider])
+        merger = _Merger(subject, wider)
+        program = merger.program(path.structure)
+    return General(program, path.output_names, others), merger.fitter.period
+
+
+class _Merger:
+    """Fills the numbers into a structure, in the order in which `split` took them out."""
+
+    def __init__(self, subject: Subject, traces: Mapping[Sizes, Sequence[float]]) -> None:
+        self._subject, self._sizes = subject, list(traces)
+        self._columns: Iterator[Column] = zip(*traces.values())
+        self.fitter = Fitter()
+
+    def program(self, structure: Program) -> Program:
+        inputs = self._forms(structure.inputs)
+        return Program(inputs, tuple(map(self._step, structure.steps)), structure.outputs)
+
+    def _forms(self, forms: Sequence[Form]) -> tuple[Form, ...]:
+        measured: tuple[Form, ...] = map_leaves(
+            lambda leaf: self.fitter.measured(next(self._columns)) if leaf is int else leaf, forms
+        )
+        return measured
+
+    def _step(self, step: Step) -> Step:
+        def filled(leaf: Any) -> Any:
+            return self._fitted(step) if leaf is int or leaf is float else leaf
+
+        inputs = map_leaves(filled, step.inputs)
+        attrs = tuple(
+            (name, self._body(value) if type(value) is Program else map_leaves(filled, value))
+            for name, value in step.attrs
+        )
+        return step._replace(inputs=inputs, attrs=attrs, results=self._forms(step.results))
+
+    def _body(self, structure: Program) -> Program:
+        """What is measured inside a loop is not known after it."""
+        outer, self.fitter = self.fitter, self.fitter.copy()
+        body = self.program(structure)
+        outer.period = max(outer.period, self.fitter.period)
+        self.fitter = outer
+        return body
+
+    def _fitted(self, step: Step) -> Any:
+        column = next(self._columns)
+        if (number := self.fitter.fitted(column)) is not None:
+            return number
+        firsts: dict[float, Sizes] = {}
+        for sizes, value in sorted(zip(self._sizes, column)):
+            firsts.setdefault(value, sizes)
+        cases = [f"{x:g} with {self._subject.describe(at)}" for x, at in list(firsts.items())[:3]]
+        raise refusal(
+            f"{step.op.name} gets a number that depends on the dynamic axes in a way for which no "
+            f"formula was found: it is {' and '.join(cases)}",
+            "compute it with tensors, from Tensor(size, backend), or leave the axis out of "
+            "dynamic_axes",
+            step.line,
+        )
