@@ -173,8 +173,8 @@ class Reads:
     def compare(self, values: Iterable[object]) -> None:
         """The code tests whether some object is one of these, which no proxy would be."""
         for value in values:
-            held = value._value if type(value) is Param else value
-            is_real = type(held) is Tensor and not held.backend.base._is_symbolic
+            held: Any = value._value if type(value) is Param else value
+            is_real = issubclass(type(held), Tensor) and not held.backend.base._is_symbolic
             if is_real or self.is_outside(value):
                 self._compared[id(value)] = value
 

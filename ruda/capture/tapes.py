@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from ..autodiff.tape import Log, TapeNode, pulled_back
+from ..module import lazy
 from ..tensor import Backend, Tensor
 from ..tensor.tensor import make
 from ..tensor.tracing import CaptureError
@@ -103,8 +104,8 @@ def levels(tensor: Tensor) -> Iterator[Tensor]:
 def form(tensors: Sequence[Tensor], is_nested: bool, is_open: bool) -> object:
     """Which of the tensors are tracked, which share a node, and for a closed function which come
     from which."""
-    if is_nested:
-        tensors = [level for tensor in tensors for level in levels(tensor)]
+    if is_nested:  # below, reading its node computes each lazy weight
+        tensors = [level for tensor in map(lazy.computed, tensors) for level in levels(tensor)]
     leaves, are_tracked = set(), []
     for tensor in tensors:  # mostly, each tracked one is a leaf of its own
         node = tensor._node

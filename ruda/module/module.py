@@ -15,7 +15,7 @@ from ..tensor.dtypes import DTypeLike
 from . import records, visitors
 from .fields import Frozen, frozen
 from .must_use import must_use
-from .param import Param, ParamId, RunningState, linked
+from .param import Param, ParamId, RunningState
 from .records import ForeignLayout, LoadReport, ModuleRecord
 from .summary import summary
 from .visitors import ModuleMapper, ModuleVisitor
@@ -153,7 +153,7 @@ class Module(Frozen, metaclass=_Freezing):
         def convert(x: Tensor) -> Tensor:
             return x.astype(dtype) if dtypes.is_float(x.dtype) else x
 
-        return self._map_leaves(lambda p: linked(p.id, convert(p._stored), p._mapper), convert)
+        return self._map_leaves(lambda p: p._astype(dtype), convert)
 
     @must_use
     def fork(self, backend: Backend) -> Self:

@@ -7,7 +7,7 @@ import functools
 import math
 import secrets
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 from ..tensor import Backend, Tensor, dispatch, ops
 from ..tensor.decorator import on_base
@@ -15,7 +15,8 @@ from ..tensor.dtypes import DType, is_float
 from ..tensor.interop import is_tracked
 from ..tensor.partial import Gradient
 from ..tensor.shapes import Shape
-from ..tensor.tracing import LoopScope, current, refused_in_scan
+from ..tensor.tracing import Function, LoopScope, current, refused_in_scan
+from . import lazy
 
 
 class ParamId(int):
@@ -80,6 +81,26 @@ class _Donated:
 donated = functools.lru_cache(maxsize=1024)(_Donated)
 
 
+def _stays_lazy(method: Function) -> Function:
+    """For a method that gives a parameter of the same shape. If the value has not been computed
+    yet, the method runs on a sample now, and on the value when that is first used."""
+
+    @functools.wraps(method)
+    def wrapper(self: Param, *args: Any) -> Any:
+        recipe = lazy.recipe_of(tensor := self._value)
+        if recipe is None or not lazy.can_wait(tensor.backend):
+            return method(self, *args)
+        like = method(sample := make_param(self._id, recipe.sample, self._mapper), *args)
+        if like._value is not recipe.sample:
+            own = make_param(self._id, tensor, self._mapper)  # which no step can consume
+            tensor = lazy.later(
+                lambda: method(own, *args)._stored, tensor.shape, like._value, recipe.depth + 1
+            )
+        return self if like is sample else make_param(like._id, tensor, like._mapper)
+
+    return cast(Function, wrapper)
+
+
 class Param:
     """A tensor with an identity. It is trainable if it holds floats, and it never changes.
 
@@ -120,11 +141,16 @@ class Param:
     @property
     def _stored(self) -> Tensor:
         """The value, or of a sharded parameter this rank's piece. The tape ends here."""
-        if type(self._value) is not Tensor:
+        if type(self._value) is not Tensor and type(lazy.computed(self._value)) is not Tensor:
             _Donated.refuse()
         if current.capture is not None:
             current.capture.check_owned(self._value, "Param")
         return self._value
+
+    @property
+    def _form(self) -> Tensor:
+        """`value`, to read only its shape, dtype and backend. First weights are not drawn."""
+        return self._value if type(self._value) is lazy.LazyTensor else self.value
 
     @property
     def _shape(self) -> Shape:
@@ -155,7 +181,7 @@ class Param:
 
     def _with_stored(self, values: Tensor) -> Param:
         """With other values in place of `_stored`, on its backend and in its dtype."""
-        old = self._stored
+        old = self._value if type(self._value) is lazy.LazyTensor else self._stored
         return new_leaf(self._id, values._move(old.backend, old.dtype), self._mapper)
 
     def no_grad(self) -> Param:
@@ -166,6 +192,7 @@ class Param:
         """The parameter, unfrozen."""
         return self._with_trainable(True)
 
+    @_stays_lazy
     def _with_trainable(self, flag: bool) -> Param:
         # A frozen parameter is tracked only if `with_values` gave it a tape.
         if flag == self._mapper.is_trainable and (flag or not is_tracked(self._value)):
@@ -193,15 +220,24 @@ class Param:
         """The parameter with a function that turns its value into the tensor to record."""
         return make_param(self._id, self._value, self._mapper._replace(save=function))
 
+    @_stays_lazy
     def _with_id(self, id: ParamId) -> Param:
         return new_leaf(id, self._stored, self._mapper)
 
+    @_stays_lazy
     def _moved(self, backend: Backend, keep_link: bool) -> Param:
         tensor, mapper = self._stored.to_device(backend), self._mapper._replace(is_lowered=False)
         return (linked if keep_link else new_leaf)(self._id, tensor, mapper)
 
+    @_stays_lazy
+    def _astype(self, dtype: DType) -> Param:
+        tensor = self._stored
+        return linked(
+            self._id, tensor.astype(dtype) if is_float(tensor.dtype) else tensor, self._mapper
+        )
+
     def _with_value(self, path: str, tensor: Tensor) -> Param:
-        name, old, shape = f"with_values: {path}", self._value, self._shape
+        name, old, shape = f"with_values: {path}", lazy.computed(self._value), self._shape
         if dispatch.expect_tensor(name, tensor).shape != shape:
             raise ValueError(f"{name} has shape {shape}, but its new value has {tensor.shape}")
         if tensor.dtype != old.dtype:
@@ -220,6 +256,7 @@ class Param:
         value = self.value
         return make_param(self._id, value.backend._at_hand(value), self._mapper._replace(cut=None))
 
+    @_stays_lazy
     def _lowered(self) -> Param:
         backend = self._value.backend
         if self._mapper.is_lowered or not (backend.is_autodiff or backend._level):
@@ -227,6 +264,7 @@ class Param:
         mapper = self._mapper._replace(is_lowered=True)
         return make_param(self._id, self._stored.inner().detach(), mapper)
 
+    @_stays_lazy
     def _raised(self) -> Param:
         if self._value.backend.is_autodiff and not self._mapper.is_lowered:
             return self
@@ -262,6 +300,13 @@ def new_leaf(id: ParamId, stored: Tensor, mapper: ParamMapper) -> Param:
         learns = mapper.is_trainable and is_float(stored.dtype) and not stored.backend._level
         stored = stored.backend._leaf(on_base(stored)) if learns else stored.detach()
     return make_param(id, stored, mapper)
+
+
+def lazy_param(compute: Callable[[], Tensor], shape: Shape, backend: Backend) -> Param:
+    """`Param(compute())`, for a pure function that gives floats. The first use calls it."""
+    sample = Param(Tensor([0.0], backend))
+    tensor = lazy.later(lambda: Param(compute())._value, shape, sample._value)
+    return make_param(sample._id, tensor, sample._mapper)
 
 
 def held_by(leaf: Param | RunningState) -> Gradient:

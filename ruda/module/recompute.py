@@ -157,7 +157,7 @@ def _tracked(leaf: Any) -> list[Tensor]:
 
 
 def _is_on_tape(leaf: Any) -> bool:
-    return type(leaf) is Tensor and leaf._node is not None
+    return isinstance(leaf, Tensor) and leaf._node is not None
 
 
 def _is_copied(leaf: Any) -> bool:

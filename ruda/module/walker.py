@@ -166,7 +166,7 @@ class _Walk:
             self.leaves.append(leaf)
         first = self.leaves[at]
         self.has_copies |= first is not leaf and type(leaf) is RunningState
-        if first is not leaf and first._value is not leaf._value:
+        if first is not leaf and not _are_one(first._value, leaf._value):
             raise ValueError(
                 f"{first_path} and {path} have one id but are two values. For separate weights "
                 "use clone() or load with keep_ids=False; to tie them use one Param in both places"
@@ -202,6 +202,11 @@ class _Walk:
         if all(type(child) is Branch and child.unchanging is not None for _, child in children):
             branch.unchanging = value
         return branch
+
+
+def _are_one(a: Tensor, b: Tensor) -> bool:
+    """Lazy first weights are new tensors where others are shared, as after two `valid()` calls."""
+    return a is b or (a.backend == b.backend and a._value is b._value and a._node is b._node)
 
 
 def _check_keys(keys: list[Any], path: str) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from ..module import Param
-from ..tensor import Backend, Distribution, Tensor, shapes
+from ..module import Param, lazy
+from ..module.param import lazy_param
+from ..tensor import Backend, Distribution, Tensor, dispatch, random, shapes
 from ..tensor.protocol import Array
 from ..transforms.host import on_host
 from . import checks
@@ -89,21 +92,47 @@ class Initializer:
         fan_in: int | None = None,
         fan_out: int | None = None,
     ) -> Param:
-        """A new parameter. The fans default to those of an [in, out] matrix."""
-        kind, shape = self._kind, shapes.as_shape("Initializer", shape)
+        """A new parameter. The fans default to those of an [in, out] matrix.
+
+        It takes its key from the stream now, and computes its values when they are first used.
+        """
+        return self._init(shapes.as_shape("Initializer", shape), backend, fan_in, fan_out)
+
+    def _init(
+        self,
+        shape: shapes.Shape,
+        backend: Backend,
+        *fans: int | None,
+        finish: Callable[[Tensor], Tensor] = lambda values: values,
+    ) -> Param:
+        """`finish` is a pure function that changes some of the values, such as a padding row."""
+        draw = self._draw(shape, fans)
+        if not lazy.can_wait(dispatch.place("Initializer", backend)):
+            return Param(finish(draw(backend)))
+        if self._kind == "constant":
+            return lazy_param(lambda: finish(draw(backend)), shape, backend)
+        start = random.stream().reserve_key()
+        return lazy_param(
+            lambda: finish(random.call_using(copy.copy(start), draw, backend)), shape, backend
+        )
+
+    def _draw(self, shape: shapes.Shape, fans: Sequence[int | None]) -> Callable[[Backend], Tensor]:
+        """Check everything, and return what makes the values. That takes at most one key."""
+        kind = self._kind
         if kind == "constant":
-            return Param(Tensor.full(shape, self._settings[0], backend))
+            return partial(Tensor.full, shape, self._settings[0])
         if kind == "orthogonal":
-            return Param(_orthogonal(shape, backend) * self._settings[0])
+            if len(shape) < 2:
+                raise ValueError(f"orthogonal: needs at least two axes, got shape {shape}")
+            return lambda backend: _orthogonal(shape, backend) * self._settings[0]
         if kind == "truncated_normal":
-            part = Distribution.truncated_normal(*self._settings)
-            return Param(Tensor.random(shape, part, backend))
+            return partial(Tensor.random, shape, Distribution.truncated_normal(*self._settings))
         first, second = self._settings
         if kind not in ("uniform", "normal"):
-            std = first / math.sqrt(self._fan(shape, fan_in, fan_out))
+            std = first / math.sqrt(self._fan(shape, *fans))
             first, second = (0, std) if "normal" in kind else (-std * 3**0.5, std * 3**0.5)
         distribution = Distribution.normal if "normal" in kind else Distribution.uniform
-        return Param(Tensor.random(shape, distribution(first, second), backend))
+        return partial(Tensor.random, shape, distribution(first, second))
 
     def _fan(self, shape: shapes.Shape, *given: int | None) -> float:
         total, share_out = 0.0, self._settings[1]
@@ -120,8 +149,6 @@ def _scaled(kind: str, gain: float, share_out: float) -> Initializer:
 
 
 def _orthogonal(shape: shapes.Shape, backend: Backend) -> Tensor:
-    if len(shape) < 2:
-        raise ValueError(f"orthogonal: needs at least two axes, got shape {shape}")
     rows, columns = shape[0], math.prod(shape[1:])
     tall = (max(rows, columns), min(rows, columns))
     draw = Tensor.random(tall, Distribution.normal(), backend)

@@ -111,6 +111,12 @@ class Stream:
         high, low = divmod(int.from_bytes(key.digest(), "little"), 2**32)
         return float(low), float(high)
 
+    def reserve_key(self) -> Stream:
+        """Move past the next key, and return a stream that starts with it."""
+        with self._lock:
+            position, self.draws = self.draws, self.draws + 1
+        return Stream(self.seed, self.lane, position)
+
     def to_tree(self) -> dict[str, Any]:
         return {"kind": "random", "seed": self.seed, "lane": self.lane, "draws": self.draws}
 
