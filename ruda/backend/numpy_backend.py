@@ -135,6 +135,9 @@ class NumpyBackend(Device):
         array: Array = tensor._value
         return array
 
+    def _adopt(self, array: Array) -> Tensor:
+        return self._wrap(array)
+
     def _export(self, tensor: Tensor) -> Any:
         return tensor.numpy()
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from ..record import RecorderError, load_any
+from ..record import RecorderError
+from ..record.opening import opened
 from ..tensor import Backend, Tensor, dtypes
 from ..tensor.dtypes import DTypeLike
 from . import records, visitors
 from .fields import Frozen, frozen
-from .must_use import must_use
+from .must_use import must_use, warn_if_unused
 from .param import Param, ParamId, RunningState
 from .records import ForeignLayout, LoadReport, ModuleRecord
 from .summary import summary
@@ -211,7 +212,8 @@ class Module(Frozen, metaclass=_Freezing):
         """The parameters and running state. A partial record loads with `load_partial`."""
         return records.record_of(self, trainable_only)
 
-    @must_use
+    # These two do without `must_use`, whose wrapper would keep every array of the record alive.
+
     def load_record(self, record: Any, keep_ids: bool = True) -> Self:
         """The module with the record's values, which must fit it exactly.
 
@@ -219,19 +221,30 @@ class Module(Frozen, metaclass=_Freezing):
         `keep_ids=False` it gets fresh ones.
         """
         module: Self
-        module, report = records.fit(self, ModuleRecord.from_tree(record), keep_ids)
+        record = records.own_record(record)
+        module, report = records.fit(self, record, keep_ids)
         if report:
             raise RecorderError(
                 f"the record does not fit {type(self).__name__}: {report}. "
                 "To load what fits, use load_partial"
             )
+        warn_if_unused("load_record")
         return module
 
-    @must_use
-    def load_partial(self, source: Any, keep_ids: bool = True) -> tuple[Self, LoadReport]:
+    def load_partial(
+        self, source: Any, keep_ids: bool = True, *, recorder: Any = None
+    ) -> tuple[Self, LoadReport]:
         """The module with all that fits from a record or file, and a report of the rest."""
-        tree = load_any(source) if isinstance(source, str | os.PathLike) else source
-        return records.load(self, ModuleRecord.from_tree(tree), keep_ids)
+        if isinstance(source, str | os.PathLike):
+            with opened(source, recorder) as read:
+                result = records.load(self, records.own_record(read()), keep_ids)
+        elif recorder is None:
+            source = records.own_record(source)
+            result = records.load(self, source, keep_ids)
+        else:
+            raise TypeError(f"load_partial: a recorder needs a path, got {type(source).__name__}")
+        warn_if_unused("load_partial")
+        return result
 
     def save_file(self, path: Path, recorder: Any = None) -> None:
         """Write the record atomically, in ruda's format unless another recorder is given."""
@@ -240,7 +253,9 @@ class Module(Frozen, metaclass=_Freezing):
     @must_use
     def load_file(self, path: Path, recorder: Any = None, keep_ids: bool = True) -> Self:
         """`load_record` from a ruda, safetensors or Burn file, which is told by its content."""
-        return self.load_record(recorder.load(path) if recorder else load_any(path), keep_ids)
+        # An override of `load_record` may look at the arrays, so it gets them whole.
+        with opened(path, recorder, type(self).load_record is Module.load_record) as read:
+            return self.load_record(read(), keep_ids)
 
     def foreign_layout(self, layout: str) -> ForeignLayout:
         """How "pytorch" or "burn" stores this layer. It may read settings, but no tensors."""

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..record import MsgpackRecorder, RecorderError
 from ..record.burn.activations import check_activations
+from ..record.deferred import DeferredArray, are_identical
 from ..record.errors import warn
 from ..record.formats import warn_if_misnamed
 from ..record.modules import LAYOUTS, check_settings, kind_of
 from ..record.paths import FilePath
 from ..record.plain import field_of, tree_of
 from ..record.split import ARRAYS
-from ..tensor import Tensor, dtypes
+from ..tensor import Tensor
 from ..tensor.partial import on_host
 from ..tensor.protocol import Array
+from ..tensor.references import ONE_HOLDER
+from .loading import LoadError, fitted
 from .param import Param, ParamId, RunningState, held_by
 from .walker import Branch, Layout, flatten, join
 
 # The names of LoRA's matrices, in ruda's layout and in PyTorch's.
 _ADAPTER = re.compile(r"(^|\.)lora_[ab](\.|$)", re.IGNORECASE)
+_VALUES = (*ARRAYS, DeferredArray)
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,7 @@ def parse_id(text: Any) -> ParamId:
 
 class _Entry(NamedTuple):
     id: ParamId | None
-    value: Any  # an array, which may be split
+    value: Any  # an array, which may be split or deferred
     settings: Mapping[str, float] = {}  # those of its layer, on which its meaning depends
 
 
@@ -155,7 +161,7 @@ class ModuleRecord(Mapping[str, Array]):
             raise RecorderError(f"a module's record has the unknown layout {layout!r}")
         entries = {}
         for path, param in params.items():
-            if not isinstance(param, Mapping) or not isinstance(param.get("value"), ARRAYS):
+            if not isinstance(param, Mapping) or not isinstance(param.get("value"), _VALUES):
                 raise RecorderError(f"the record of {path!r} has no array as its 'value'")
             saved_id = None if param.get("id") is None else parse_id(param["id"])
             settings = check_settings(param.get("settings", {}))
@@ -167,6 +173,17 @@ class ModuleRecord(Mapping[str, Array]):
         record = ModuleRecord(entries, layout)
         record._constants = field_of(tree, "constants", Mapping, None) or {}
         return record
+
+
+def own_record(source: Any) -> ModuleRecord:
+    """A record or tree as a new record of the same arrays, for `fit` to empty.
+
+    Its entries are new too, so that an array which another record has is seen to have two holders.
+    """
+    record = copy.copy(ModuleRecord.from_tree(source))
+    own = {id(entry): _Entry(*entry) for entry in record._entries.values()}
+    record._entries = {path: own[id(entry)] for path, entry in record._entries.items()}
+    return record
 
 
 def _only_model(checkpoint: Mapping[str, Any]) -> Any:
@@ -268,12 +285,17 @@ def load(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRe
 
 
 def fit(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadReport]:
-    """The module with all that fits loaded, and what did not fit."""
+    """The module with all that fits loaded, and what did not fit.
+
+    Each array is taken out of `record` as it is loaded, which frees it if nobody else holds it.
+    """
     layout, leaves = flatten(module)
     names, constants = _translate(layout, record._layout)
     if record._layout == "burn":
         check_activations(module, map(str, (*record, *record._constants)))
-    report, unclaimed = LoadReport([], [], {}), dict(record._entries)
+    report, unclaimed = LoadReport([], [], {}), record._entries
+    saved_settings = {name: entry.settings for name, entry in unclaimed.items()}
+    private = {name for name, entry in unclaimed.items() if getrefcount(entry.value) == ONE_HOLDER}
     loaded: dict[int, tuple[ParamId | None, Tensor]] = {}
     sources: dict[int, str] = {}
     for at in sorted(layout.params + layout.states):
@@ -286,16 +308,15 @@ def fit(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRep
             continue
         name, saved_id, array = found[0]
         for other, _, value in found[1:]:
-            is_same = value is array or np.asarray(value).tobytes() == np.asarray(array).tobytes()
-            if not is_same or value.shape != array.shape:
+            if not are_identical(value, array):
                 raise RecorderError(f"{name} and {other} are tied here, but differ in the record")
         try:
-            loaded[at] = saved_id, _fitted(leaves[at], array)
+            loaded[at] = saved_id, fitted(leaves[at], array, name in private)
             sources[at] = name
-        except _LoadError as reason:
+        except LoadError as reason:
             report.misshapen[name] = str(reason)
     report.unexpected.extend(name for name in unclaimed if name not in constants)
-    _check_settings(record, sources, _settings(layout, leaves))
+    _check_settings(saved_settings, sources, _settings(layout, leaves))
 
     result = [leaf.map(lambda x: x) if type(leaf) is RunningState else leaf for leaf in leaves]
     taken = {leaves[at].id for at in layout.params + layout.states if at not in loaded}
@@ -309,12 +330,14 @@ def fit(module: Any, record: ModuleRecord, keep_ids: bool) -> tuple[Any, LoadRep
 
 
 def _check_settings(
-    record: ModuleRecord, sources: dict[int, str], own: dict[int, Mapping[str, float]]
+    recorded: dict[str, Mapping[str, float]],
+    sources: dict[int, str],
+    own: dict[int, Mapping[str, float]],
 ) -> None:
     """Warn if a leaf is loaded from a path that was saved under other settings of its layer."""
     differences: dict[tuple[str, float, float], list[str]] = {}
     for at, path in sources.items():
-        for name, saved in record._entries[path].settings.items():
+        for name, saved in recorded[path].items():
             if not math.isclose(here := own.get(at, {}).get(name, saved), saved):
                 differences.setdefault((name, saved, here), []).append(path)
     for (name, saved, here), paths in differences.items():
@@ -322,35 +345,3 @@ def _check_settings(
             f"{abridged(paths, 2)} were saved with {name}={saved:.9g}, but the module has "
             f"{name}={here:.9g}, so its outputs will differ; build it with {name}={saved:.9g}"
         )
-
-
-class _LoadError(Exception):
-    pass
-
-
-def _fitted(leaf: Param | RunningState, array: Any) -> Tensor:
-    """What the leaf stores of the array: of a sharded parameter, only this rank's piece."""
-    slot, load_mapper = leaf.value, leaf._mapper.load if isinstance(leaf, Param) else None
-    try:
-        dtype = dtypes.resolve(array.dtype)
-    except TypeError:
-        raise _LoadError(f"has the unsupported dtype {array.dtype}") from None
-    if load_mapper:
-        array = load_mapper(Tensor(array, slot.backend, dtypes.promote(dtype, slot.dtype))).numpy()
-    if array.shape != slot.shape:
-        hint = ""
-        if array.shape[::-1] == slot.shape:
-            hint = """; is it in PyTorch's layout? Use SafetensorsRecorder(layout="pytorch")"""
-        raise _LoadError(f"has shape {array.shape}, but the module needs {slot.shape}{hint}")
-    if dtypes.is_float(array.dtype) != dtypes.is_float(slot.dtype):
-        raise _LoadError(f"has dtype {array.dtype}, but the module needs {slot.dtype}")
-    cut = leaf._mapper.cut if isinstance(leaf, Param) else None
-    array = np.asarray(array) if cut is None else cut.piece_of(array)
-    if not np.can_cast(array.dtype, slot.dtype):
-        with np.errstate(all="ignore"):
-            narrow = array.astype(slot.dtype)
-        is_float = dtypes.is_float(slot.dtype)
-        if (np.isinf(narrow) > np.isinf(array) if is_float else narrow != array).any():
-            raise _LoadError(f"has values that do not fit {slot.dtype}")
-        array = narrow
-    return Tensor(array, slot.backend, slot.dtype)

@@ -39,7 +39,7 @@ class RecorderError(Exception):
 def warn(message: str) -> None:
     """Warn at the line of the user's program, however deep in ruda the cause was found."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("ruda."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("ruda.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

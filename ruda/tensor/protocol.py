@@ -138,6 +138,10 @@ class Backend(ABC):
         """A copy on this backend of a tensor from any other."""
         return self.from_numpy(tensor.backend.to_numpy(tensor), dtype)
 
+    def _adopt(self, array: Array) -> Tensor:
+        """`from_numpy` of a C-contiguous array that nobody else holds, so no copy is needed."""
+        return self.from_numpy(array, array.dtype)
+
     def _export(self, tensor: Tensor) -> Any:
         """The values as an array that speaks DLPack."""
         return self.to_numpy(tensor)

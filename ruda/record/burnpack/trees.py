@@ -14,7 +14,7 @@ from ruda.record.burn.states import RANKS, entry_of, states_by_id
 from ruda.record.burnpack.container import Pack, printed_id
 from ruda.record.errors import RecorderError, attempting, brief, expect, warn
 from ruda.record.modules import kind_of, settings_of
-from ruda.record.safetensors.library import parse_json
+from ruda.record.safetensors.reader import parse_json
 
 _RANK = "__rank"
 # The id of a parameter in decimal, and then its rank, or a group and a field of its state.

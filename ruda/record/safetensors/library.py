@@ -1,15 +1,13 @@
-"""The calls into the safetensors library, which is imported on first use."""
+"""Writing through the safetensors library, which is imported on first use."""
 
 import importlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ruda.record import arrays, formats
 from ruda.record.arrays import Array, StoredArray
-from ruda.record.errors import RESTORE, RecorderError, attempting, brief, expect
+from ruda.record.errors import RecorderError
 
 
 def write(tensors: dict[str, StoredArray], metadata: dict[str, str], path: Path) -> None:
@@ -22,37 +20,6 @@ def encode(tensors: dict[str, StoredArray], metadata: dict[str, str]) -> bytes:
     """The bytes of one file."""
     with _library("safetensors refused it ({}); use MsgpackRecorder") as library:
         return bytes(library.numpy.save(_contiguous(tensors), metadata))
-
-
-def decode(data: bytes) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The tensors and the metadata in the bytes of one file."""
-    formats.refuse_other(data[: formats.HEAD_SIZE], "safetensors")
-    with _library(f"it is truncated, damaged or not safetensors ({{}}); {RESTORE}") as library:
-        entries = dict(library.deserialize(data))
-    # The library has checked the header, but returns neither its metadata nor its order.
-    header = parse_json(data[8 : 8 + int.from_bytes(data[:8], "little")], "the header")
-    del data
-    tensors = {name: _array(name, entries.pop(name)) for name in header if name in entries}
-    return tensors, header.get("__metadata__") or {}
-
-
-def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
-    """A JSON object that came from a file."""
-    try:
-        return expect(json.loads(text), dict, what)
-    except (ValueError, RecursionError) as error:
-        raise RecorderError(
-            f"{what} is not valid JSON ({error}); correct it, or {RESTORE}"
-        ) from None
-
-
-def _array(name: str, entry: dict[str, Any]) -> Array:
-    is_bool = entry["dtype"] == "BOOL"
-    with attempting(f"read {brief(name)}"):
-        dtype_name = "uint8" if is_bool else arrays.LONG_NAMES.get(entry["dtype"], entry["dtype"])
-        dtype = arrays.dtype_named(dtype_name)
-        array = arrays.array_from_bytes(entry["data"], dtype, entry["shape"])
-    return array.astype(bool) if is_bool else array
 
 
 def _contiguous(tensors: dict[str, StoredArray]) -> dict[str, Array]:

@@ -1,19 +1,23 @@
 """Modules in safetensors files, single or sharded."""
 
+import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Literal
 
+import numpy as np
+
 from ruda.memory import with_room
 from ruda.record import formats, modules
-from ruda.record.arrays import Array, StoredArray
+from ruda.record.arrays import StoredArray
 from ruda.record.errors import RecorderError, attempting, brief, expect, warn
 from ruda.record.files import open_regular, replacing
 from ruda.record.paths import FilePath, expanded, located
 from ruda.record.plain import PRECISIONS, Precision, prepare
-from ruda.record.safetensors import library, shards
+from ruda.record.safetensors import library, reader, shards
 from ruda.record.safetensors.names import NameTable, NewNames, Rename, check_rename, renamed
 from ruda.settings import COUNT, Checked
 
@@ -72,12 +76,25 @@ class SafetensorsRecorder(Checked):
     @with_room
     def load(self, path: FilePath) -> Any:
         """The module tree in a safetensors file, or in the shards of an index."""
-        with attempting(f"load {os.fspath(path)!r}"), open_regular(place := located(path)) as file:
-            head = file.peek()[: formats.HEAD_SIZE]
-            formats.refuse_other(head, "safetensors")
-            if formats.is_index(head):
-                return self._to_tree(*shards.read_sharded(place.parent, file.read()))
-            return self._to_tree(*library.decode(file.read()))
+        with self._opened(path) as tree:
+            return _read_arrays(tree)
+
+    @contextmanager
+    def _opened(self, path: FilePath) -> Iterator[dict[str, Any]]:
+        """The tree with a `DeferredArray` for each array, which can be read inside the block."""
+        action = f"load {os.fspath(path)!r}"
+        with ExitStack() as stack:
+            with attempting(action):
+                file = stack.enter_context(open_regular(place := located(path)))
+                head = file.peek()[: formats.HEAD_SIZE]
+                formats.refuse_other(head, "safetensors")
+                if formats.is_index(head):
+                    contents = shards.read_sharded(place.parent, file.read())
+                else:
+                    opener = reader.unchanged(file, lambda: nullcontext(file), action)
+                    contents = reader.read_header(file, opener)
+                tree = self._to_tree(*contents)
+            yield tree
 
     def dumps(self, record: object) -> bytes:
         """The bytes of a single file."""
@@ -88,7 +105,8 @@ class SafetensorsRecorder(Checked):
     def loads(self, data: bytes) -> Any:
         """The module tree in the bytes of a single file."""
         with attempting("decode the record"):
-            return self._to_tree(*library.decode(bytes(data)))
+            file = io.BytesIO(bytes(data))
+            return _read_arrays(self._to_tree(*reader.read_header(file, lambda: nullcontext(file))))
 
     def _flatten(self, record: object) -> tuple[dict[str, StoredArray], dict[str, str]]:
         tree = prepare(record, self.precision, self.layout or "ruda")
@@ -108,26 +126,30 @@ class SafetensorsRecorder(Checked):
             metadata["format"] = "pt"
         return {name: param["value"] for name, param in params.items()}, metadata
 
-    def _to_tree(self, tensors: dict[str, Array], metadata: dict[str, Any]) -> dict[str, Any]:
+    def _to_tree(
+        self, tensors: dict[str, reader.StoredTensor], metadata: dict[str, Any]
+    ) -> dict[str, Any]:
         layout: str = self.layout or ("pytorch" if metadata.get("format") == "pt" else "ruda")
         ours: dict[str, Any] = {}
         ids: dict[str, Any] = {}
         ties: dict[str, str] = {}
         if "ruda" in metadata:
             what = "ruda's metadata"
-            ours = library.parse_json(expect(metadata["ruda"], str, what), what)
+            ours = reader.parse_json(expect(metadata["ruda"], str, what), what)
             layout = modules.check_layout(ours.get("layout"))
             self._check_layout(layout)
             ids = expect(ours.get("ids"), dict, f"the ids in {what}")
             ties = modules.check_ties(ours.get("ties"), tensors)
         # The library sorts tensors, and the ids have the module's order.
-        params = {
+        params: dict[str, dict[str, Any]] = {
             name: {"id": modules.check_id(ids.get(name)), "value": tensors[name]}
             for name in ids | tensors
             if name in tensors
         }
         modules.add_settings(params, ours)
         params, ties = _with_names(params, ties, self._for_module([*params, *ties]))
+        for param in params.values():
+            param["value"] = param["value"].deferred()
         if self.layout is None and "ruda" not in metadata and layout == "ruda":
             _warn_of_square_weights(params)
         return modules.module_tree(layout, params, ties)
@@ -146,6 +168,12 @@ class SafetensorsRecorder(Checked):
         if self.names:
             return NameTable(self.names).for_module(names)
         return renamed(self.rename, names)
+
+
+def _read_arrays(tree: dict[str, Any]) -> dict[str, Any]:
+    for param in tree["params"].values():
+        param["value"] = np.asarray(param["value"])
+    return tree
 
 
 def _with_names(

@@ -5,25 +5,29 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ruda.record.arrays import Array, StoredArray
+from ruda.record.arrays import StoredArray
 from ruda.record.errors import RESTORE, RecorderError, attempting, brief, expect
 from ruda.record.files import most_private, open_regular, publish, staging, staging_folder
 from ruda.record.safetensors import library
+from ruda.record.safetensors.reader import StoredTensor, parse_json, read_header, unchanged
 
 INDEX_SUFFIX = ".index.json"
 
 
-def read_sharded(folder: Path, index: bytes) -> tuple[dict[str, Array], dict[str, Any]]:
+def read_sharded(folder: Path, index: bytes) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
     """The tensors and the metadata of all the shards of an index."""
     weight_map, index_metadata = _read_index(index)
-    tensors: dict[str, Array] = {}
+    tensors: dict[str, StoredTensor] = {}
     metadata: dict[str, Any] = {}
     for shard in dict.fromkeys(weight_map.values()):
-        with attempting(f"read the shard {brief(shard)}"), open_regular(folder / shard) as file:
-            part, part_metadata = library.decode(file.read())
+        # Each read opens its shard again, since a process may not keep many files open.
+        again, action = partial(open_regular, folder / shard), f"read the shard {brief(shard)}"
+        with attempting(action), again() as file:
+            part, part_metadata = read_header(file, unchanged(file, again, action))
             for name in part:
                 if weight_map.get(name) != shard:
                     raise RecorderError(f"the index does not put {brief(name)} there; {RESTORE}")
@@ -36,7 +40,7 @@ def read_sharded(folder: Path, index: bytes) -> tuple[dict[str, Array], dict[str
 
 def _read_index(data: bytes) -> tuple[dict[str, str], dict[str, Any]]:
     """The shard that holds each tensor, and the metadata."""
-    index = library.parse_json(data, "the index")
+    index = parse_json(data, "the index")
     if "weight_map" not in index:
         raise RecorderError(
             f"it is JSON with the keys {brief(list(index))}, but an index of shards has a "
