@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .metrics import Sums, means
+from ..data import DataLoader
+from .tally import Sums, means
 
 _PLAIN_SECONDS = 10.0
 
@@ -34,27 +35,46 @@ def _live_bar() -> Any:
     return bar if bar.console.is_interactive else None
 
 
+def length_of(loader: DataLoader) -> int | None:
+    """The batches in an epoch, or None for a stream."""
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
 class Display:
     def __init__(self, is_shown: bool) -> None:
         self._is_shown = is_shown
+        self._bar: Any = None
 
     def say(self, line: str) -> None:
         if self._is_shown:
             print(line, flush=True)
 
     @contextlib.contextmanager
-    def phase(self, title: str, total: int) -> Iterator[None]:
-        """One pass over a loader."""
-        self._title, self._total, self._shown_at = title, total, time.monotonic()
-        self._bar = _live_bar() if self._is_shown and sys.stdout.isatty() else None
-        with self._bar or contextlib.nullcontext():
-            self._task = self._bar.add_task(title, total=total, metrics="") if self._bar else None
-            yield
+    def phase(
+        self, title: str, total: int | None, done: int = 0
+    ) -> Iterator[Callable[[Sums], None]]:
+        """One pass over a loader, with a function to call after each batch. Phases may nest."""
+        shown_at = time.monotonic()
 
-    def advance(self, remaining: int, sums: Sums) -> None:
-        done, now = self._total - remaining, time.monotonic()
-        if self._bar:
-            self._bar.update(self._task, completed=done, metrics=describe(means(sums)))
-        elif now - self._shown_at >= _PLAIN_SECONDS:
-            self._shown_at = now
-            self.say(f"{self._title}  batch {done}/{self._total}  {describe(means(sums))}")
+        def advance(sums: Sums) -> None:
+            nonlocal done, shown_at
+            done, now = done + 1, time.monotonic()
+            if self._bar:
+                self._bar.update(task, completed=done, metrics=describe(means(sums)))
+            elif now - shown_at >= _PLAIN_SECONDS:
+                shown_at, count = now, f"{done}/{total}" if total else done
+                self.say(f"{title}  batch {count}  {describe(means(sums))}".rstrip())
+
+        outer = self._bar
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_bar", outer)
+            if not outer and self._is_shown and sys.stdout.isatty() and (bar := _live_bar()):
+                self._bar = stack.enter_context(bar)
+            if self._bar:
+                task = self._bar.add_task(title, total=total, completed=done, metrics="")
+            if outer:
+                stack.callback(outer.remove_task, task)
+            yield advance

@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from ..data import DataLoader
 from ..module import Module
-from ..optim import (
-    GradientsAccumulator,
-    GradientsParams,
-    LrScheduler,
-    Optimizer,
-    OptimizerAdaptor,
-    PlateauLr,
-)
+from ..optim import LrScheduler, Optimizer
 from ..record import RecorderError
 from ..record.files import FilePath
-from ..settings import COUNT, NOT_NEGATIVE, check_value
-from ..tensor import random_state, set_random_state
+from ..settings import COUNT, check_value
 from . import logs
+from .arguments import check_loader, check_parts, checked_callbacks, checked_metrics
 from .best import evaluated, saved_weights
 from .checkpoints import Checkpoints
-from .display import Display, describe
-from .metrics import Sums, means, merged, weighted
+from .display import Display, describe, length_of
+from .evaluation import Evaluator, unmoved_random_stream
+from .metrics import Metric
+from .metrics.function import MetricFunction
+from .monitor import Monitor, plateaus
+from .names import NameCheck, no_outputs_error
+from .progress import Progress, is_progress
 from .ranks import Ranks
 from .record import TrainingRecord
 from .signals import Signals, ending
-from .steps import LossFunction, Steps, Values, on_device, sharded_over
+from .steps import LossFunction, Steps, sharded_over
+from .tally import means, merged, prefixed
+from .updates import Updates
 
 if TYPE_CHECKING:
     from ..distributed import Collective
@@ -39,29 +38,28 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=Module)
 
 
-@dataclass
-class _Progress:
-    """The Learner's own part of a checkpoint."""
+class _Limits(NamedTuple):
+    """What ends one call of `fit`."""
 
-    step: int = 0
-    logged_rows: int = 0
-    history: list[logs.Row] = field(default_factory=list)
-    epoch_sums: Sums = field(default_factory=dict)
-    recent_sums: Sums = field(default_factory=dict)
+    epochs: int
+    steps: float
+    signals: Signals
 
 
 class Learner(Generic[M]):
     """Trains a model. With a `folder`, the same program resumes where it was stopped.
 
     Args:
-        lr: a float or a schedule. A `PlateauLr` sees the monitored metric after each epoch.
+        lr: a float or a schedule. A `PlateauLr` sees the monitored value of each row of `history`.
         loss_function: `(model, batch) -> loss`, with the batch's arrays as tensors. It may
             return a dict of "loss" and other means. Its "count" is what they were averaged
-            over, and defaults to the number of samples.
+            over, and defaults to the number of samples. Its "predictions" and "targets" go to
+            the `metrics`.
         accumulate: the batches in one update. An epoch's end also closes the window.
-        monitor: the metric that decides the best epoch: on validation data, if there is any.
-        mode: "min" or "max", whichever is better. Any metric but "loss" needs it.
-        patience: stop after this many epochs in a row without a new best.
+        monitor: the mean or metric that decides the best model: on validation data, if there is
+            any. The log's names, such as "train_loss", work too.
+        mode: "min" or "max", whichever is better. It is known for the loss and for a `Metric`.
+        patience: stop after this many rows of `history` without a new best.
         folder: where checkpoints and `metrics.jsonl` go.
         keep: how many recent checkpoints stay, besides the best.
         checkpoint_every: also save after this many batches, not only after each epoch.
@@ -70,6 +68,10 @@ class Learner(Generic[M]):
         quiet: show nothing.
         compile: run the steps through `ruda.compile`.
         collective: the ranks that train together. Each of them makes every call.
+        metrics: by name, each a `Metric` or a function `(predictions, targets)` of NumPy arrays.
+            They are computed over the whole data set.
+        callbacks: functions `(learner, row)`, which get each row of the log with its "kind".
+        eval_every: also validate after this many batches, not only after each epoch.
     """
 
     def __init__(
@@ -91,34 +93,41 @@ class Learner(Generic[M]):
         quiet: bool = False,
         compile: bool = False,
         collective: Collective | None = None,
+        metrics: Mapping[str, Metric | MetricFunction] | None = None,
+        callbacks: Iterable[Callable[[Learner[M], dict[str, Any]], object]] = (),
+        eval_every: int | None = None,
     ) -> None:
         self._ranks = Ranks(collective)
-        _check_arguments(model, optim, lr, loss_function, self._ranks.size)
+        check_parts(model, optim, lr, loss_function, self._ranks.size)
         counts = {"accumulate": accumulate, "keep": keep, "log_every": log_every}
         optional = {"patience": patience, "checkpoint_every": checkpoint_every}
+        optional |= {"eval_every": eval_every}
         for name, value in (counts | {k: x for k, x in optional.items() if x is not None}).items():
             check_value("Learner", name, value, COUNT)
-        mode = mode or ("min" if monitor == "loss" else "")
-        if mode not in ("min", "max"):
-            raise ValueError(f'Learner: say with mode="min" or "max" which {monitor!r} is better')
-        if any(schedule.mode != mode for schedule in _plateaus(lr, optim)):
+        self._metrics, self._callbacks = checked_metrics(metrics), checked_callbacks(callbacks)
+        self._monitor = Monitor(monitor, mode, patience, self._metrics)
+        mode = self._monitor.mode
+        if any(schedule.mode != mode for schedule in plateaus(lr, optim)):
             raise ValueError(f"Learner: PlateauLr will see {monitor!r}, so give it mode={mode!r}")
         if folder is None and (checkpoint_every or tensorboard):
             raise ValueError("Learner: checkpoint_every and tensorboard need a folder")
         self._model, self._best, self._optim, self._lr = model, model, optim, lr
-        self._steps, self._progress = Steps(loss_function, compile), _Progress()
-        self._window, self._window_size = GradientsAccumulator(), accumulate
-        self._monitor, self._sign, self._patience = monitor, 1 if mode == "min" else -1, patience
+        steps = Steps(loss_function, compile, bool(self._metrics))
+        is_sharded = sharded_over(model) is not None
+        self._updates = Updates(steps, optim, lr, accumulate, self._ranks, is_sharded)
+        self._names = NameCheck(self._monitor, self._metrics, steps, self._ranks)
+        self._progress = Progress(self._metrics, self._ranks)
         self._folder = None if folder is None else Path(folder)
         self._checkpoints = self._folder and Checkpoints(
             self._folder, keep=keep, mode=mode, background=True, collective=collective
         )
         self._checkpoint_every, self._log_every = checkpoint_every, log_every
-        self._tensorboard = tensorboard
+        self._eval_every, self._tensorboard = eval_every, tensorboard
         self._log: logs.MetricsLog | None = None
         self._display = Display(not quiet and self._ranks.rank == 0)
+        self._evaluator = Evaluator(steps, self._metrics, self._ranks, self._display)
         self._loaders: dict[str, DataLoader] = {}
-        self._is_mid_epoch, self._is_sharded = False, sharded_over(model) is not None
+        self._is_mid_epoch, self._is_told_to_stop = False, False
 
     @property
     def model(self) -> M:
@@ -127,194 +136,259 @@ class Learner(Generic[M]):
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """A row for each epoch: "epoch", "step", "lr", "train_loss", "valid_loss" and so on."""
+        """Rows of "epoch", "step", "lr", "train_loss", "valid_loss" and so on.
+
+        There is one for each epoch, and for each validation or stop inside an epoch.
+        """
         return [dict(row) for row in self._progress.history]
 
     def best_model(self) -> M:
-        """The model of the epoch that was best by `monitor`."""
+        """The model of the row of `history` that was best by `monitor`."""
         record = self._checkpoints.best() if self._checkpoints else None
-        if record is None and self._best_epoch() == 0:
-            raise ValueError(f"Learner.best_model: no epoch has a finite {self._monitor!r} yet")
+        if record is None and self._monitor.best(self._progress.history) is None:
+            name = self._monitor.name
+            raise ValueError(f"Learner.best_model: no epoch has a finite {name!r} yet")
         if record is None and self._checkpoints:
             raise RecorderError(f"Learner.best_model: its checkpoint is gone from {self._folder}")
         return self._best if record is None else saved_weights(record, self._model, self._optim)
 
     def plot(self, path: FilePath) -> None:
-        """Draw each metric over the epochs, in the image format that the suffix names."""
-        self._ranks.on_first(lambda: logs.plot(self._progress.history, path))
+        """Draw each metric in `history`, in the image format that the suffix names."""
+        self._ranks.on_first(lambda: logs.plot(self._progress.history, path, self._row_unit()))
 
     def evaluate(self, loader: DataLoader, model: M | None = None) -> dict[str, float]:
-        """The mean of each metric over all the loader's data, for `model` or the latest."""
-        self._check_loader(loader)
+        """Each mean and metric over all the loader's data, for `model` or the latest."""
+        check_loader(loader, self._ranks)
         model = evaluated(self._model, self._optim) if model is None else model
-        return means(self._evaluate(loader, model, "evaluate", lambda: False))
+        values = self._evaluator.tally(model, loader, "evaluate", lambda: False).values()
+        if not self._metrics.keys() <= values.keys():
+            raise no_outputs_error()
+        return values
 
-    def fit(self, train: DataLoader, valid: DataLoader | None = None, *, epochs: int) -> M:
+    def predict(
+        self,
+        loader: DataLoader,
+        model: M | None = None,
+        *,
+        function: Callable[[M, Any], Any] | None = None,
+    ) -> Any:
+        """The loss function's "predictions" as a NumPy array, in the data set's order.
+
+        It is a list of rows if the batches differ in shape, as with dynamic padding. A tuple or a
+        dict of tensors gives a tuple or a dict of such results.
+
+        Args:
+            model: by default the latest.
+            function: `(model, batch) -> predictions`, in place of the loss function.
+        """
+        check_loader(loader, self._ranks)
+        model = evaluated(self._model, self._optim) if model is None else model
+        if not isinstance(model, Module):
+            raise TypeError(
+                f"Learner.predict: model must be a Module, got a {type(model).__name__}; "
+                "pass a function as function="
+            )
+        return self._evaluator.predict(model, loader, function)
+
+    def fit(
+        self,
+        train: DataLoader,
+        valid: DataLoader | None = None,
+        *,
+        epochs: int,
+        max_steps: int | None = None,
+    ) -> M:
         """Train until `epochs` epochs are done in all, and return the last model.
+
+        With `max_steps` it also ends once that many batches are done in all, as on an endless
+        stream. It then closes the window, validates and saves.
 
         Ctrl-C and SIGTERM finish the batch and save a checkpoint. Then they raise
         `KeyboardInterrupt` or `SystemExit`.
         """
         check_value("Learner.fit", "epochs", epochs, COUNT)
+        check_value("Learner.fit", "max_steps", 1 if max_steps is None else max_steps, COUNT)
         loaders = {"train": train} | ({} if valid is None else {"valid": valid})
         for loader in loaders.values():
-            self._check_loader(loader)
+            check_loader(loader, self._ranks)
         if train is valid:
             raise ValueError("Learner.fit: train and valid are one loader; make a second one")
+        if self._eval_every and valid is None:
+            raise ValueError("Learner.fit: eval_every needs a loader to validate on; give valid")
         self._resume(loaders)
+        self._names.start(loaders, self._progress.history)
+        self._is_told_to_stop, progress = False, self._progress
         with ExitStack() as stack:
-            signals = stack.enter_context(Signals())
+            limits = _Limits(epochs, max_steps or math.inf, stack.enter_context(Signals()))
             if self._checkpoints:
                 self._ranks.on_first(lambda: self._open_log(stack))
                 stack.enter_context(self._checkpoints)
-
-            def is_stopped() -> bool:
-                return any(self._ranks.gather(signals.received))
-
-            while len(self._progress.history) < epochs and not self._has_stalled():
-                if not self._run_epoch(epochs, is_stopped):
-                    self._save()
+            while progress.epochs < epochs and not self._monitor.has_stalled(progress.history):
+                if not self._run_epoch(limits):
+                    if self._signal(limits):
+                        self._save()
                     break
-        if number := max(self._ranks.gather(signals.received)):
+        if number := self._signal(limits):
             saved = f"; {self._folder} has its checkpoint" if self._folder else ""
-            self._display.say(f"stopped at step {self._progress.step}{saved}")
+            self._display.say(f"stopped at step {progress.step}{saved}")
             raise ending(number)
-        if len(self._progress.history) < epochs:
-            self._display.say(f"stopped early: epoch {self._best_epoch()} was the best")
+        if progress.epochs < epochs and self._monitor.has_stalled(progress.history):
+            best, unit = self._monitor.best(progress.history), self._row_unit()
+            at = 0 if best is None else progress.history[best][unit]
+            self._display.say(f"stopped early: {unit} {at} was the best")
         return self._model
+
+    def stop(self) -> None:
+        """End `fit` after the current batch, as `max_steps` does. One rank's call is enough."""
+        self._is_told_to_stop = True
 
     # The loop
 
-    def _run_epoch(self, epochs: int, is_stopped: Callable[[], bool]) -> bool:
+    def _run_epoch(self, limits: _Limits) -> bool:
         """Go on with the current epoch, and tell whether it was finished."""
-        progress, train, valid = self._progress, self._loaders["train"], self._loaders.get("valid")
-        title = f"epoch {len(progress.history) + 1}/{epochs}"
-        if train.epoch == len(progress.history):  # otherwise only its validation is left
+        progress, train = self._progress, self._loaders["train"]
+        if train.epoch == progress.epochs:  # otherwise only its validation is left
             self._is_mid_epoch = True
-            with self._display.phase(title, len(train)), closing(iter(train)) as batches:
-                while train.remaining and not is_stopped():
-                    self._train_batch(next(batches), train)
-                    self._display.advance(train.remaining, progress.epoch_sums)
-                if train.remaining:
-                    return False
+            if not self._run_batches(train, limits):
+                return False
             self._close_window()  # a resume with larger steps and drop_last may have had no batch
-            train.set_epoch(len(progress.history) + 1)
-        validated = {}
-        if valid is not None:
-            valid.set_epoch(len(progress.history))
-            model = evaluated(self._model, self._optim)
-            validated = self._evaluate(valid, model, f"{title} valid", is_stopped)
-        if is_stopped():
-            return False
-        names = list(merged([validated, *self._ranks.gather(progress.epoch_sums)]))
-        if self._monitor not in names:
-            self._save()  # so that a slip in a name does not cost the epoch
-            raise ValueError(f"Learner: monitor is {self._monitor!r}, but the metrics are {names}")
-        row = self._row(progress.epoch_sums, validated)
-        for schedule in _plateaus(self._lr, self._optim):
-            schedule.observe(self._score(row))
-        row["lr"] = self._next_rate()  # which a plateau has just lowered
-        progress.history.append(row)
-        progress.epoch_sums, self._is_mid_epoch = {}, False
-        self._write_row("epoch", row)
-        self._display.say(f"{title}  {describe({k: row[k] for k in row if k != 'epoch'})}")
-        if self._best_epoch() == row["epoch"] and not self._checkpoints:
-            self._best = evaluated(self._model, self._optim)
-        self._save(self._score(row))
+            train.set_epoch(progress.epochs + 1)
+        return self._add_row("epoch", limits)
+
+    def _run_batches(self, train: DataLoader, limits: _Limits) -> bool:
+        """Train on the rest of the epoch, and tell whether its end was reached."""
+        progress, total = self._progress, length_of(train)
+        done = progress.steps_in_epoch if total is None else total - train.remaining
+        phase = self._display.phase(self._title(limits), total, done)
+        with phase as advance, closing(iter(train)) as batches:
+            while train.remaining:
+                own = limits.signals.received, self._is_told_to_stop
+                signals, requests = zip(*self._ranks.gather(own))
+                if any(signals):
+                    return False
+                is_over = any(requests) or progress.step >= limits.steps
+                if self._is_row_due(is_over):
+                    self._close_window()
+                    is_added = self._add_row("eval", limits)
+                    if not is_added or self._monitor.has_stalled(progress.history):
+                        return False
+                elif is_over:
+                    return False
+                else:
+                    self._train_batch(next(batches), train)
+                    advance(progress.trained.sums)
         return True
 
+    def _is_row_due(self, is_over: bool) -> bool:
+        step, last, every = self._progress.step, self._progress.last_row_step, self._eval_every
+        if is_over:
+            return step > last
+        # Inside a window the weights are no newer, and the ranks' running statistics differ.
+        if every is None or self._updates.is_window_open:
+            return False
+        return step // every > last // every
+
+    def _signal(self, limits: _Limits) -> int:
+        """The number of a signal that any rank has received, or 0."""
+        return max(self._ranks.gather(limits.signals.received))
+
     def _train_batch(self, batch: Any, train: DataLoader) -> None:
-        model, optim, window, progress = self._model, self._optim, self._window, self._progress
-        size, values = float(train.last_size), {}
-        if self._window_size == self._ranks.size == 1 and not window.count:
-            model, values = self._steps.update(model, optim, self._lr, on_device(batch, model))
-        elif self._is_sharded:
-            batch = on_device(self._some_batch(batch, size), model)
-            step = self._steps.accumulate_sharded
-            model, values = step(model, optim, window, batch, size, 1.0 if size else 0.0)
-        elif size:
-            batch = on_device(batch, model)
-            model, values = self._steps.accumulate(model, optim, window, batch, size)
-        else:  # this rank has no samples, but takes part in the update
-            window.accumulate(model, GradientsParams(), 0.0)
-        self._model, sums = model, self._sums(values if size else {}, size)
-        if window.count >= self._window_size or not train.remaining:
+        progress, size, row = self._progress, train.last_size, None
+        self._names.before_batch(self._model, batch, size)
+        self._model, values = self._updates.learn(self._model, batch, size)
+        sums = progress.trained.add(values, size, progress.step) if values else {}
+        if self._updates.is_window_full or not train.remaining:
             self._close_window()
         progress.step += 1
-        progress.epoch_sums = merged([progress.epoch_sums, sums])
         progress.recent_sums = merged([progress.recent_sums, sums])
+        self._names.after_batch(self._model, values)
         if progress.step % self._log_every == 0:
-            self._write_row("step", self._row(progress.recent_sums, {}))
+            row = self._row(means(merged(self._ranks.gather(progress.recent_sums))), {})
+            self._write_row("step", row)
             progress.recent_sums = {}
         if self._checkpoint_every and progress.step % self._checkpoint_every == 0:
             self._save()
-
-    def _some_batch(self, batch: Any, size: float) -> Any:
-        """A sharded model needs every rank in each pass, so one without samples borrows a batch."""
-        sizes = self._ranks.gather(size)
-        if all(sizes):
-            return batch
-        lender = sizes.index(max(sizes))
-        lent = self._ranks.gather(batch if self._ranks.rank == lender else None)[lender]
-        return batch if size else lent
+        if row:
+            self._call_back("step", row)
 
     def _close_window(self) -> None:
-        if self._window.count:
-            self._model = self._optim.step(self._lr, self._model, self._window.mean())
+        self._model = self._updates.close_window(self._model)
 
-    def _evaluate(
-        self, loader: DataLoader, model: M, title: str, is_stopped: Callable[[], bool]
-    ) -> Sums:
-        model, state, position = model.valid(), random_state(), loader.to_record()
-        sums: Sums = {}
-        is_sharded = sharded_over(model) is not None
-        loader.set_epoch(loader.epoch)
-        with self._display.phase(title, len(loader)), closing(iter(loader)) as batches:
-            for batch in batches:
-                batch = self._some_batch(batch, loader.last_size) if is_sharded else batch
-                if loader.last_size or is_sharded:
-                    values = self._steps.measure(model, on_device(batch, model))
-                if loader.last_size:
-                    sums = merged([sums, self._sums(values, loader.last_size)])
-                self._display.advance(loader.remaining, sums)
-                if is_stopped():
-                    break
-        set_random_state(state)  # training goes on the same, however much was evaluated
-        loader.load_record(position)
-        return merged(self._ranks.gather(sums))
+    # Rows
 
-    # Metrics
+    def _add_row(self, kind: str, limits: _Limits) -> bool:
+        """Validate, add to `history` and save. Tell whether that was done before any signal."""
+        progress, title = self._progress, self._title(limits)
+        row = self._measured_row(limits)
+        if row is None:
+            return False
+        score = self._monitor.score(row)
+        for schedule in plateaus(self._lr, self._optim):
+            schedule.observe(score)
+        row["lr"] = self._updates.next_rate  # which a plateau has just lowered
+        progress.history.append(row)
+        if kind == "epoch":
+            progress.epochs, self._is_mid_epoch = progress.epochs + 1, False
+        if kind == "epoch" or length_of(self._loaders["train"]) is None:  # a stream may never end
+            progress.trained.clear()
+        self._write_row(kind, row)
+        self._display.say(f"{title}  {describe({k: row[k] for k in row if k != 'epoch'})}")
+        is_best = self._monitor.best(progress.history) == len(progress.history) - 1
+        if is_best and not self._checkpoints:
+            self._best = evaluated(self._model, self._optim)
+        self._save(score)
+        self._call_back(kind, row)
+        return True
 
-    def _sums(self, values: Values, size: float) -> Sums:
-        numbers = {name: float(value) for name, value in values.items()}
-        count = numbers.pop("count", size)
-        check_value("Learner", "the loss function's count", count, NOT_NEGATIVE)
-        return weighted(numbers, count)
+    def _measured_row(self, limits: _Limits) -> logs.Row | None:
+        """The values of training and of a validation, or None after a signal."""
+        progress, valid, validated = self._progress, self._loaders.get("valid"), None
+        if valid is not None:
+            valid.set_epoch(progress.epochs)
+            model, title = evaluated(self._model, self._optim), f"{self._title(limits)} valid"
+            # A batch may fail on one rank alone, and the others would never join its save.
+            with self._saving_on_error(self._ranks.size == 1):
+                validated = self._evaluator.tally(
+                    model, valid, title, lambda: self._signal(limits) > 0
+                )
+        if self._signal(limits):
+            return None
+        with self._saving_on_error(True):
+            row = self._row(progress.trained.values(), validated.values() if validated else {})
+            if not any(map(self._monitor.is_among, [row, *progress.history[-1:]])):
+                raise self._monitor.missing_error(row)
+        return row
 
-    def _next_rate(self) -> float:
-        return self._lr.rate if isinstance(self._lr, LrScheduler) else float(self._lr)
+    @contextmanager
+    def _saving_on_error(self, can_save: bool) -> Iterator[None]:
+        """So that a slip in a metric does not cost the training before it."""
+        try:
+            yield
+        except Exception:
+            if can_save:
+                self._save()
+            raise
 
-    def _row(self, trained: Sums, validated: Sums) -> logs.Row:
+    def _row(self, trained: Mapping[str, float], validated: Mapping[str, float]) -> logs.Row:
         progress = self._progress
-        row = {"epoch": len(progress.history) + 1, "step": progress.step, "lr": self._next_rate()}
-        return (
-            row | means(merged(self._ranks.gather(trained)), "train_") | means(validated, "valid_")
-        )
+        row = {"epoch": progress.epochs + 1, "step": progress.step, "lr": self._updates.next_rate}
+        return row | prefixed("train", trained) | prefixed("valid", validated)
 
     def _write_row(self, kind: str, row: logs.Row) -> None:
         self._ranks.on_first(lambda: self._log.write(kind, row) if self._log else None)
         self._progress.logged_rows += 1
 
-    def _score(self, row: logs.Row) -> float:
-        keys = (f"valid_{self._monitor}", f"train_{self._monitor}")
-        return next((row[key] for key in keys if key in row), math.nan)
+    def _call_back(self, kind: str, row: logs.Row) -> None:
+        for callback in self._callbacks:
+            with unmoved_random_stream():
+                callback(self, {"kind": kind, **row})
 
-    def _best_epoch(self) -> int:
-        scores = [(self._sign * self._score(row), row["epoch"]) for row in self._progress.history]
-        return int(min((x for x in scores if math.isfinite(x[0])), default=(0, 0))[1])
+    def _title(self, limits: _Limits) -> str:
+        return f"epoch {self._progress.epochs + 1}/{limits.epochs}"
 
-    def _has_stalled(self) -> bool:
-        return len(self._progress.history) - self._best_epoch() >= (self._patience or math.inf)
+    def _row_unit(self) -> str:
+        """What tells the rows of `history` apart."""
+        return "step" if len(self._progress.history) > self._progress.epochs else "epoch"
 
     # Files
 
@@ -325,78 +399,25 @@ class Learner(Generic[M]):
         self._log = stack.enter_context(closing(log))
 
     def _parts(self, loaders: dict[str, DataLoader]) -> dict[str, Any]:
-        schedule = {"lr": self._lr} if isinstance(self._lr, LrScheduler) else {}
-        parts = {"optim": self._optim, "accumulator": self._window, **schedule, **loaders}
-        return parts | {"collective": self._ranks.collective}
+        return self._updates.parts() | loaders | {"collective": self._ranks.collective}
 
     def _save(self, score: float | None = None) -> None:
         if self._checkpoints:
-            data = asdict(self._progress)
-            data |= {name: self._ranks.gather(data[name]) for name in _SUMS}
+            data = self._progress.to_data()
             record = TrainingRecord(self._model, data=data, **self._parts(self._loaders))
             self._checkpoints.save(record, score)
 
     def _resume(self, loaders: dict[str, DataLoader]) -> None:
-        record = self._checkpoints.latest() if self._checkpoints else None
+        record, progress = self._checkpoints.latest() if self._checkpoints else None, self._progress
         if record is not None:
-            if not isinstance(record.data, dict) or record.data.keys() != vars(_Progress()).keys():
+            if not is_progress(record.data):
                 raise RecorderError(f"Learner: {self._folder} has checkpoints of another program")
-            sums: Any = {name: merged(self._ranks.share(record.data[name])) for name in _SUMS}
             self._model = record.restore(self._model, **self._parts(loaders))
-            self._progress = progress = _Progress(**record.data | sums)
-            done = len(progress.history)
+            progress.load(record.data)
             self._display.say(
-                f"resumed {self._folder} at step {progress.step}, epochs done: {done}"
+                f"resumed {self._folder} at step {progress.step}, epochs done: {progress.epochs}"
             )
         elif loaders["train"] is not self._loaders.get("train") or not self._is_mid_epoch:
-            loaders["train"].set_epoch(len(self._progress.history))
+            loaders["train"].set_epoch(progress.epochs)
+            progress.trained.clear()
         self._loaders = loaders
-
-    def _check_loader(self, loader: DataLoader) -> None:
-        if not isinstance(loader, DataLoader):
-            raise TypeError(
-                f"Learner: needs a ruda.data.DataLoader, got a {type(loader).__name__}; "
-                "use DataLoader(dataset, batch_size)"
-            )
-        if (size := Ranks(loader.collective).size) != self._ranks.size:
-            raise ValueError(
-                f"Learner: it has {self._ranks.size} ranks and the loader {size}; "
-                "give both the same collective"
-            )
-
-
-_SUMS = ("epoch_sums", "recent_sums")
-
-
-def _check_arguments(model: Any, optim: Any, lr: Any, loss_function: Any, ranks: int) -> None:
-    if not (isinstance(model, Module) and isinstance(optim, Optimizer) and callable(loss_function)):
-        found = ", ".join(type(x).__name__ for x in (model, optim, lr, loss_function))
-        raise TypeError(
-            "Learner: needs a Module, an optimizer such as AdamW().init(), a rate and a loss "
-            f"function; got {found}"
-        )
-    if not isinstance(lr, LrScheduler):
-        check_value("Learner", "lr", lr, NOT_NEGATIVE)
-    params = [param for _, param in model.named_params() if param.is_trainable]
-    if not any(param._stored.is_require_grad for param in params):
-        raise ValueError(
-            "Learner: no parameter can learn; build the model on Autodiff(backend), or undo "
-            "valid() with train()"
-        )
-    if ranks == 1 and sharded_over(model) is not None:
-        raise ValueError("Learner: the model is sharded, so give the Learner its collective too")
-    if ranks > 1 and not all(param.is_distributed for param in params):
-        raise ValueError(
-            f"Learner: the {ranks} ranks would train apart; "
-            "first call model = ruda.distributed.replicate(model, collective)"
-        )
-
-
-def _plateaus(lr: Any, optim: Optimizer) -> list[PlateauLr]:
-    """Each one among the rate and the schedules of the optimizer's groups, once."""
-    rates: list[Any] = [lr]
-    if isinstance(optim, OptimizerAdaptor):
-        rates += optim._groups.schedules.values()
-    for rate in rates:
-        rates += getattr(rate, "schedulers", ())
-    return list({id(x): x for x in rates if isinstance(x, PlateauLr)}.values())

@@ -17,6 +17,7 @@ from ..record.paths import FilePath, expanded, located
 from .extras import extra
 
 Row = dict[str, Any]
+SPLITS = ("train", "valid")  # a value's key in a row is one of these, "_" and its name
 
 
 class MetricsLog:
@@ -84,20 +85,19 @@ class _Board:
             self._writer.close()
 
 
-def plot(history: Sequence[Mapping[str, float]], path: FilePath) -> None:
-    splits = ("train", "valid")
+def plot(history: Sequence[Mapping[str, float]], path: FilePath, over: str) -> None:
     keys = [key.partition("_") for row in history for key in row]
-    names = list(dict.fromkeys(name for split, _, name in keys if split in splits))
+    names = list(dict.fromkeys(name for split, _, name in keys if split in SPLITS))
     if not names:
         raise ValueError("Learner.plot: no epoch has finished yet; call fit first")
     # A bare Figure needs no display, and leaves pyplot's state alone.
     figure = extra("matplotlib.figure").Figure((4.5 * len(names), 3.4), layout="constrained")
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0]):
-        for split in splits:
+        for split in SPLITS:
             if rows := [row for row in history if f"{split}_{name}" in row]:
                 values = [row[f"{split}_{name}"] for row in rows]
-                axes.plot([row["epoch"] for row in rows], values, marker=".", label=split)
-        axes.set(title=name, xlabel="epoch")
+                axes.plot([row[over] for row in rows], values, marker=".", label=split)
+        axes.set(title=name, xlabel=over)
         axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
         axes.legend()

@@ -26,6 +26,15 @@ class Ranks:
         """What this rank takes over of that which any number of ranks saved."""
         return saved[self.rank :: self.size]
 
+    def some_batch(self, batch: T, size: int) -> T:
+        """A sharded model needs every rank in each pass, so one without samples borrows a batch."""
+        sizes = self.gather(size)
+        if all(sizes):
+            return batch
+        lender = sizes.index(max(sizes))
+        lent = self.gather([batch] if self.rank == lender else [])[lender][0]
+        return batch if size else lent
+
     def on_first(self, function: Callable[[], T]) -> T:
         """Let rank 0 alone use the disk. Every rank gets its result, or its error."""
         result: T = self.on_all(lambda: function() if self.rank == 0 else None)[0]

@@ -13,6 +13,7 @@ from tests.distributed import (
     checks_collective,
     checks_gpu,
     checks_learner,
+    checks_metrics,
     checks_sharding,
     checks_split_records,
     checks_step,
@@ -22,7 +23,7 @@ from tests.distributed import (
 MODULES = checks_collective, checks_step, checks_sharding, checks_learner, checks_gpu
 CHECKS = {
     name.removeprefix("check_"): check
-    for module in (*MODULES, checks_zero, checks_split_records)
+    for module in (*MODULES, checks_zero, checks_split_records, checks_metrics)
     for name, check in vars(module).items()
     if name.startswith("check_")
 }

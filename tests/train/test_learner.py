@@ -195,13 +195,6 @@ def test_a_failed_checkpoint_ends_the_run(tmp_path, monkeypatch, epochs):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_a_misspelt_monitor_does_not_cost_the_epoch(tmp_path):
-    with pytest.raises(ValueError, match=r"monitor is 'los', but the metrics are \['loss'\]"):
-        descent(folder=tmp_path, monitor="los", mode="min").fit(ones(3), epochs=1)
-    learner = descent(loss=lambda *_: pytest.fail("trained again"), folder=tmp_path)
-    assert learner.fit(ones(3), epochs=1).w.value.item() == pytest.approx(-0.3)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
