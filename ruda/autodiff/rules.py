@@ -20,6 +20,7 @@ from ..tensor.composites import (
     ctc,
     lookup,
     norms,
+    quantized,
     reductions,
     softmax,
 )
@@ -147,6 +148,20 @@ def _sparse_take(y: Tensor, table: Tensor, rows: Tensor, padding: int | None) ->
     return (pullback,)
 
 
+def _quantized_product(y: Tensor, x: Tensor, *parts: Tensor, by_rows: bool, **form: int) -> Any:
+    codes, bits = parts[0], form["bits"]
+
+    def for_matrix(g: Tensor) -> Tensor:
+        return quantized.matrix_gradient(*((g, x) if by_rows else (x, g)), codes, bits)
+
+    return (
+        *_by(quantized.QUANTIZED_PRODUCT, *parts, by_rows=not by_rows, **form),
+        None,
+        lambda g: (for_matrix(g) * quantized.unpacked(codes, bits)).sum(-1),
+        lambda g: for_matrix(g).sum(-1),
+    )
+
+
 def _by(op: Op, *saved: Any, **attrs: Any) -> tuple[Callable[[Tensor], Tensor]]:
     """The first input's gradient is `op` applied to the output's gradient and `saved`."""
     return (lambda g: apply(op, g, *saved, **attrs),)
@@ -207,6 +222,7 @@ RULES: dict[Op, Callable[..., Any]] = {
     attention.ATTENTION: _attention,
     lookup.SPARSE_TAKE: _sparse_take,
     norms.NORMALIZE: _normalize,
+    quantized.QUANTIZED_PRODUCT: _quantized_product,
     reductions.SUM_AS: _sum_as,
     reductions.CUMPROD: lambda y, x, axis: _by(reductions.CUMPROD_BACKWARD, x, axis=axis),
     reductions.MAX_POOL: lambda ys, x, **window: _by(

@@ -9,7 +9,8 @@ from .. import linalg, nn, signal
 from ..autodiff import Autodiff
 from ..capture import compile
 from ..nn import functional
-from ..tensor import Backend, Tensor, dtypes, random, where
+from ..tensor import Backend, Tensor, dispatch, dtypes, random, where
+from ..tensor.composites.quantized import QUANTIZED_PRODUCT
 from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
 from ..transforms import scan
@@ -76,12 +77,19 @@ def _ctc(x: Tensor) -> Tensor:
     return nn.ctc_loss(nn.log_softmax(x), targets, [13, 9, 11], [3, 1, 2], reduction="none")
 
 
+def _quantized(x: Tensor, scales: Tensor) -> Tensor:
+    codes = _integers(Tensor.arange(scales.size * 24, x.backend), 251).astype("uint8")
+    parts = codes.reshape(*scales.shape, 24), scales / 16, scales.cos()
+    return dispatch.apply(QUANTIZED_PRODUCT, x, *parts, bits=4, width=x.shape[1], by_rows=True)
+
+
 CASES = {
     "element-wise ops": Case(_element_wise, [(37, 128), (128,)]),
     "strided copies": Case(lambda x, y: x.T + y[::-1, 1:], [(67, 45), (45, 68)]),
     "long sums": Case(lambda x: x * x.mean() + x.sum(0), [(1999, 37)]),
     "running sums": Case(lambda x: x.cumsum(1), [(3, 301)]),
     "products": Case(lambda a, b: a @ b.swapaxes(1, 2), [(3, 35, 67), (3, 41, 67)]),
+    "quantized products": Case(_quantized, [(3, 131), (37, 3)]),
     "convolution": Case(_conv(2, 1), [(2, 7, 11, 13), (9, 7, 3, 3)]),
     "depthwise convolution": Case(_conv(1, 19), [(2, 19, 9, 7), (19, 1, 3, 3)]),
     "max pooling": Case(nn.MaxPool2d(3, 2), [(2, 5, 9, 11)]),

@@ -30,7 +30,7 @@ from .param import Param, ParamId, RunningState, held_by
 from .walker import Branch, Layout, flatten, join
 
 # The names of LoRA's matrices, in ruda's layout and in PyTorch's.
-_ADAPTER = re.compile(r"(^|\.)lora_[ab](\.|$)", re.IGNORECASE)
+_ADAPTER = re.compile(r"(^|\.)lora_(embedding_)?[ab](\.|$)", re.IGNORECASE)
 _VALUES = (*ARRAYS, DeferredArray)
 
 
@@ -69,6 +69,13 @@ class LoadReport:
                 "; the record has LoRA adapters that the module lacks, so first call "
                 "model = model.map(nn.Lora(...)) with the rank, alpha and targets of their training"
             )
+        if any(path.endswith("weight.codes") for path in [*self.unexpected, *self.misshapen]):
+            text += (
+                "; the record has quantized weights, so first call model = "
+                "model.map(nn.Quantize(...)) with the bits, group_size and targets that made them"
+            )
+        elif any(path.endswith("weight.codes") for path in self.missing):
+            text += "; load weights in floats before you quantize the module"
         return text
 
 

@@ -52,7 +52,7 @@ from .feed_forward import GatedFeedForward, PositionWiseFeedForward, SwiGlu
 from .grids import affine_grid, grid_sample
 from .initializer import Initializer
 from .linear import Embedding, Linear, linear
-from .lora import Lora, LoraLinear, MergeLora
+from .lora import Lora, LoraEmbedding, LoraLinear, MergeLora
 from .losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -83,6 +83,8 @@ from .pooling import (
     MaxPool3d,
 )
 from .positions import PositionalEncoding, RotaryEncoding
+from .quantize import Dequantize, Quantize
+from .quantized_weight import QuantizedWeight
 from .recurrent import BiGru, BiLstm, BiRnn, Gru, Lstm, LstmState, Rnn
 from .sequential import Flatten, Sequential
 from .transformer import TransformerDecoder, TransformerEncoder
@@ -115,6 +117,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "Dequantize",
     "Dropout",
     "Embedding",
     "Flatten",
@@ -130,6 +133,7 @@ __all__ = [
     "Linear",
     "LocalResponseNorm",
     "Lora",
+    "LoraEmbedding",
     "LoraLinear",
     "Lstm",
     "LstmState",
@@ -141,6 +145,8 @@ __all__ = [
     "PRelu",
     "PositionWiseFeedForward",
     "PositionalEncoding",
+    "Quantize",
+    "QuantizedWeight",
     "Relu",
     "RmsNorm",
     "Rnn",

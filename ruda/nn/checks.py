@@ -8,9 +8,12 @@ from ..module import Param
 from ..settings import Range, at_least, between, check_value, is_built_in
 from ..tensor import Tensor, dispatch, ops
 from ..tensor.shapes import Shape
+from .quantized_weight import QuantizedWeight
 
 Value = TypeVar("Value")
 Sizes: TypeAlias = int | Sequence[int]
+Weight: TypeAlias = Param | Tensor | QuantizedWeight
+_HOLDERS = {Param, QuantizedWeight}
 tensor = dispatch.expect_tensor
 
 
@@ -91,15 +94,14 @@ def floats(name: str, x: Any) -> Tensor:
     return result
 
 
-def operands(
-    name: str, x: Any, *others: Param | Tensor | None, is_product: bool = False
-) -> list[Any]:
+def operands(name: str, x: Any, *others: Weight | None, is_product: bool = False) -> list[Any]:
     """The input and the values of the others, on one backend and in one float dtype. For a product,
     a convolution or attention, that is the dtype which `Autocast` chooses."""
     x, op = floats(name, x), ops.CONTRACT if is_product else None
     values, alike = [x], op is None or x.backend._dtype_for(op, x.dtype) is x.dtype
-    for other in others:
-        value: Any = other.value if type(other) is Param else other
+    holders: Sequence[Any] = others
+    for other in holders:
+        value = other.value if type(other) in _HOLDERS else other
         if type(value) is Tensor:
             alike = alike and value.dtype is x.dtype and value.backend is x.backend
         elif value is not None:

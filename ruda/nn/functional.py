@@ -20,17 +20,36 @@ from ..tensor.dtypes import DType
 from ..tensor.functions import windows as windows
 from ..tensor.shapes import Shape
 from . import checks
+from .quantized_weight import QuantizedWeight
 
 
 def linear(
-    name: str, x: Tensor, weight: Param | Tensor, bias: Param | Tensor | None = None
+    name: str, x: Tensor, weight: checks.Weight, bias: Param | Tensor | None = None
 ) -> Tensor:
     """x @ weight + bias over the last axis, as one op. It checks its operands itself."""
+    if type(weight) is QuantizedWeight:
+        x, shift = checks.operands(name, x, bias, is_product=True)
+        if x.shape[-1:] != weight.shape[:1]:
+            raise _width_error(name, x, weight.shape)
+        y = weight._product(x, 0)
+        return y if shift is None else y + shift
     x, matrix, shift = checks.operands(name, x, weight, bias, is_product=True)
     if x.shape[-1:] != matrix.shape[:1]:
-        error = checks.shape_error(name, x, ..., matrix.shape[0])
-        raise ValueError(f"{error}; the weight has shape {matrix.shape}")
+        raise _width_error(name, x, matrix.shape)
     return dispatch.apply(ops.CONTRACT, x, matrix, shift, labels=_linear_labels(len(x.shape)))
+
+
+def linear_transposed(name: str, x: Tensor, weight: Param | QuantizedWeight) -> Tensor:
+    """x @ weight.T over the last axis."""
+    if isinstance(weight, QuantizedWeight):
+        (x,) = checks.operands(name, checks.last_axis(name, x, weight.shape[1]), is_product=True)
+        return weight._product(x, 1)
+    matrix = weight.value
+    return linear(name, checks.last_axis(name, x, matrix.shape[1]), matrix.T)
+
+
+def _width_error(name: str, x: Tensor, shape: Shape) -> ValueError:
+    return ValueError(f"{checks.shape_error(name, x, ..., shape[0])}; the weight has shape {shape}")
 
 
 @functools.cache
@@ -40,11 +59,17 @@ def _linear_labels(rank: int) -> tuple[str, str, str]:
 
 
 def embedding(
-    name: str, indices: Tensor, weight: Tensor, sparse: bool = False, padding_idx: int | None = None
+    name: str,
+    indices: Tensor,
+    weight: Tensor | QuantizedWeight,
+    sparse: bool = False,
+    padding_idx: int | None = None,
 ) -> Tensor:
     """weight[indices], where a negative index raises too. Row `padding_idx` gets no gradient."""
-    indices = indexing.as_indices(name, dispatch.expect_tensor(name, indices), weight)
+    indices = indexing.as_indices(name, dispatch.expect_tensor(name, indices), indices)
     rows = indexing.checked(name, indices, weight.shape[0], wrap=False)
+    if not isinstance(weight, Tensor):
+        return weight._rows(rows)
     weight, rows = dispatch.unify(name, (weight, rows))[1]
     if sparse:
         vectors = dispatch.apply(lookup.SPARSE_TAKE, weight, rows, padding=padding_idx)

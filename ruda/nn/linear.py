@@ -4,12 +4,13 @@ from ..module import ForeignLayout, Module, Param
 from ..tensor import Backend, Tensor, where
 from . import checks, functional
 from .initializer import Initializer, expect_initializer, weight_and_bias
+from .quantized_weight import QuantizedWeight
 
 SPARSE = checks.Setting("sparse", False)
 PADDING_IDX = checks.Setting[int | None]("padding_idx", None)
 
 
-def linear(x: Tensor, weight: Param | Tensor, bias: Param | Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: checks.Weight, bias: Param | Tensor | None = None) -> Tensor:
     """x @ weight + bias, from [..., d_input] to [..., d_output], as in `Linear`.
 
     `weight` is [d_input, d_output], the transpose of PyTorch's, and `bias` is [d_output].
@@ -85,7 +86,15 @@ class Embedding(Module):
             self.weight = self.weight.map(lambda weight: where(is_padding, 0.0, weight))
 
     def forward(self, indices: Tensor) -> Tensor:
-        weight, row = self.weight.value, PADDING_IDX.of(self)
+        return self._looked_up(self.weight, indices, SPARSE.of(self))
+
+    def project(self, x: Tensor) -> Tensor:
+        """x @ weight.T, from [..., d] to [..., n]: a head that is tied to the tokens."""
+        return functional.linear_transposed("Embedding.project", x, self.weight)
+
+    def _looked_up(self, table: Param | QuantizedWeight, indices: Tensor, sparse: bool) -> Tensor:
+        weight = table if isinstance(table, QuantizedWeight) else table.value
+        row = PADDING_IDX.of(self)
         if row is not None:  # which `replace` may have set
-            row = checks.optional_index("Embedding", "padding_idx", row, len(weight))
-        return functional.embedding("Embedding", indices, weight, SPARSE.of(self), row)
+            row = checks.optional_index("Embedding", "padding_idx", row, weight.shape[0])
+        return functional.embedding("Embedding", indices, weight, sparse, row)

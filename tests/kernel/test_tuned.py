@@ -283,3 +283,36 @@ def test_results_of_tuned_kernels_do_not_depend_on_the_number_of_threads():
     finally:
         ruda.set_num_threads(before)
     assert results[0] == results[1] == results[2]
+
+
+@seeds(10)
+def test_quantized_products_against_their_codes(device, seed):
+    draw = Draws(seed)
+    bits, group = draw.pick(4, 8), draw.pick(2, 6, 16, 32, 50, 64, 128, 4096)
+    m = draw.pick(1, 1, 2, 3, 7, 32, 33, 70)
+    k, n = (draw.integer(1, draw.pick(20, 300, 1500)) for _ in range(2))
+    dtype, axis = "float64" if seed % 5 == 4 else "float32", draw.integer(0, 1)
+    matrix, x = (
+        normal(k, n, dtype=dtype),
+        laid_out(normal(m, k, dtype=dtype), device, draw.pick(*LAYOUTS)),
+    )
+    weight = nn.QuantizedWeight(laid_out(matrix, device), bits, group, axis)
+    codes, scales, offsets = (weight.into_record()[name] for name in ("codes", "scales", "offsets"))
+    levels = codes if bits == 8 else np.concatenate([codes % 16, codes // 16], -1)
+    rows = (levels * scales[..., None].astype("float64") + offsets[..., None]).reshape(
+        len(codes), -1
+    )
+    exact = rows[:, :n] if axis else rows[:, :k].T
+    bias = laid_out(normal(n, dtype=dtype), device)
+    expected = (x.numpy() @ exact + bias.numpy()).astype(dtype)
+    assert_close(weight.value, exact.astype(dtype))
+    assert_close(nn.linear(x, weight, bias), expected)
+    assert_close(ruda.compile(lambda w, x, b: nn.linear(x, w.value, b))(weight, x, bias), expected)
+
+
+def test_a_few_rows_read_the_codes_also_through_the_value(kernels):
+    table = nn.Embedding(300, 40, backend=NumpyBackend()).map(nn.Quantize(4, 16))
+    for function in (lambda table, x: table.project(x), lambda table, x: x @ table.weight.value.T):
+        compiled = ruda.compile(function)
+        compiled(table, Tensor(normal(2, 1, 40), NumpyBackend()))
+        assert "quantized_product" in compiled.explain() and "dequantize" not in compiled.explain()

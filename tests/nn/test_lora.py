@@ -1,7 +1,10 @@
+import functools
+
 import numpy as np
 import pytest
 
-from ruda import Tensor, nn
+import ruda
+from ruda import Module, Tensor, nn
 from ruda.optim import AdamW, GradientsParams
 from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError, SafetensorsRecorder, load_any
 from ruda.train import TrainingRecord
@@ -120,3 +123,110 @@ def test_mistakes_are_refused(base):
         base.map(nn.Lora(2, targets=["*.query", "*.q_proj"]))
     with pytest.raises(ValueError, match="already has an adapter"):
         base.map(nn.Lora(2)).map(nn.Lora(2))
+
+
+class Tied(Module):
+    """With both ways to write a head that is tied to the tokens."""
+
+    def __init__(self, backend, **options):
+        self.tokens = nn.Embedding(7, 4, backend=backend, **options)
+        self.mix = nn.Linear(4, 4, backend=backend)
+
+    def forward(self, ids):
+        x = self.mix(self.tokens(ids))
+        return self.tokens.project(x) + x.tanh() @ self.tokens.weight.value.T
+
+
+def test_only_a_target_that_matches_no_linear_adapts_embeddings(backend):
+    def adapted(targets):
+        model = Tied(backend).map(nn.Lora(2, targets=targets))
+        return [path for path in model.into_record(trainable_only=True) if path.endswith("a")]
+
+    assert adapted("*") == ["mix.lora_a"]
+    assert adapted("tok*") == ["tokens.lora_a"]
+    assert adapted(["*", "tokens"]) == ["tokens.lora_a", "mix.lora_a"]
+    with pytest.raises(ValueError, match="already has an adapter"):
+        Tied(backend).map(nn.Lora(2, targets="tokens")).map(nn.Lora(2))
+
+
+def test_an_embeddings_adapter_against_torch(torch, backend):
+    model = scrambled(Tied(backend, padding_idx=1).map(nn.Lora(2, 3, targets="tokens")))
+    ids, weights = np.array([[1, 5, 5], [0, 6, 1]]), normal(2, 3, 7)
+    y = model(Tensor(ids, backend))
+    grads = (y * weights).sum().backward()
+    peer = {path: torch.tensor(x, requires_grad=True) for path, x in model.into_record().items()}
+    a, b, base = (peer[f"tokens.{name}"] for name in ("lora_a", "lora_b", "weight"))
+    looked_up = base[ids] + torch.nn.functional.embedding(torch.tensor(ids), a, 1) @ b * 1.5
+    x = looked_up @ peer["mix.weight"] + peer["mix.bias"]
+    expected = (x + x.tanh()) @ (base + a @ b * 1.5).T
+    expected.backward(torch.tensor(weights))
+    assert_close(y, expected.detach())
+    assert_close(model.tokens.lora_a.value.grad(grads), a.grad)
+    assert_close(model.tokens.lora_b.value.grad(grads), b.grad)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_tied_head_is_the_same_function_after_merging(backend, compiled, quantized):
+    base = (
+        Tied(backend, padding_idx=0).map(nn.Quantize())
+        if quantized
+        else Tied(backend, padding_idx=0)
+    )
+    model, ids = base.map(nn.Lora(2, targets=["tokens", "mix"])), Tensor([[1, 2, 0, 6]], backend)
+    assert_close(model(ids), base(ids))
+
+    @functools.partial(ruda.compile, enabled=compiled)
+    def step(model, optim):
+        loss = nn.cross_entropy(model(ids), ids)
+        return optim.step(0.1, model, GradientsParams.from_grads(loss.backward(), model))
+
+    optim = AdamW().init()
+    for _ in range(3):
+        model = step(model, optim)
+    merged = model.map(nn.MergeLora())
+    assert list(merged.into_record()) == ["tokens.weight", "mix.weight", "mix.bias"]
+    assert (type(merged.tokens), merged.tokens.padding_idx) == (nn.Embedding, 0)
+    assert_close(merged(ids), model(ids))
+    assert (merged(ids) - base(ids)).abs().max() > 0.1
+    for path, array in base.into_record().items():
+        np.testing.assert_array_equal(model.into_record()[path], array)
+
+
+def test_an_embeddings_adapter_has_pefts_names(backend):
+    model = Tied(backend).map(nn.Lora(2, targets="tokens"))
+    data = SafetensorsRecorder(layout="pytorch").dumps(model.into_record(trainable_only=True))
+    tree = SafetensorsRecorder().loads(data)
+    shapes = {name: entry["value"].shape for name, entry in tree["params"].items()}
+    assert shapes == {"tokens.lora_embedding_A": (2, 7), "tokens.lora_embedding_B": (4, 2)}
+    with pytest.warns(UserWarning, match="LoRA adapters"):
+        _ = Tied(backend).load_partial(tree)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_adapters_stay_float32_on_a_half_precision_base(backend, dtype):
+    base, ids = Tied(backend).astype(dtype), Tensor([[1, 2, 0, 6]], backend)
+    model = base.map(nn.Lora(2, targets=["tokens", "mix"]))
+    assert {x.dtype.name for x in model.into_record(trainable_only=True).values()} == {"float32"}
+    assert_close(model(ids), base(ids), 0)
+    optim, start = AdamW(weight_decay=0).init(), model.tokens.lora_b.value.numpy()
+    for _ in range(2):
+        grads = GradientsParams.from_grads(nn.cross_entropy(model(ids), ids).backward(), model)
+        model = optim.step(1e-5, model, grads)
+    assert 0 < np.abs(model.tokens.lora_b.value.numpy() - start).max() < 2e-5
+    assert_close(model.map(nn.MergeLora())(ids), model(ids))
+
+
+def test_a_run_with_half_precision_adapters_resumes_on_float32_ones(backend):
+    """Version 0.1.0 gave an adapter the dtype of its weight."""
+    base = nn.Linear(3, 3, backend=backend).astype("float16")
+    x = Tensor(normal(2, 3), backend, "float16")
+
+    def step(model, optim):
+        return optim.step(0.01, model, GradientsParams.from_grads(model(x).backward(), model))
+
+    old, optim = base.map(nn.Lora(2)).astype("float16"), AdamW().init()
+    old = step(step(old, optim), optim)
+    resumed = AdamW().init()
+    model = TrainingRecord(old, optimizer=optim).restore(base.map(nn.Lora(2)), optimizer=resumed)
+    assert_close(step(model, resumed)(x), step(old, optim)(x))

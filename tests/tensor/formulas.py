@@ -25,6 +25,7 @@ from ruda.tensor.composites import (
     ctc,
     lookup,
     norms,
+    quantized,
     reductions,
     softmax,
 )
@@ -101,6 +102,28 @@ def _attention(q, k, v, mask):
     scores = np.where(mask, scores * 0.7, -np.inf) if mask.dtype == bool else scores * 0.7 + mask
     queries, keys = scores.shape[-2:]
     return _softmax(np.where(np.tri(queries, keys, keys - queries), scores, -np.inf), -1) @ v
+
+
+def _dequantized(codes, scales, offsets, bits):
+    levels = codes if bits == 8 else np.concatenate([codes % 16, codes // 16], -1)
+    return (levels * scales[..., None] + offsets[..., None]).reshape(len(codes), -1)
+
+
+def _quantized(bits, by_rows=None):
+    """Two groups of 19 bytes for each of 5 rows. A product leaves out the last 3 columns."""
+    codes = (np.arange(190).reshape(5, 2, 19) * 37 % 256).astype("uint8")
+    parts, width = [codes, values(5, 2) / 2**bits, values(5, 2, seed=1)], 38 * 8 // bits - 3
+    if by_rows is None:
+        return Formula(
+            of(quantized.DEQUANTIZE, bits=bits), lambda *x: _dequantized(*x, bits), parts
+        )
+
+    def exact(x, *parts):
+        matrix = _dequantized(*parts, bits)[:, :width]
+        return x @ (matrix.T if by_rows else matrix)
+
+    ours = of(quantized.QUANTIZED_PRODUCT, bits=bits, width=width, by_rows=by_rows)
+    return Formula(ours, exact, [values(3, width if by_rows else 5), *parts])
 
 
 def _ctc(x, target):
@@ -394,6 +417,12 @@ GROUPS = {
     "normalize": {
         "layer norm": _normalize((1,), center=True),
         "root mean square across rows": _normalize((0,), center=False),
+    },
+    "quantized": {
+        "8 bits": _quantized(8),
+        "4 bits": _quantized(4),
+        "a product with the rows": _quantized(4, by_rows=True),
+        "a product with the columns": _quantized(8, by_rows=False),
     },
     "max_pool": {"max_pool": _max_pool(**OVERLAPPING)},
     "convolution": {

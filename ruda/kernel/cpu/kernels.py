@@ -7,6 +7,7 @@ from ...tensor import Op, ops
 from ...tensor.composites import reductions
 from ...tensor.composites.attention import APPEND, ATTENTION, ATTENTION_BACKWARD
 from ...tensor.composites.ctc import CTC_OCCUPANCY, CTC_PATHS
+from ...tensor.composites.quantized import DEQUANTIZE
 from ...tensor.composites.scan import SCAN
 from ...tensor.dtypes import FLOAT32, FLOAT64, INT64
 from ...tensor.shapes import Shape
@@ -15,7 +16,7 @@ from .. import scan, stages
 from .. import strides as layout
 from ..expression import piles_up
 from ..graph import Graph, KernelTable, Node
-from . import attention, contraction, ctc
+from . import attention, contraction, ctc, quantized
 from .program import Native, import_kernel
 
 KERNELS = KernelTable()
@@ -38,6 +39,8 @@ def _contract(
 ) -> Node | None:
     if a.dtype not in (FLOAT32, FLOAT64):
         return None
+    if (from_codes := quantized.product(graph, a, b, bias, labels)) is not None:
+        return from_codes
     inputs = [a, b] if bias is None else [a, b, bias]
     return contraction.lower(graph, inputs, labels, ops.contracted(a, b, bias, labels)[0])
 
@@ -112,6 +115,7 @@ def _top_places(graph: Graph, x: Node, k: int, axis: int, largest: bool) -> Node
 KERNELS.of(SCAN)(scan.lower)
 KERNELS.of(ATTENTION, takes_half=True)(attention.forward)
 KERNELS.of(ATTENTION_BACKWARD)(attention.backward)
+KERNELS.of(DEQUANTIZE)(quantized.dequantize)
 KERNELS.of(CTC_PATHS)(ctc.paths)
 KERNELS.of(CTC_OCCUPANCY)(ctc.occupancy)
 

@@ -4,7 +4,18 @@ A backend may have a kernel for one. Where a tuple is returned, the first elemen
 the others are saved for the backward op that follows it in its file.
 """
 
-from . import activations, attention, convolution, ctc, lookup, norms, reductions, scan, softmax
+from . import (
+    activations,
+    attention,
+    convolution,
+    ctc,
+    lookup,
+    norms,
+    quantized,
+    reductions,
+    scan,
+    softmax,
+)
 
 __all__ = [
     "activations",
@@ -13,6 +24,7 @@ __all__ = [
     "ctc",
     "lookup",
     "norms",
+    "quantized",
     "reductions",
     "scan",
     "softmax",
