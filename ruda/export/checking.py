@@ -53,12 +53,15 @@ def _forms(program: Program) -> list[Form]:
 
 def _inputs_at(subject: Subject, sizes: Sizes) -> Iterator[list[Array]]:
     """The examples cut or repeated to these sizes, and then random values, since zeros or a mask
-    that hides nothing would make many paths agree."""
+    that hides nothing would make many paths agree. The last has indices that fit any size."""
     examples = [x.example.numpy() for x in subject.inputs]
     pairs = list(zip(examples, subject.shapes_at(sizes)))
     yield [_resized(example, shape) for example, shape in pairs]
     draws = np.random.default_rng(0)
-    yield [_drawn(example, shape, draws) for example, shape in pairs]
+    drawn = [_drawn(example, shape, draws) for example, shape in pairs]
+    yield drawn
+    if any(dtypes.is_integer(x.dtype) for x in drawn):
+        yield [np.zeros_like(x) if dtypes.is_integer(x.dtype) else x for x in drawn]
 
 
 def _resized(example: Array, shape: Shape) -> Array:

@@ -1,9 +1,12 @@
 """The integers that a module may compare a size with, as in `if length == self.window`."""
 
 import contextlib
+import dis
+import functools
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -13,20 +16,49 @@ from ..module import Module
 from ..module.visitors import named_modules
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "ruda"}
+_STRIDES = 2, 4, 8, 16, 32  # by which the size that is compared may be smaller than an input's
+_MOST_COMBINED = 8
+_MOST_ITEMS = 32  # a longer container holds data, and not settings
 
 
-def integers(values: Iterable[object]) -> set[int]:
-    return {abs(int(x)) for x in values if isinstance(x, int | np.integer)}
+def _integers(values: Iterable[object]) -> set[int]:
+    """Also those in tuples and sets, as in `length in (64, 128)`."""
+    groups = (x if isinstance(x, tuple | frozenset) else [x] for x in values)
+    items = (x for group in groups for x in itertools.islice(group, _MOST_ITEMS))
+    return {abs(int(x)) for x in items if isinstance(x, int | np.integer)}
 
 
 def settings_of(module: Module) -> set[int]:
     """Those in the fields and the classes of all its layers."""
     found: set[int] = set()
     for _, layer in named_modules(module):
-        for field in trees.leaves(vars(layer)):
-            found |= integers([field, *getattr(field, "__dict__", {}).values()])
-        for kind in type(layer).__mro__:
-            found |= integers(vars(kind).values())
+        for field in [*vars(layer).values(), *type(layer).__mro__]:
+            leaves = trees.leaves(field)[:_MOST_ITEMS]
+            found |= _integers(leaves)
+            for leaf in leaves:
+                found |= _integers(getattr(leaf, "__dict__", {}).values())
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _tests_equality(code: CodeType) -> bool:
+    return any(
+        x.opname == "CONTAINS_OP" or (x.opname == "COMPARE_OP" and x.argval in ("==", "!="))
+        for x in dis.get_instructions(code)
+    )
+
+
+def _in_frame(frame: FrameType) -> set[int]:
+    code, variables = frame.f_code, list(frame.f_locals.values())
+    scopes = [frame.f_globals, *(vars(x) for x in variables if isinstance(x, Module))]
+    fixed = _integers([*code.co_consts, *(x.get(name) for x in scopes for name in code.co_names)])
+    found = fixed | _integers(variables)
+    if _tests_equality(code):  # large sizes show any other comparison, but this needs the very one
+        terms = sorted(fixed - {0, 1})[-_MOST_COMBINED:]
+        found |= {term * stride for term in terms for stride in _STRIDES}
+        for a, b in itertools.combinations(terms, 2):
+            found |= {a + b, b - a, a * b, b // a}
+        found |= {term - 1 for term in terms}
     return found
 
 
@@ -41,10 +73,7 @@ def watching(found: set[int]) -> Iterator[None]:
         return on_return
 
     def on_return(frame: FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
-        used = [frame.f_globals.get(name) for name in code.co_names]
-        for value in (*code.co_consts, *frame.f_locals.values(), *used):
-            found.update(integers(value if isinstance(value, tuple | frozenset) else [value]))
+        found.update(_in_frame(frame))
         return on_return
 
     before = sys.gettrace()

@@ -171,8 +171,10 @@ class Probes:
         steps = first_difference(one.structure, other.structure)
         if steps and steps[0].op is steps[1].op and all(map(_has_unnamed_constant, steps)):
             return refusal(
-                f"the module makes a tensor from an array or a list that depends on {name!r}",
-                "compute it from Tensor.arange, or leave that axis out of dynamic_axes",
+                f"the module uses a constant that depends on {name!r}, and comes from an array, a "
+                "list or a tensor outside the module",
+                "compute it from Tensor.arange, slice it from a tensor in a field, or leave that "
+                "axis out of dynamic_axes",
                 steps[0].line,
             )
         return self._loop_error(f"each size of {name!r}", steps[0].line if steps else "")

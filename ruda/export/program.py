@@ -60,7 +60,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     `trees.map_leaves` is too slow."""
     if not isinstance(value, tuple):
         return function(value)
-    return tuple.__new__(type(value), [map_leaves(function, item) for item in value])
+    items = [map_leaves(function, x) if isinstance(x, tuple) else function(x) for x in value]
+    return tuple.__new__(type(value), items)
 
 
 def split(program: Program) -> tuple[Program, list[float]]:

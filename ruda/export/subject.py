@@ -116,8 +116,8 @@ class Subject:
             trace: Trace = captured_by(recording, self._recorded, (recording, sizes), {})
         finally:
             recording.is_open = False
-            if recording.refused is not None:
-                raise recording.refused
+            if recording.refusals:
+                raise recording.refusals[0]
         return trace
 
     def _recorded(self, recording: Recording, sizes: Sizes) -> Trace:

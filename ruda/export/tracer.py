@@ -66,7 +66,7 @@ class Recording:
 
     def __init__(self, constants: Constants, most_steps: float = math.inf) -> None:
         self.constants, self.is_open = constants, True
-        self.refused: ExportError | None = None  # kept, since the module may catch it
+        self.refusals: list[ExportError] = []  # kept, since the module may catch them
         self._tracers: dict[DType, Tracer] = {}
         self._block, self._most_steps = _Block(), most_steps
         self.count = 0  # of the values so far
@@ -123,8 +123,8 @@ class Recording:
             self._block = outer
 
     def refuse(self, cause: str, remedy: str) -> NoReturn:
-        self.refused = refusal(cause, remedy, _source_line())
-        raise self.refused
+        self.refusals.append(refusal(cause, remedy, _source_line()))
+        raise self.refusals[-1]
 
     def check_open(self) -> None:
         if not self.is_open:
@@ -160,7 +160,7 @@ class Recording:
         """What the module closed over is a constant."""
 
     def text_for(self, tensor: Tensor) -> str:
-        self.refused = None  # `repr` asked for the values, but can do without them
+        del self.refusals[-1:]  # `repr` asked for the values, but can do without them
         return f"<{tensor.dtype} tensor of shape {tensor.shape} in save_onnx>"
 
     def placeholder(self) -> NoReturn:

@@ -12,7 +12,7 @@ from ..tensor.library import LibraryOp
 from ..tensor.protocol import Array
 from .fourier import Spectrum, fft, irfft, resized, rfft, widened_spectrum
 
-_LEAST_COVERAGE = 1e-11  # as in PyTorch
+LEAST_COVERAGE = 1e-11  # as in PyTorch
 
 
 def _window_and_hop(
@@ -85,7 +85,7 @@ def stft(
 
 
 def _expect_covered(xp: ModuleType, coverage: Array) -> Sequence[Array]:
-    if (coverage < _LEAST_COVERAGE).any():
+    if (coverage < LEAST_COVERAGE).any():
         raise ValueError(
             "istft: the windows are 0 at some sample, so it cannot be recovered; use a shorter "
             "hop_length, center=True, or a window that does not fall to 0"

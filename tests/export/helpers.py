@@ -49,7 +49,11 @@ class Exported:
         return self.session.run(None, dict(zip(names, arrays, strict=True)))
 
     def check(self, *inputs, tolerance=1e-4):
+        """Returns the largest difference."""
         expected = trees.leaves(self.module.valid()(*tensors(inputs, self.backend)))
-        for actual, wanted in zip(self.run(*inputs), expected, strict=True):
+        largest = 0.0
+        for actual, wanted in zip(self.run(*inputs), map(Tensor.numpy, expected), strict=True):
             assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
-            np.testing.assert_allclose(actual, wanted.numpy(), rtol=0, atol=tolerance)
+            np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance)
+            largest = np.abs(actual.astype(float) - wanted).max(initial=largest)
+        return largest

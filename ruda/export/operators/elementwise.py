@@ -7,7 +7,7 @@ import numpy as np
 
 from ...tensor import ops
 from ...tensor.composites import activations
-from ...tensor.dtypes import BOOL, DType, is_float
+from ...tensor.dtypes import BOOL, INT64, DType, is_float
 from ..graph import Graph, Operand, Wire
 from ..program import Form
 from . import movement, windows
@@ -16,14 +16,12 @@ from .table import arithmetic_dtype, writes
 _UINT64 = np.dtype("uint64")
 
 _ARITHMETIC = {
-    ops.NEGATIVE: "Neg",
     ops.ABS: "Abs",
     ops.SIGN: "Sign",
     ops.SQRT: "Sqrt",
     ops.FLOOR: "Floor",
     ops.CEIL: "Ceil",
     ops.RINT: "Round",
-    ops.POWER: "Pow",
     ops.EXP: "Exp",
     ops.LOG: "Log",
     ops.SIN: "Sin",
@@ -67,6 +65,20 @@ for _op, _kind in _COMPARISONS.items():
     writes(_op)(functools.partial(_comparison, _kind))
 for _op, _kind in _LOGIC.items():
     writes(_op)(functools.partial(_logic, _kind))
+
+
+@writes(ops.NEGATIVE)
+def _negative(graph: Graph, result: Form, x: Wire) -> str:
+    if x.dtype.kind == "u":
+        return _arithmetic("Sub", graph, result, 0, x)
+    return _arithmetic("Neg", graph, result, x)
+
+
+@writes(ops.POWER)
+def _power(graph: Graph, result: Form, x: Operand, exponent: Operand) -> str:
+    dtype = INT64 if result.dtype == _UINT64 else result.dtype  # `Pow` takes no unsigned base
+    power = _arithmetic("Pow", graph, Form(result.shape, dtype), x, exponent)
+    return graph.cast(power, dtype, result.dtype)
 
 
 @writes(ops.NOT_EQUAL)

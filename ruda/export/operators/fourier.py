@@ -1,6 +1,9 @@
 """The FFTs. Along the last axis a spectrum has its real and imaginary parts in turn."""
 
+import math
+
 from ...signal.library import FFT, IRFFT, RFFT
+from ...signal.short_time import COVERAGE, LEAST_COVERAGE
 from ...tensor.dtypes import DType
 from ..formulas import Size, applied
 from ..graph import Graph, Wire
@@ -48,3 +51,10 @@ def _irfft(graph: Graph, result: Form, z: Wire, size: int, norm: str) -> str:
     conjugate = graph.add("Mul", mirrored, graph.array([1, -1], z.dtype))
     y = _transformed(graph, graph.add("Concat", half, conjugate, axis=1), z.dtype, size, norm, True)
     return graph.reshape(graph.add("Gather", y, graph.array(0), axis=2), (*z.shape[:-1], size))
+
+
+@writes(COVERAGE)
+def _coverage(graph: Graph, result: Form, x: Wire) -> str:
+    """A sample for which `istft` would raise becomes NaN."""
+    is_lost = graph.add("Less", x, graph.array(LEAST_COVERAGE, x.dtype))
+    return graph.add("Where", is_lost, graph.array(math.nan, x.dtype), x)

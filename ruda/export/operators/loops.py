@@ -6,6 +6,7 @@ from ...tensor.composites.scan import SCAN
 from ...tensor.dtypes import accumulator
 from ..graph import Graph, Wire
 from ..program import Form, Program
+from .movement import flipped
 from .table import like_input, write, writes
 
 
@@ -21,8 +22,7 @@ def _scan(
 ) -> list[str]:
     def in_order(name: str) -> str:
         """Not every runtime has the directions of `Scan`."""
-        backwards = [graph.array([x]) for x in (-1, -(2**63), 0, -1)]  # start, end, axis and step
-        return graph.add("Slice", name, *backwards) if reverse else name
+        return flipped(graph, name, 0) if reverse else name
 
     inner, end = graph.body(), carries + sequences
     own = [inner.add_input(Wire(inner.new_name("step"), *form)) for form in body.inputs[:end]]

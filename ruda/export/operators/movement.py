@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...tensor import ops
-from ...tensor.dtypes import INT64, DType
+from ...tensor.dtypes import INT64, DType, working
 from ...tensor.shapes import Shape
 from ..formulas import Formula, Size, least
 from ..graph import Graph, Operand, Wire
@@ -19,7 +19,8 @@ Widths = Sequence[tuple[Size, Size]]  # before and after each axis
 
 @writes(ops.FULL)
 def _full(graph: Graph, result: Form, value: Formula | float, shape: Shape, dtype: DType) -> str:
-    return graph.full(shape, value, dtype)
+    wide = working(dtype)
+    return graph.cast(graph.full(shape, value, wide), wide, dtype)
 
 
 @writes(ops.ARANGE)
@@ -36,12 +37,22 @@ def _reshape(graph: Graph, result: Form, x: Wire, shape: Shape) -> str:
 
 @writes(ops.BROADCAST)
 def _broadcast(graph: Graph, result: Form, x: Wire, shape: Shape) -> str:
-    return x.name if shape == x.shape else graph.add("Expand", x, graph.sizes(shape))
+    if shape == x.shape:
+        return x.name
+    wide = working(x.dtype)  # onnxruntime expands no bfloat16
+    return graph.cast(
+        graph.add("Expand", graph.operand(x, wide), graph.sizes(shape)), wide, x.dtype
+    )
 
 
 @writes(ops.TRANSPOSE)
 def _transpose(graph: Graph, result: Form, x: Wire, axes: Shape) -> str:
     return graph.transpose(x.name, axes)
+
+
+def flipped(graph: Graph, name: str, axis: int) -> str:
+    start, end, step = -1, -(2**63), -1
+    return graph.add("Slice", name, *(graph.array([x]) for x in (start, end, axis, step)))
 
 
 def sliced(graph: Graph, name: str, shape: Shape, region: Region) -> str:
@@ -53,8 +64,9 @@ def sliced(graph: Graph, name: str, shape: Shape, region: Region) -> str:
             cuts.append((start, stop, axis, step))
         elif least(start) >= 0:  # a stop of -1 is before the first element, and not the last one
             cuts.append((start, stop - size, axis, step))
-        else:  # `Slice` would move such a start to the first element
-            name = graph.add("Gather", name, graph.arange(start, stop, step), axis=axis)
+        else:  # `Slice` would move a start of -1, which gives nothing, to the first element
+            name = flipped(graph, name, axis)
+            cuts.append((size - 1 - start, size - 1 - stop, axis, -step))
     return graph.add("Slice", name, *map(graph.sizes, zip(*cuts))) if cuts else name
 
 

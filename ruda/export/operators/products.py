@@ -1,8 +1,9 @@
-"""Matrix products and convolutions."""
+"""Matrix products, determinants and convolutions."""
 
 import math
 from collections.abc import Sequence
 
+from ...linalg.determinants import DET
 from ...tensor import Tensor, ops, shapes
 from ...tensor.composites import convolution
 from ...tensor.composites.convolution import Geometry
@@ -47,6 +48,11 @@ def _contract(
     if bias:
         product = graph.add("Add", product, graph.operand(bias, dtype))
     return graph.cast(product, dtype, result.dtype)
+
+
+@writes(DET)
+def _determinant(graph: Graph, result: Form, a: Wire) -> str:
+    return graph.add("Det", a) if a.shape[-1] != 0 else graph.full(result.shape, 1, a.dtype)
 
 
 def _convolution_forms(

@@ -34,6 +34,8 @@ def _top_forms(x: Tensor, k: int, axis: int, largest: bool) -> list[Form]:
 @writes(reductions.TOP_PLACES, _top_forms)
 def _top_places(graph: Graph, result: Form, x: Wire, k: Size, axis: int, largest: bool) -> str:
     """Of equal values `TopK` takes the first, as a stable sort does."""
+    if k == 0:
+        return graph.full(result.shape, 0, INT64)
     operands = graph.operand(x, arithmetic_dtype(x.dtype)), graph.sizes([k])
     return graph.add_several("TopK", 2, *operands, axis=axis, largest=int(largest))[1]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...tensor import Op, Tensor
-from ...tensor.dtypes import INT64, DType, is_float
+from ...tensor.dtypes import INT64, DType, is_float, working
 from ..errors import refusal
 from ..formulas import NotFixed
 from ..graph import Graph, Wire
@@ -45,9 +45,9 @@ def writes(op: Op, forms: Forms = like_input) -> Callable[[Writer], Writer]:
 
 
 def arithmetic_dtype(dtype: DType) -> DType:
-    """One that holds every value of `dtype`. Runtimes lack most operators for narrow integers."""
+    """One that holds every value of `dtype`. Runtimes lack most operators for narrow dtypes."""
     if is_float(dtype) or dtype.itemsize == 8:
-        return dtype
+        return working(dtype)
     return INT64 if dtype == "uint32" else np.dtype("int32")
 
 
