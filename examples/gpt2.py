@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import ruda
-from ruda import Autodiff, CupyBackend, Distribution, Module, NumpyBackend, Tensor, nn
+from ruda import Autodiff, CupyBackend, Module, NumpyBackend, Tensor, nn
 from ruda.optim import AdamW, GradientsParams
 from ruda.record import SafetensorsRecorder
 
@@ -36,27 +36,36 @@ RENAME = {
 class Gpt2(Module):
     def __init__(self, config, backend):
         d, epsilon = config["n_embd"], config["layer_norm_epsilon"]
-        empty = {"initializer": nn.Initializer.zeros(), "backend": backend}  # about to be loaded
         sizes = d, 4 * d, config["n_head"], config["n_layer"]
-        self.tokens = nn.Embedding(config["vocab_size"], d, **empty)
-        self.positions = nn.Embedding(config["n_positions"], d, **empty)
+        self.tokens = nn.Embedding(config["vocab_size"], d, backend=backend)
+        self.positions = nn.Embedding(config["n_positions"], d, backend=backend)
         self.body = nn.TransformerEncoder(
-            *sizes, dropout=0, norm_first=True, activation=nn.Gelu(True), epsilon=epsilon, **empty
+            *sizes,
+            dropout=0,
+            norm_first=True,
+            activation=nn.Gelu(True),
+            epsilon=epsilon,
+            backend=backend,
         )
         self.norm = nn.LayerNorm(d, epsilon, backend=backend)
 
     def forward(self, ids):
-        return self.head(self.body(self.embed(ids, 0), causal=True))
+        x = self.embed(ids, Tensor.arange(ids.shape[1], ids.backend))
+        return self.head(self.body(x, causal=True))
 
-    def next_logits(self, ids, cache):
-        x, cache = self.body.forward_cached(self.embed(ids, cache[0].length), cache)
+    def new_cache(self, batch, capacity):
+        return self.body.new_cache(batch, capacity)
+
+    def forward_cached(self, ids, cache, *, positions, padding_mask):
+        x = self.embed(ids, positions)
+        x, cache = self.body.forward_cached(x, cache, padding_mask=padding_mask)
         return self.head(x[:, -1]), cache
 
-    def embed(self, ids, start):
-        return self.tokens(ids) + self.positions(Tensor.arange(ids.shape[1], ids.backend) + start)
+    def embed(self, ids, positions):
+        return self.tokens(ids) + self.positions(positions)
 
     def head(self, x):
-        return self.norm(x) @ self.tokens.weight.value.T
+        return self.tokens.project(self.norm(x))
 
 
 def load(backend):
@@ -80,17 +89,9 @@ def load_tokenizer():
 
 
 def generate(model, prompt, count, temperature, backend):
-    """`count` more tokens. At temperature 0 each is the likeliest one."""
-    model, tokens = model.valid(), list(prompt)
-    cache, ids = model.body.new_cache(1, len(prompt) + count), Tensor([tokens], backend.inner)
-    for _ in range(count):
-        logits, cache = model.next_logits(ids, cache)
-        # The largest logit after adding Gumbel noise is a sample of the softmax.
-        uniform = Tensor.random(logits.shape, Distribution.Default, backend.inner)
-        noise = -(-uniform.log()).log() * temperature if temperature else 0
-        ids = (logits + noise).argmax(-1, keepdims=True)
-        tokens.append(ids.item())
-    return tokens
+    """The prompt and `count` more tokens. At temperature 0 each is the likeliest one."""
+    (new,) = ruda.generate(model, Tensor([prompt], backend), count, temperature=temperature)
+    return [*prompt, *new]
 
 
 def fine_tune(model, batches, lr, backend):
