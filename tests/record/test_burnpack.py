@@ -186,6 +186,12 @@ def test_each_of_burns_rules_resumes_with_the_same_bits(rule):
     assert resumed.weight.value.numpy().tobytes() == expected.weight.value.numpy().tobytes()
 
 
+def test_the_state_of_a_transformers_norm_is_not_matched_by_its_path():
+    state = {"time": 1, "sum": A}
+    data = RECORDER.dumps(optimizer_tree(state, "AdaGrad", path="layers.0.norm_1.gamma"))
+    assert RECORDER.loads(data)["states"][FIRST_ID]["path"] is None
+
+
 def test_an_id_counts_before_a_path_that_burn_gives_to_another_parameter():
     model = nn.Sequential(*(nn.Linear(1, 2, backend=BACKEND) for _ in range(2)))
     entries = [

@@ -19,6 +19,8 @@ from ruda.record.safetensors.reader import parse_json
 _RANK = "__rank"
 # The id of a parameter in decimal, and then its rank, or a group and a field of its state.
 _STATE_NAME = re.compile(rf"(0|[1-9][0-9]{{0,19}})\.(?:{_RANK}|\w+\.(\w+))")
+# Burn numbers these differently in a `norm_first` layer, so their state is found by id alone.
+_TRANSFORMER_NORM = re.compile(r"(^|\.)norm_[123]\.")
 
 _Field = Array | int | float
 
@@ -93,6 +95,7 @@ def _read_optimizer(pack: Pack[Array]) -> dict[str, Any]:
             rank = expect(fields.pop(_RANK, None), int, "its rank")
             if rank not in RANKS:
                 raise RecorderError(f"Burn has no state of rank {rank}")
+            path = None if _TRANSFORMER_NORM.search(path or "") else path
             states[printed_id(int(number))] = entry_of(rank, path, fields, _as_array)
     return {"kind": "optimizer", "states": states}
 
