@@ -43,7 +43,8 @@ class Accuracy(Metric):
         self._top_k = int(check_value("Accuracy", "top_k", top_k, COUNT))
         self._ignore_index = check_ignore_index("Accuracy", ignore_index)
         self._threshold = check_threshold("Accuracy", threshold)
-        super().__init__(f"hits({self._top_k}, {self._ignore_index}, {self._threshold})")
+        self._key = f"hits({self._top_k}, {self._ignore_index}, {self._threshold})"
+        super().__init__()
 
     def _measure(self, predictions: Input, targets: Input) -> Part:
         batch = read(self._name, predictions, targets, self._ignore_index)

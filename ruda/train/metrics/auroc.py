@@ -31,7 +31,8 @@ class Auroc(Metric):
     def __init__(self, average: str = "macro", *, ignore_index: int | None = None) -> None:
         self._average = check_value("Auroc", "average", average, ("macro", "micro", "weighted"))
         self._ignore_index = check_ignore_index("Auroc", ignore_index)
-        super().__init__(f"scores({self._ignore_index})")
+        self._key = f"scores({self._ignore_index})"
+        super().__init__()
 
     def _measure(self, predictions: Input, targets: Input) -> Part:
         batch = read(self._name, predictions, targets, self._ignore_index)

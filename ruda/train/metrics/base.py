@@ -35,10 +35,10 @@ class Metric(ABC):
     """
 
     _mode: ClassVar[str | None] = "max"  # which direction is better
+    _key: str  # metrics with one key keep the same parts, and a checkpoint has those under it
 
-    def __init__(self, key: str) -> None:
+    def __init__(self) -> None:
         self._name = type(self).__name__
-        self._key = key  # metrics with one key keep the same parts, so they can share them
         self._parts: list[Part] = []
         self._updates = 0
 

@@ -28,7 +28,8 @@ class _Confusion(Metric):
         self._average = check_value(name, "average", average, averages)
         self._ignore_index = check_ignore_index(name, ignore_index)
         self._threshold = check_threshold(name, threshold)
-        super().__init__(f"confusion({self._ignore_index}, {self._threshold})")
+        self._key = f"confusion({self._ignore_index}, {self._threshold})"
+        super().__init__()
 
     @abstractmethod
     def _denominator(self, predicted: Array, actual: Array) -> Array:

@@ -19,7 +19,8 @@ class FunctionMetric(Metric):
     _mode = None
 
     def __init__(self, name: str, function: MetricFunction) -> None:
-        super().__init__("outputs")
+        self._key = "outputs"
+        super().__init__()
         self._name, self._function = f"Learner: the metric {name!r}", function
 
     def _measure(self, predictions: Input, targets: Input) -> Part:

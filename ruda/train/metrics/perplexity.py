@@ -26,7 +26,8 @@ class Perplexity(Metric):
 
     def __init__(self, *, ignore_index: int | None = None) -> None:
         self._ignore_index = check_ignore_index("Perplexity", ignore_index)
-        super().__init__(f"cross_entropy({self._ignore_index})")
+        self._key = f"cross_entropy({self._ignore_index})"
+        super().__init__()
 
     def _measure(self, predictions: Input, targets: Input) -> Part:
         batch = read(self._name, predictions, targets, self._ignore_index)
