@@ -242,8 +242,9 @@ def test_memory_is_flat_over_10_000_steps(tmp_path, compile):
     learner.fit(train, epochs=1)
     gc.collect()
     with without_collections():  # so that cycles count as a leak
+        learner.fit(train, epochs=3)  # which refills the free lists that `collect` has emptied
         before = sys.getallocatedblocks()
-        learner.fit(train, epochs=11)
+        learner.fit(train, epochs=13)
         grown = sys.getallocatedblocks() - before
-    assert learner.history[-1]["step"] == 11_000
+    assert learner.history[-1]["step"] == 13_000
     assert grown < 5_000  # one object kept by each update, let alone each batch, would exceed it
