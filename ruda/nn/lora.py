@@ -73,6 +73,7 @@ class LoraEmbedding(Embedding):
 
     @property
     def weight(self) -> Param:  # type: ignore[override]
+        """The base's weight with the adapter added, made anew on each call."""
         base: Param | QuantizedWeight = vars(self)["weight"]
         like = base if isinstance(base, Param) else base.scales
         whole = _with_adapter(base.value, self.lora_a.value, self.lora_b.value, self.scale)

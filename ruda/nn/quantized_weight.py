@@ -40,6 +40,7 @@ class QuantizedWeight(Module):
 
     @property
     def is_trainable(self) -> bool:
+        """False, as for a frozen `Param`."""
         return False
 
     def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
