@@ -96,24 +96,16 @@ class Initializer:
 
         It takes its key from the stream now, and computes its values when they are first used.
         """
-        return self._init(shapes.as_shape("Initializer", shape), backend, fan_in, fan_out)
-
-    def _init(
-        self,
-        shape: shapes.Shape,
-        backend: Backend,
-        *fans: int | None,
-        finish: Callable[[Tensor], Tensor] = lambda values: values,
-    ) -> Param:
-        """`finish` is a pure function that changes some of the values, such as a padding row."""
-        draw = self._draw(shape, fans)
+        shape = shapes.as_shape("Initializer", shape)
+        draw = self._draw(shape, (fan_in, fan_out))
         if not lazy.can_wait(dispatch.place("Initializer", backend)):
-            return Param(finish(draw(backend)))
+            return Param(draw(backend))
         if self._kind == "constant":
-            return lazy_param(lambda: finish(draw(backend)), shape, backend)
+            return lazy_param(lambda: draw(backend), shape, backend)
         start = random.stream().reserve_key()
+        # Each attempt gets a copy of that stream, since one may be interrupted.
         return lazy_param(
-            lambda: finish(random.call_using(copy.copy(start), draw, backend)), shape, backend
+            lambda: random.call_using(copy.copy(start), draw, backend), shape, backend
         )
 
     def _draw(self, shape: shapes.Shape, fans: Sequence[int | None]) -> Callable[[Backend], Tensor]:

@@ -63,10 +63,10 @@ class DeferredArray:
 
 
 def are_identical(a: Any, b: Any) -> bool:
-    """Whether two arrays, which may be deferred or split, have the same bits. Neither is copied."""
+    """Whether two arrays, which may be deferred or split, have the same bits."""
     if a is b or a.shape != b.shape or a.dtype.itemsize != b.dtype.itemsize:
         return a is b
     if type(a) is type(b) is DeferredArray and a.is_transposed == b.is_transposed:
         return a.has_bytes_of(b)
-    bits = f"V{a.dtype.itemsize}" if a.dtype.itemsize > 8 else f"u{a.dtype.itemsize}"
+    bits = f"V{a.dtype.itemsize}"
     return np.array_equal(np.asarray(a).view(bits), np.asarray(b).view(bits))

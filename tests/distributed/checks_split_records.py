@@ -16,7 +16,7 @@ from ruda.optim import (
     GradientsAccumulator,
     ScheduleFreeAdamW,
 )
-from ruda.record import MsgpackRecorder, RecorderError
+from ruda.record import MsgpackRecorder, RecorderError, SafetensorsRecorder
 from ruda.train import Checkpoints, Learner, TrainingRecord
 from tests.distributed.checks_learner import Stop, Stopping, assert_same_run
 from tests.distributed.checks_zero import OPTIMIZERS, in_stage, traced_bytes, train, wide
@@ -148,6 +148,10 @@ def check_a_set_of_parts_counts_whole_or_not_at_all(collective, folder):
     for number in range(4, 7):
         save(number)
     assert bits(TrainingRecord.load_file(folder / "kept.ruda").restore(model)) == bits(model)
+
+    other = Weights(w=-np.arange(1000.0))
+    on_first(lambda: other.save_file(folder / "other.safetensors", SafetensorsRecorder()))
+    assert bits(model.load_file(folder / "other.safetensors")) == bits(other)
 
 
 def masked_error(model, batch):

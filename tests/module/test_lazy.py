@@ -228,6 +228,20 @@ def test_a_weight_made_in_a_compiled_function_is_new_in_each_call(backend):
     assert_identical(*results)
 
 
+def test_a_backend_from_outside_draws_at_once():
+    class Counting(NumpyBackend):
+        ops = 0
+
+        def apply(self, op, *inputs, **attrs):
+            self.ops += 1
+            return super().apply(op, *inputs, **attrs)
+
+    device = Counting()
+    layer, count = nn.Linear(2, 2, backend=Autodiff(device)), device.ops
+    drawn(layer)
+    assert device.ops == count > 0
+
+
 def test_ties_hold(backend):
     layer = nn.Linear(3, 3, backend=backend)
     early = layer.valid()

@@ -4,15 +4,23 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ruda.record import BurnRecorder, MsgpackRecorder, RecorderError, SafetensorsRecorder
+from ruda.record import (
+    BurnpackRecorder,
+    BurnRecorder,
+    MsgpackRecorder,
+    RecorderError,
+    SafetensorsRecorder,
+)
 from tests.record.helpers import assert_same, module_tree, optimizer_tree, values_of
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-each_format = pytest.mark.parametrize("kind", [MsgpackRecorder, SafetensorsRecorder, BurnRecorder])
+each_format = pytest.mark.parametrize(
+    "kind", [MsgpackRecorder, SafetensorsRecorder, BurnRecorder, BurnpackRecorder]
+)
 
 
 def saved(kind, **arrays):
-    layout = "burn" if kind is BurnRecorder else "ruda"
+    layout = "burn" if kind in (BurnRecorder, BurnpackRecorder) else "ruda"
     return values_of(kind().loads(kind("bfloat16").dumps(module_tree(arrays, layout))))
 
 

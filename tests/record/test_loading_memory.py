@@ -1,5 +1,6 @@
 """A load holds little besides the model, and nothing that it shares can change."""
 
+import gc
 import os
 import tracemalloc
 
@@ -63,6 +64,7 @@ def test_building_and_loading_allocate_little_more_than_the_model(
     source, call, name, recorder, dtype, tmp_path
 ):
     source.save_file(tmp_path / name, recorder)
+    gc.collect()
     buffers.give_back()  # a spare block would hide an allocation
     tracemalloc.start()
     try:
