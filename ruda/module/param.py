@@ -302,9 +302,12 @@ def new_leaf(id: ParamId, stored: Tensor, mapper: ParamMapper) -> Param:
     return make_param(id, stored, mapper)
 
 
-def lazy_param(compute: Callable[[], Tensor], shape: Shape, backend: Backend) -> Param:
-    """`Param(compute())`, for a pure function that gives floats. The first use calls it."""
-    sample = Param(Tensor([0.0], backend))
+def lazy_param(
+    compute: Callable[[], Tensor], shape: Shape, backend: Backend, dtype: DType | None = None
+) -> Param:
+    """`Param(compute())` for a pure function, which the first use calls. By default it gives the
+    backend's floats."""
+    sample = Param(Tensor([0.0], backend, dtype))
     tensor = lazy.later(lambda: Param(compute())._value, shape, sample._value)
     return make_param(sample._id, tensor, sample._mapper)
 

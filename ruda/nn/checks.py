@@ -25,17 +25,17 @@ class Setting(Generic[Value]):
     """
 
     def __init__(self, name: str, default: Value) -> None:
-        self._name, self._default = name, default
+        self.name, self._default = name, default
 
-    def _field(self, layer: object) -> str:
-        return self._name if is_built_in(type(layer)) else f"_ruda_{self._name}"
+    def field(self, layer: object) -> str:
+        return self.name if is_built_in(type(layer)) else f"_ruda_{self.name}"
 
     def of(self, layer: object) -> Value:
-        value: Value = vars(layer).get(self._field(layer), self._default)
+        value: Value = vars(layer).get(self.field(layer), self._default)
         return value
 
     def set(self, layer: object, value: Value) -> None:
-        setattr(layer, self._field(layer), value)
+        setattr(layer, self.field(layer), value)
 
     def __get__(self, layer: object, owner: type | None = None) -> Any:
         return self if layer is None else self.of(layer)

@@ -1,6 +1,7 @@
 """`linear`, and the layers that are one matrix: `Linear` and `Embedding`."""
 
 from ..module import ForeignLayout, Module, Param
+from ..module.param import lazy_param
 from ..tensor import Backend, Tensor, where
 from . import checks, functional
 from .initializer import Initializer, expect_initializer, weight_and_bias
@@ -80,10 +81,10 @@ class Embedding(Module):
         row = checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
         PADDING_IDX.set(self, row)
         initializer = Initializer.normal() if initializer is None else initializer
-        self.weight = expect_initializer("Embedding", initializer).init(shape, backend)
+        self.weight = drawn = expect_initializer("Embedding", initializer).init(shape, backend)
         if row is not None:
             is_padding = Tensor.arange(shape[0], backend)[:, None] == row
-            self.weight = self.weight.map(lambda weight: where(is_padding, 0.0, weight))
+            self.weight = lazy_param(lambda: where(is_padding, 0.0, drawn.value), shape, backend)
 
     def forward(self, indices: Tensor) -> Tensor:
         return self._looked_up(self.weight, indices, SPARSE.of(self))

@@ -107,8 +107,8 @@ def _settings(name: str, rank: int, alpha: float | None, p: float) -> tuple[int,
 def _form(weight: Param | QuantizedWeight) -> tuple[Shape, tuple[Backend, DType]]:
     """A weight's shape, and the backend and dtype of its adapter. In half precision, small updates
     would be rounded away."""
-    like = weight.value if isinstance(weight, Param) else weight.scales.value
-    shape = like.shape if isinstance(weight, Param) else weight.shape
+    like = (weight.scales if isinstance(weight, QuantizedWeight) else weight)._form
+    shape = weight.shape if isinstance(weight, QuantizedWeight) else like.shape
     return shape, (like.backend, dtypes.working(like.dtype))
 
 

@@ -46,7 +46,7 @@ class Quantize(ModuleMapper):
     def _quantized(self, path: str, weight: Param | QuantizedWeight, axis: int) -> QuantizedWeight:
         if isinstance(weight, Param):
             try:
-                return QuantizedWeight(weight.value, *self._settings, axis)
+                return QuantizedWeight(weight, *self._settings, axis)
             except ValueError as error:
                 raise ValueError(f"Quantize: the weight of {path!r}: {error}") from None
         if (weight.bits, weight.group_size) != self._settings:

@@ -1,6 +1,10 @@
 """`QuantizedWeight`: a matrix in 8 or 4 bits, which stands where a layer had a `Param`."""
 
+import functools
+
 from ..module import Module, Param
+from ..module.lazy import LazyTensor
+from ..module.param import lazy_param
 from ..settings import COUNT, check_value
 from ..tensor import Tensor, dispatch, dtypes, minimum, ops, where
 from ..tensor.composites import quantized
@@ -8,6 +12,7 @@ from ..tensor.decorator import on_base
 from ..tensor.functions import in_c_order
 
 _NAME = "QuantizedWeight"
+_BYTES = dtypes.resolve("uint8")
 
 
 class QuantizedWeight(Module):
@@ -18,19 +23,39 @@ class QuantizedWeight(Module):
     a step. `scales` and `offsets` have the matrix's dtype, and `codes` are bytes.
     """
 
-    def __init__(self, matrix: Tensor, bits: int = 8, group_size: int = 64, axis: int = 0) -> None:
+    def __init__(
+        self, matrix: Param | Tensor, bits: int = 8, group_size: int = 64, axis: int = 0
+    ) -> None:
         self.bits, self.group_size = checked_settings(_NAME, bits, group_size)
         self.axis = check_value(_NAME, "axis", axis, (0, 1))
-        self.shape = dispatch.expect_tensor(_NAME, matrix).shape
-        if matrix.ndim != 2 or not matrix.size:
-            raise ValueError(f"{_NAME}: expected a matrix that is not empty, got {self.shape}")
-        if not dtypes.is_float(matrix.dtype):
-            raise TypeError(f"{_NAME}: expected floats, got {matrix.dtype}")
-        values = on_base(matrix.backend._at_hand(matrix))
-        parts = _quantized(values if axis else values.T, self.bits, self.group_size)
-        self.scales, self.offsets, self.codes = (
-            Param(part._move(matrix.backend, part.dtype)).no_grad() for part in parts
+        param = (
+            matrix if isinstance(matrix, Param) else Param(dispatch.expect_tensor(_NAME, matrix))
         )
+        like = param._form
+        self.shape = like.shape
+        if len(self.shape) != 2 or 0 in self.shape:
+            raise ValueError(f"{_NAME}: expected a matrix that is not empty, got {self.shape}")
+        if not dtypes.is_float(like.dtype):
+            raise TypeError(f"{_NAME}: expected floats, got {like.dtype}")
+        width, per_byte = self.shape[axis], 8 // self.bits
+        size = min(self.group_size, width + width % per_byte)
+
+        @functools.cache
+        def parts() -> list[Tensor]:
+            whole = param._at_hand().value
+            rows = on_base(whole) if axis else on_base(whole).T
+            return [x._move(whole.backend, x.dtype) for x in _quantized(rows, int(bits), size)]
+
+        if type(like) is LazyTensor:  # so that a model which is about to be loaded needs no floats
+            groups = self.shape[1 - axis], -(-width // size)
+            scales = lazy_param(lambda: parts()[0], groups, like.backend, like.dtype)
+            offsets = lazy_param(lambda: parts()[1], groups, like.backend, like.dtype)
+            codes = lazy_param(
+                lambda: parts()[2], (*groups, size // per_byte), like.backend, _BYTES
+            )
+        else:
+            scales, offsets, codes = map(Param, parts())
+        self.scales, self.offsets, self.codes = scales.no_grad(), offsets.no_grad(), codes.no_grad()
 
     @property
     def value(self) -> Tensor:
@@ -75,10 +100,9 @@ def checked_settings(name: str, bits: int, group_size: int) -> tuple[int, int]:
     return int(bits), group_size
 
 
-def _quantized(rows: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The scales, offsets and codes of groups along the last axis."""
+def _quantized(rows: Tensor, bits: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The scales, offsets and codes of groups of `size` along the last axis."""
     (count, width), dtype, top = rows.shape, rows.dtype, 2**bits - 1
-    size = min(group_size, width + width % (8 // bits))
     if width % size:  # copies of the last element leave the range of its group as it is
         places = Tensor.arange(width + -width % size, rows.backend)
         rows = rows.take(minimum(places, width - 1), 1)
@@ -92,5 +116,5 @@ def _quantized(rows: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor
     scales = steps.astype(dtype)
     divisors = where(scales == 0, 1.0, scales.astype(groups.dtype))
     levels = ((groups - least.expand_dims(-1)) / divisors.expand_dims(-1)).round().clip(0, top)
-    codes = quantized.packed(levels.astype("uint8"), bits)
+    codes = quantized.packed(levels.astype(_BYTES), bits)
     return in_c_order(scales), in_c_order(least.astype(dtype)), in_c_order(codes)

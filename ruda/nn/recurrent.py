@@ -156,14 +156,14 @@ class _OneWay(Module):
         rename: dict[str, str] = {}
         constants: dict[str, str | None] = {}
         for setting in self._activation_settings if layout == "burn" else ():
-            name, activation = setting._name, setting.of(self)
+            name, activation = setting.name, setting.of(self)
             if getattr(self, name) is not activation:  # a subclass uses the name for its own ends
                 continue
             variant = variant_of(activation)
             if variant is None:  # a constant that `BurnRecorder` refuses to write
                 constants[name] = f"the activation {origin(activation)[1]}"
             elif variant in WITH_PARAMS:
-                rename[setting._field(self)] = f"{name}.{variant}"
+                rename[setting.field(self)] = f"{name}.{variant}"
             else:
                 constants[f"{name}.{variant}"] = None
         return ForeignLayout(rename, constants=constants)

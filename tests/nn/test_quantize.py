@@ -1,10 +1,12 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import ruda
 from ruda import Autocast, Autodiff, Module, Param, Tensor, nn
+from ruda.kernel.cpu import buffers
 from ruda.optim import AdamW, GradientsParams
 from ruda.record import (
     BurnpackRecorder,
@@ -196,3 +198,33 @@ def test_mistakes_are_refused(backend):
         quantized(Tensor([[11]], backend)).numpy()
     with pytest.raises(ValueError, match=r"Linear: expected input of shape \(..., 12\)"):
         quantized.body.layers[0].mha.key(Tensor.ones((2, 16), backend))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_first_weights_give_the_same_codes_whenever_they_are_drawn(backend, dtype):
+    records = []
+    for is_drawn in (False, True):
+        ruda.seed(3)
+        model = Model(backend).astype(dtype)
+        if is_drawn:
+            model.into_record()
+        records.append(model.map(nn.Quantize(4, 8)).into_record())
+    for path, array in records[0].items():
+        assert_close(array, records[1][path], 0)
+
+
+def test_loading_a_quantized_model_draws_no_floats(tmp_path):
+    def build():
+        backend = Autodiff(ruda.NumpyBackend())
+        table = nn.Embedding(2000, 512, padding_idx=0, backend=backend)
+        model = nn.Sequential(table, nn.Linear(512, 2000, backend=backend))
+        return model.map(nn.Quantize(4)).map(nn.Lora(1, targets=["0", "1"]))
+
+    build().save_file(path := tmp_path / "model.ruda")
+    buffers.give_back()
+    tracemalloc.start()
+    try:
+        _ = build().load_file(path)
+        assert tracemalloc.get_traced_memory()[1] < 2000 * 512 * 4
+    finally:
+        tracemalloc.stop()
