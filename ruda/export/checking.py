@@ -128,7 +128,7 @@ def _error(
     return refusal(
         f"with {subject.describe(sizes)} the module applies other ops than at larger sizes, and "
         f"{problem}",
-        "take the same path at every size, with ruda.where in place of `if` and an axis for "
-        "squeeze, or leave the axis out of dynamic_axes",
+        "apply the same ops at every size, raise an error at sizes that you do not need, or leave "
+        "the axis out of dynamic_axes",
         line,
     )

@@ -69,6 +69,7 @@ class Fitter:
             self._clamped(column),
             self._rounded(column),
             self._periodic(column),
+            self._wrapped(column),
         )
         for guess in guesses:
             if type(guess) is Formula and guess.values == column:
@@ -138,6 +139,13 @@ class Fitter:
             seen = [p % period for p in set(size.values)]
             if all(seen.count(remainder) > 1 for remainder in range(period)):
                 yield applied("lookup", tuple(table[at] for at in range(period)), size % period)
+
+    def _wrapped(self, column: Column) -> Iterator[Any]:
+        """c mod p, as the shift of a roll is."""
+        for size in self._combinable():
+            if min(size.values) > 0:
+                largest, value = max(zip(size.values, column))
+                yield from (applied("remainder", c, size) for c in (value, value - largest))
 
     def _float(self, column: Column) -> Formula | None:
         """±(a·p + c)^power, where p is a size, a product of sizes, or a logarithm of one."""

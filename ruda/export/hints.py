@@ -41,6 +41,13 @@ def settings_of(module: Module) -> set[int]:
 
 
 @functools.lru_cache(maxsize=256)
+def _literals(code: CodeType) -> list[object]:
+    """Since Python 3.14, `co_consts` lacks small integers."""
+    loads = "LOAD_CONST", "LOAD_SMALL_INT"
+    return [x.argval for x in dis.get_instructions(code) if x.opname in loads]
+
+
+@functools.lru_cache(maxsize=256)
 def _tests_equality(code: CodeType) -> bool:
     return any(
         x.opname == "CONTAINS_OP" or (x.opname == "COMPARE_OP" and x.argval in ("==", "!="))
@@ -51,7 +58,8 @@ def _tests_equality(code: CodeType) -> bool:
 def _in_frame(frame: FrameType) -> set[int]:
     code, variables = frame.f_code, list(frame.f_locals.values())
     scopes = [frame.f_globals, *(vars(x) for x in variables if isinstance(x, Module))]
-    fixed = _integers([*code.co_consts, *(x.get(name) for x in scopes for name in code.co_names)])
+    named = [scope.get(name) for scope in scopes for name in code.co_names]
+    fixed = _integers([*_literals(code), *named])
     found = fixed | _integers(variables)
     if _tests_equality(code):  # large sizes show any other comparison, but this needs the very one
         terms = sorted(fixed - {0, 1})[-_MOST_COMBINED:]

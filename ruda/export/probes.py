@@ -25,6 +25,7 @@ LARGE = (
     1_000_003,
 )  # a trace computes nothing, so they are free
 JOINT = 24  # so many probes change all axes at once
+MOST_CORNER_AXES = 4  # so many are tried in every combination of small, usual and large
 MOST_NEW_PATHS = 8  # in a row, before the module is taken to have a path for every size
 
 
@@ -103,8 +104,9 @@ class Probes:
                 self._works_at(tuple(map(draws.choice, working)))
             for size in (1, 2, *self._base):
                 self._works_at((size,) * len(axes))
-            for sizes in itertools.product(*([1, size] for size in self._base[:6])):
-                self._works_at((*sizes, *self._base[6:]))
+            corners = [(1, size, sizes[-1]) for size, sizes in zip(self._base, working)]
+            for sizes in itertools.product(*corners[:MOST_CORNER_AXES]):
+                self._works_at((*sizes, *self._base[MOST_CORNER_AXES:]))
 
     def cover_period(self, period: int) -> None:
         """Try every remainder of each axis by `period`."""

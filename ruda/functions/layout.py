@@ -55,11 +55,22 @@ def extended(x: Tensor, pairs: Sequence[Sequence[int]], mode: str) -> Tensor:
                 raise ValueError(
                     f"pad: axis {axis} of {x.shape} is empty, and has nothing to {mode}"
                 )
+            if x.backend._keeps_views:  # an export needs the same ops for a short axis too
+                x = x.take(_sources(x, x.shape[axis], before, after, mode), axis)
+                continue
             rows = x.moveaxis(axis, 0)
             ends = _beyond(rows[::-1], before, mode)[::-1], _beyond(rows, after, mode)
             first, last = (end.moveaxis(0, axis) for end in ends)
             x = concat([first, x, last], axis)
     return x
+
+
+def _sources(like: Tensor, size: int, before: int, after: int, mode: str) -> Tensor:
+    """For each place of the padded axis, the one whose element it has."""
+    places = Tensor.arange(before + size + after, like.backend) - before
+    if mode != "reflect":
+        return places.clip(0, size - 1) if mode == "edge" else places % size
+    return size - 1 - (places % max(2 * size - 2, 1) - (size - 1)).abs()
 
 
 def _beyond(x: Tensor, width: int, mode: str) -> Tensor:

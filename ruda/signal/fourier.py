@@ -27,8 +27,7 @@ def widened_spectrum(name: str, re: Tensor, im: Tensor | None) -> tuple[Spectrum
 
 def resized(x: Tensor, size: int) -> Tensor:
     """With the last axis cut short, or continued with zeros."""
-    if size <= x.shape[-1]:
-        return x[..., :size]
+    x = x[..., :size]
     return x.pad([(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
 
 

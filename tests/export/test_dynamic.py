@@ -13,7 +13,7 @@ from tests.export.helpers import Exported, Function
 from tests.oracles import normal
 
 BOTH = {0: {0: "batch", 1: "seq"}}
-LIMIT = 300
+LIMIT, MODES = 300, ("reflect", "edge", "wrap")
 
 
 def arange(size, x):
@@ -29,6 +29,12 @@ def sliding_window(x):
     if n > 6:  # a shortcut, with the same result
         scores = ruda.where((arange(n, x)[:, None] - arange(n, x)).abs() < 6, scores, -math.inf)
     return nn.softmax(scores)
+
+
+def without_rows(x):
+    if x.shape[1] == 2:
+        raise ValueError("seq must not be 2")
+    return x / (x.shape[1] - 2)
 
 
 def nested_scans(x):
@@ -59,7 +65,11 @@ FOLLOWED = {
     "update": lambda x: x.at[:, -1].set(0.0).at[::2].add(1.0),
     "products": lambda x: (x[:1] @ x.mT, ruda.einsum("bnd,cnd->bc", x / 10, x / 10)),
     "spectrum": lambda x: signal.rfft(x, axis=1, norm="forward"),
+    "a spectrum of fixed size": lambda x: signal.rfft(x, n=16, axis=1),
+    "padding": lambda x: [x.pad([(0, 0), (3, 2), (0, 0)], mode=mode) for mode in MODES],
+    "roll": lambda x: ruda.array_api.roll(x, 5, axis=1),
     "a shortcut": sliding_window,
+    "a size that is ruled out": without_rows,
     "nested scans": nested_scans,
     "vmap": ruda.vmap(lambda x: nn.softmax(x @ x.T).mean(0)),
     "grad": ruda.grad(lambda x: (nn.gelu(x[:, ::2]).mean(1) ** 2).sum()),
@@ -98,6 +108,16 @@ def test_a_module_that_takes_only_some_sizes(device, tmp_path):
         exported.check(normal(*shape))
 
 
+def test_a_spectrogram_of_any_length(device, tmp_path):
+    def function(x):
+        spectrum = signal.stft(x, 64, 24, window=signal.hann_window(64, x.backend))
+        return spectrum, signal.istft(*spectrum, 64, 24, window=signal.hann_window(64, x.backend))
+
+    exported = Exported(tmp_path, Function(function), device, [normal(1, 200)], BOTH)
+    for shape in [(2, 33), (1, 1001)]:
+        exported.check(normal(*shape))
+
+
 def test_a_decoding_step_with_its_cache(device, tmp_path):
     model = nn.TransformerEncoder(8, 16, 2, 1, backend=device)
     module = Function(lambda model, x, cache: model.forward_cached(x, cache), model)
@@ -130,6 +150,7 @@ REFUSED = {
     "a setting": (Windowed(), "seq = 287"),
     "size 1": (lambda x: x * (2.0 if len(x) == 1 else 1.5), "batch = 1"),
     "equal axes": (lambda x: -x if len(x) == x.shape[1] else x, OTHER_OPS),
+    "a corner": (lambda x: -x if len(x) == 1 and x.shape[1] > 10**5 else x, "too large to check"),
     "odd sizes": (lambda x: -x if x.shape[1] % 2 else x, OTHER_OPS),
     "a number that jumps": (lambda x: x * (2.0 if x.shape[1] > 40 else 0.5), "no formula"),
     "another function": (lambda x: x * math.sin(x.shape[1]), "no formula"),
@@ -157,7 +178,7 @@ def test_what_a_graph_cannot_follow_is_refused(name, device, tmp_path):
 def test_axes_that_must_be_equal_need_one_name(device, tmp_path):
     module, x = Function(lambda x, y: x + y), normal(3, 2)
     for axes in ({0: {0: "rows"}}, {0: {0: "rows"}, 1: {0: "others"}}):
-        with pytest.raises(ExportError, match="'rows' cannot change.*the same name"):
+        with pytest.raises(ExportError, match=r"'rows' cannot change.*the same name"):
             Exported(tmp_path, module, device, [x, x], axes)
     exported = Exported(tmp_path, module, device, [x, x], {0: {0: "rows"}, 1: {-2: "rows"}})
     exported.check(normal(5, 2), normal(5, 2, seed=1))

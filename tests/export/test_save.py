@@ -126,6 +126,25 @@ def test_quantized_weights_stay_small(bits, device, tmp_path):
     exported.check(normal(3, 256))
 
 
+def test_checkpoints_and_custom_gradients_are_their_forward(backend, tmp_path):
+    @ruda.custom_gradient
+    def rounded(x):
+        return x.round(), lambda grad: grad
+
+    layer = nn.Linear(3, 2, backend=backend)
+    module = Function(lambda layer, x: rounded(ruda.checkpoint(layer, x) * 4), layer)
+    Exported(tmp_path, module, backend, [normal(2, 3)], BATCH).check(normal(5, 3))
+
+
+def test_padding_that_is_not_a_number_is_not_read(device, tmp_path):
+    module = Function(lambda q, k, mask: nn.attention(q, k, k, mask[:, None, None]))
+    q, mask = normal(2, 2, 3, 4), np.array([[True, True, False], [False] * 3])
+    k = np.where(mask[:, None, :, None], q, np.nan)
+    exported = Exported(tmp_path, module, device, [q, q, mask])
+    assert np.isfinite(exported.run(q, k, mask)).all()
+    exported.check(q, k, mask)
+
+
 def test_large_weights_go_into_a_second_file(device, tmp_path, monkeypatch):
     monkeypatch.setattr("ruda.export.model.MOST_BYTES", 5000)
     model = nn.Sequential(*(nn.Linear(33, 33, backend=device) for _ in range(2)))
