@@ -1,6 +1,7 @@
 """Runs the graph at sizes where the module took another path, and compares it with the module."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..tensor.protocol import Array
 from ..tensor.shapes import Shape
 from .errors import ExportError, refusal
 from .model import Model
+from .probes import LARGE
 from .program import Form, Program
 from .subject import Sizes, Subject
 
@@ -29,22 +31,30 @@ def check_other_paths(
     tolerance = HALF_TOLERANCE if is_half else TOLERANCE
     weights = {name: np.asarray(weight) for name, weight in model.weights.items()}
     for found in others:
-        chosen = _chosen(found)
-        own = subject.trace(chosen[0]).program
-        largest = max(math.prod(form.shape) for form in _forms(own))
-        if max(chosen[0]) > LONGEST_AXIS or largest > MOST_ELEMENTS:
-            raise _error(subject, chosen[0], own, general, "that is too large to check")
-        for sizes in chosen:
+        ordered = sorted(found, key=math.prod)
+        if not _is_affordable(subject, ordered[0]):
+            raise _error(subject, ordered[0], general, "that is too large to check")
+        for sizes in dict.fromkeys(_chosen(subject, ordered)):
             for arrays in _inputs_at(subject, sizes):
                 if problem := _problem(subject, evaluator, weights, arrays, tolerance):
-                    raise _error(subject, sizes, own, general, problem)
+                    raise _error(subject, sizes, general, problem)
 
 
-def _chosen(found: Sequence[Sizes]) -> list[Sizes]:
-    """The smallest sizes, and some that do not cost much more."""
-    ordered = sorted(found, key=math.prod)
+def _chosen(subject: Subject, ordered: Sequence[Sizes]) -> Iterator[Sizes]:
+    """The smallest sizes, some that cost little more, and those where the path ends, as it does at
+    a threshold."""
     cheap = [sizes for sizes in ordered if math.prod(sizes) <= 2 * math.prod(ordered[0]) + 64]
-    return list(dict.fromkeys([cheap[0], cheap[len(cheap) // 2], cheap[-1]]))
+    yield from (cheap[0], cheap[len(cheap) // 2], cheap[-1])
+    for axis in range(len(subject.axes)):
+        longest = sorted(ordered, key=operator.itemgetter(axis), reverse=True)
+        if longest[0][axis] < LARGE[-1]:
+            yield next(sizes for sizes in longest if _is_affordable(subject, sizes))
+
+
+def _is_affordable(subject: Subject, sizes: Sizes) -> bool:
+    if max(sizes) > LONGEST_AXIS:
+        return False
+    return all(math.prod(x.shape) <= MOST_ELEMENTS for x in _forms(subject.trace(sizes).program))
 
 
 def _forms(program: Program) -> list[Form]:
@@ -120,10 +130,8 @@ def _agree(actual: Array, expected: Array, tolerance: float) -> bool:
     return bool(np.all(np.abs(ours - theirs) <= tolerance * np.abs(ours).max(initial=1e-3)))
 
 
-def _error(
-    subject: Subject, sizes: Sizes, own: Program, general: Program, problem: str
-) -> ExportError:
-    pairs = zip(own.steps, general.steps)
+def _error(subject: Subject, sizes: Sizes, general: Program, problem: str) -> ExportError:
+    pairs = zip(subject.trace(sizes).program.steps, general.steps)
     line = next((a.line for a, b in pairs if (a.op, a.line) != (b.op, b.line)), "")
     return refusal(
         f"with {subject.describe(sizes)} the module applies other ops than at larger sizes, and "

@@ -16,7 +16,7 @@ import numpy as np
 from .formulas import Column, Formula, Size, applied
 
 RECENT = 10  # so many of the latest sizes are combined with each other, besides the inputs'
-LONGEST_TABLE = 8
+STRIDES = range(2, 513)
 
 
 class Fitter:
@@ -68,7 +68,7 @@ class Fitter:
             (_line(product, column, range(len(column))) for product in self._products()),
             self._clamped(column),
             self._rounded(column),
-            self._periodic(column),
+            self._halved(column),
             self._wrapped(column),
         )
         for guess in guesses:
@@ -132,13 +132,12 @@ class Fitter:
                 return [(size * a + max(offsets)) // k]
         return []
 
-    def _periodic(self, column: Column) -> Iterator[Any]:
-        """As the "same" padding of a strided window is."""
-        for size, period in itertools.product(self._combinable(), range(2, LONGEST_TABLE + 1)):
-            table = {p % period: value for p, value in zip(size.values, column)}
-            seen = [p % period for p in set(size.values)]
-            if all(seen.count(remainder) > 1 for remainder in range(period)):
-                yield applied("lookup", tuple(table[at] for at in range(period)), size % period)
+    def _halved(self, column: Column) -> Iterator[Any]:
+        """⌊max(c - (p - 1) mod k, 0) / 2⌋: one side of the "same" padding of a strided window."""
+        reaches = 2 * max(column), 2 * max(column) + 1
+        for size, k, c in itertools.product(self._sizes.values(), STRIDES, reaches):
+            if all(max(c - (p - 1) % k, 0) // 2 == x for p, x in zip(size.values, column)):
+                yield applied("maximum", c - (size - 1) % k, 0) // 2
 
     def _wrapped(self, column: Column) -> Iterator[Any]:
         """c mod p, as the shift of a roll is."""
@@ -148,15 +147,17 @@ class Fitter:
                 yield from (applied("remainder", c, size) for c in (value, value - largest))
 
     def _float(self, column: Column) -> Formula | None:
-        """±(a·p + c)^power, where p is a size, a product of sizes, or a logarithm of one."""
+        """±(a·p + c)^power, where p is a size, a logarithm, a ratio or a product of sizes."""
         if 0 in column or min(column) < 0 < max(column):
             powers, sign = [1.0], 1.0
         else:
             powers, sign = [1.0, -1.0, -0.5, 0.5], math.copysign(1.0, column[0])
         bases = {power: [(sign * x) ** (1 / power) for x in column] for power in powers}
         sizes = list(self._sizes.values())
-        logs = [applied("log", size) for size in sizes if min(size.values) > 0]
-        for term in itertools.chain(sizes, logs, self._products()):
+        positive = [size for size in sizes if min(size.values) > 0]
+        logs = (applied("log", size) for size in positive)
+        ratios = (applied("divide", p, q) for p in (1, *self._combinable()) for q in positive)
+        for term in itertools.chain(sizes, logs, self._products(), ratios):
             for power in powers if type(term) is Formula else ():
                 if (base := _float_line(term, bases[power])) is not None:
                     result: Formula = base if power == 1 else applied("power", base, power)

@@ -14,13 +14,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+    "divide": operator.truediv,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
     "minimum": min,
     "maximum": max,
     "power": math.pow,
     "log": math.log,
-    "lookup": operator.getitem,
 }
 
 

@@ -16,8 +16,9 @@ from .constants import Constants
 from .formulas import Column, Formula, NotFixed, Size, is_fixed
 from .program import Constant
 
-_ARITHMETIC = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "remainder": "Mod"}
-_ARITHMETIC |= {"minimum": "Min", "maximum": "Max", "power": "Pow", "log": "Log"}
+_ARITHMETIC = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
+_ARITHMETIC |= {"remainder": "Mod", "minimum": "Min", "maximum": "Max"}
+_ARITHMETIC |= {"power": "Pow", "log": "Log"}
 
 
 class Wire(NamedTuple):
@@ -146,8 +147,6 @@ class Graph:
         if not x.function:
             name, axis = self._measurable[x.values]
             return self.add("Shape", name, start=axis, end=axis + 1)
-        if x.function == "lookup":
-            return self.add("Gather", self.array(x.operands[0]), self._formula(x.operands[1]))
         operands = [self._vector(each, FLOAT64 if x.is_float else INT64) for each in x.operands]
         if x.function == "floor_divide":
             return self.floor_divide(*operands)

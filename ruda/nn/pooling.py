@@ -16,7 +16,7 @@ RETURN_INDICES = checks.Setting("return_indices", False)
 
 
 def _padded(x: Tensor, padding: Sequence[Ends], value: float) -> Tensor:
-    return x.pad(((0, 0), (0, 0), *padding), value) if any(map(any, padding)) else x
+    return x.pad(((0, 0), (0, 0), *padding), value)
 
 
 def _maxima_and_indices(
@@ -61,6 +61,10 @@ class _Pool(Windowed):
         self._check_input(x)
         return x, window_of(self).padding_for(name, x, CEIL_MODE.of(self))
 
+    def _may_pad(self) -> bool:
+        """By the settings alone, so that an export finds the same ops for every size."""
+        return CEIL_MODE.of(self) or any(ends != (0, 0) for ends in self.padding)
+
 
 class _MaxPool(_Pool):
     return_indices = RETURN_INDICES
@@ -82,7 +86,7 @@ class _MaxPool(_Pool):
         x, padding = self._checked(x)
         if RETURN_INDICES.of(self):
             return _maxima_and_indices(x, window_of(self), padding)
-        padded = _padded(x, padding, -math.inf)
+        padded = _padded(x, padding, -math.inf) if self._may_pad() else x
         return functional.max_pool(padded, self.kernel_size, self.stride, self.dilation)
 
 
@@ -138,9 +142,11 @@ class _AvgPool(_Pool):
     def forward(self, x: Tensor) -> Tensor:
         x, padding = self._checked(x)
         window = self.kernel_size, self.stride, self.dilation
+        if not self._may_pad():
+            return functional.avg_pool(x, *window)
         means = functional.avg_pool(_padded(x, padding, 0), *window)
         uncounted = self._uncounted(padding)
-        if not any(map(any, uncounted)):
+        if not uncounted:
             return means
         axes = zip(x.shape[2:], padding, uncounted)
         counted = [length + sum(ends) - sum(left_out) for length, ends, left_out in axes]

@@ -49,6 +49,7 @@ FOLLOWED = {
     "len": lambda x: x.reshape(len(x) * x.shape[1], -1) / len(x),
     "roots": lambda x: x / math.sqrt(x.shape[1]) + x * (len(x) * x.shape[1] * 4) ** -0.5,
     "logarithm": lambda x: x * math.log(x.shape[1]) - 1 / (x.shape[1] + 0.5),
+    "ratios": lambda x: x * (x.shape[1] / (x.shape[1] + 1)) + len(x) / x.shape[1],
     "statistics": lambda x: (x.mean((0, 1)), x.var(1), x.std((0, 1, 2), ddof=1)),
     "size as a tensor": lambda x: x * (Tensor(len(x), x.backend) / x.shape[1]).cos(),
     "positions": lambda x: x + (arange(x.shape[1], x) / x.shape[1])[:, None],
@@ -144,6 +145,10 @@ class Windowed(Module):
 OTHER_OPS, LOOP = "applies other ops than at larger sizes", "as a Python loop"
 REFUSED = {
     "threshold": (lambda x: x.exp() if x.shape[1] > LIMIT else x, OTHER_OPS),
+    "paths that agree on short inputs": (
+        lambda x: x[:, :200].sum(1) if x.shape[1] > LIMIT else x.sum(1),
+        "seq = 300",
+    ),
     "far threshold": (lambda x: x.exp() if x.size > 10**6 else x, OTHER_OPS),
     "one size": (lambda x: -x if x.shape[1] == 77 else x, "seq = 77"),
     "half of one size": (lambda x: -x if x[:, ::2].shape[1] == 50 else x, "seq = 100"),

@@ -93,6 +93,8 @@ def _cast(graph: Graph, result: Form, x: Wire, dtype: DType) -> str:
 
 @writes(ops.WHERE)
 def _where(graph: Graph, result: Form, condition: Wire, a: Operand, b: Operand) -> str:
+    if movement.is_true(condition) and isinstance(a, Wire) and a.shape == result.shape:
+        return a.name  # what is left of padding by nothing
     if padded := movement.padded_by_where(condition, a, b):
         return movement.pad(graph, *padded)
     dtype = arithmetic_dtype(result.dtype)

@@ -88,13 +88,16 @@ def _widths(shape: Shape, regions: Sequence[Region]) -> Widths | None:
     return [(span.start, size - span.stop) for span, size in zip(regions[0], shape)]
 
 
+def is_true(x: Wire) -> bool:
+    return x.op is ops.FULL and x.inputs == (True,)
+
+
 def padded_by_where(condition: Wire, a: Operand, b: Operand) -> Padded | None:
     """`Tensor.pad` with a value is where(padded ones, padded x, value)."""
     if not isinstance(a, Wire) or isinstance(b, Wire) or not condition.op is a.op is ops.ASSEMBLE:
         return None
-    widths, inside = _widths(**a.attrs), condition.inputs[0]
-    is_ones = inside.op is ops.FULL and inside.inputs == (True,)
-    if widths and is_ones and condition.attrs == a.attrs:
+    widths = _widths(**a.attrs)
+    if widths and is_true(condition.inputs[0]) and condition.attrs == a.attrs:
         return Padded(a.inputs[0], widths, b)
     return None
 
