@@ -25,7 +25,7 @@ class Recipe(NamedTuple):
     """What a `LazyTensor` holds in place of its values."""
 
     compute: Callable[[], Tensor]
-    sample: Tensor  # one element, with the backend, the dtype and the place on the tape
+    sample: Tensor  # a small one, with the backend, the dtype and the place on the tape
     depth: int  # how many recipes lead up to this one
     results: list[Tensor]  # threads may each compute one, and all take the first
 

@@ -59,6 +59,7 @@ class ParamMapper(NamedTuple):
     collective: Any = None  # the ranks across which `step` averages its gradient
     is_lowered: bool = False  # valid() took it off an Autodiff backend
     cut: Any = None  # the `distributed.pieces.Cut` of a sharded parameter, which stores one piece
+    stays_frozen: bool = False  # even under require_grad(), as the scales of a quantized weight do
 
 
 class _Donated:
@@ -179,6 +180,11 @@ class Param:
         tensor = function(value := self.value)
         return self if tensor is value else Param.from_mapped_value(self._id, tensor, self._mapper)
 
+    @_stays_lazy
+    def _map_lazily(self, function: Callable[[Tensor], Tensor]) -> Param:
+        """`map` with a pure function that keeps the shape, and also takes a single element."""
+        return self.map(function)
+
     def _with_stored(self, values: Tensor) -> Param:
         """With other values in place of `_stored`, on its backend and in its dtype."""
         old = self._value if type(self._value) is lazy.LazyTensor else self._stored
@@ -189,8 +195,8 @@ class Param:
         return self._with_trainable(False)
 
     def require_grad(self) -> Param:
-        """The parameter, unfrozen."""
-        return self._with_trainable(True)
+        """The parameter, unfrozen, unless it is a part of a quantized weight."""
+        return self._with_trainable(not self._mapper.stays_frozen)
 
     @_stays_lazy
     def _with_trainable(self, flag: bool) -> Param:

@@ -1,7 +1,6 @@
 """`linear`, and the layers that are one matrix: `Linear` and `Embedding`."""
 
 from ..module import ForeignLayout, Module, Param
-from ..module.param import lazy_param
 from ..tensor import Backend, Tensor, where
 from . import checks, functional
 from .initializer import Initializer, expect_initializer, weight_and_bias
@@ -16,8 +15,11 @@ def linear(x: Tensor, weight: checks.Weight, bias: Param | Tensor | None = None)
 
     `weight` is [d_input, d_output], the transpose of PyTorch's, and `bias` is [d_output].
     """
-    x, matrix, shift = checks.operands("linear", x, weight, bias, is_product=True)
-    checks.shaped("linear", matrix, "d_input", "d_output", what="a weight")
+    if isinstance(weight, QuantizedWeight):  # which `operands` would expand
+        matrix, (x, shift) = weight, checks.operands("linear", x, bias, is_product=True)
+    else:
+        x, matrix, shift = checks.operands("linear", x, weight, bias, is_product=True)
+        checks.shaped("linear", matrix, "d_input", "d_output", what="a weight")
     if shift is not None:
         checks.shaped("linear", shift, matrix.shape[1], what="a bias")
     return functional.linear("linear", x, matrix, shift)
@@ -81,10 +83,10 @@ class Embedding(Module):
         row = checks.optional_index("Embedding", "padding_idx", padding_idx, shape[0])
         PADDING_IDX.set(self, row)
         initializer = Initializer.normal() if initializer is None else initializer
-        self.weight = drawn = expect_initializer("Embedding", initializer).init(shape, backend)
+        self.weight = expect_initializer("Embedding", initializer).init(shape, backend)
         if row is not None:
             is_padding = Tensor.arange(shape[0], backend)[:, None] == row
-            self.weight = lazy_param(lambda: where(is_padding, 0.0, drawn.value), shape, backend)
+            self.weight = self.weight._map_lazily(lambda weight: where(is_padding, 0.0, weight))
 
     def forward(self, indices: Tensor) -> Tensor:
         return self._looked_up(self.weight, indices, SPARSE.of(self))

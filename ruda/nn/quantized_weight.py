@@ -4,7 +4,7 @@ import functools
 
 from ..module import Module, Param
 from ..module.lazy import LazyTensor
-from ..module.param import lazy_param
+from ..module.param import lazy_param, make_param
 from ..settings import COUNT, check_value
 from ..tensor import Tensor, dispatch, dtypes, minimum, ops, where
 from ..tensor.composites import quantized
@@ -47,6 +47,7 @@ class QuantizedWeight(Module):
             return [x._move(whole.backend, x.dtype) for x in _quantized(rows, int(bits), size)]
 
         if type(like) is LazyTensor:  # so that a model which is about to be loaded needs no floats
+            param = param._with_id(param.id)  # a copy, since a step may consume the caller's
             groups = self.shape[1 - axis], -(-width // size)
             scales = lazy_param(lambda: parts()[0], groups, like.backend, like.dtype)
             offsets = lazy_param(lambda: parts()[1], groups, like.backend, like.dtype)
@@ -55,7 +56,7 @@ class QuantizedWeight(Module):
             )
         else:
             scales, offsets, codes = map(Param, parts())
-        self.scales, self.offsets, self.codes = scales.no_grad(), offsets.no_grad(), codes.no_grad()
+        self.scales, self.offsets, self.codes = map(_frozen_for_good, (scales, offsets, codes))
 
     @property
     def value(self) -> Tensor:
@@ -67,6 +68,10 @@ class QuantizedWeight(Module):
     def is_trainable(self) -> bool:
         """False, as for a frozen `Param`."""
         return False
+
+    def _recorded_settings(self) -> dict[str, dict[str, float]]:
+        """What the shape of the codes does not tell, since the last group is filled up."""
+        return {"codes": {"width": float(self.shape[self.axis]), "axis": float(self.axis)}}
 
     def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.codes.value, self.scales.value, self.offsets.value
@@ -90,6 +95,12 @@ class QuantizedWeight(Module):
         form = {"bits": self.bits, "width": self.shape[self.axis], "by_rows": axis == self.axis}
         y = dispatch.apply(quantized.QUANTIZED_PRODUCT, x, codes, scales, offsets, **form)
         return y.astype(dtype)
+
+
+def _frozen_for_good(param: Param) -> Param:
+    """A step on a scale would move its weights by up to 255 times the learning rate."""
+    frozen = param.no_grad()
+    return make_param(frozen.id, frozen._value, frozen._mapper._replace(stays_frozen=True))
 
 
 def checked_settings(name: str, bits: int, group_size: int) -> tuple[int, int]:

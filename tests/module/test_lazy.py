@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ruda
-from ruda import Autocast, Autodiff, Distribution, NumpyBackend, Tensor, nn
+from ruda import Autocast, Autodiff, Distribution, NumpyBackend, Param, Tensor, nn
 from ruda.module import ModuleMapper
 from ruda.optim import AdamW, ExponentialMovingAverage, GradientsParams, Sgd
 from ruda.tensor import random
@@ -307,3 +307,22 @@ def test_an_interrupted_draw_is_made_again(backend, monkeypatch):
 
     real = random.draw
     assert_invisible(use, lambda: mlp(backend))
+
+
+def test_a_donating_step_spares_a_quantized_copy_that_was_never_read(backend):
+    def use(model):
+        quantized, x = model.map(nn.Quantize()), batch(backend)
+        grads = GradientsParams.from_grads(model(x).backward(), model)
+        return Sgd().init(donate=True).step(0.1, model, grads), quantized(x)
+
+    assert_invisible(use, lambda: nn.Sequential(nn.Linear(3, 3, False, backend=backend)))
+
+
+def test_a_padded_table_keeps_the_dtype_and_flags_that_its_initializer_gave(backend):
+    class FrozenHalves(Init):
+        def init(self, shape, backend, *fans):
+            return Param(Tensor.full(shape, 0.5, backend, "float16")).no_grad()
+
+    layer = nn.Embedding(2, 1, padding_idx=0, initializer=FrozenHalves("", ()), backend=backend)
+    assert not layer.weight.is_trainable and layer.weight.value.dtype == "float16"
+    assert layer.weight.value.numpy().tolist() == [[0.0], [0.5]]
