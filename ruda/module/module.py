@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from ..record import RecorderError
+from ..record.errors import warn
 from ..record.opening import opened
 from ..tensor import Backend, Tensor, dtypes
 from ..tensor.dtypes import DTypeLike
@@ -235,6 +236,11 @@ class Module(Frozen, metaclass=_Freezing):
         self, source: Any, keep_ids: bool = True, *, recorder: Any = None
     ) -> tuple[Self, LoadReport]:
         """The module with all that fits from a record or file, and a report of the rest."""
+        if hasattr(keep_ids, "load"):  # where `load_file` takes its recorder
+            warn(
+                f"load_partial: its second argument is keep_ids, so the {type(keep_ids).__name__} "
+                "is not used; write recorder=..."
+            )
         if isinstance(source, str | os.PathLike):
             with opened(source, recorder) as read:
                 result = records.load(self, records.own_record(read()), keep_ids)

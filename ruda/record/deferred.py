@@ -63,9 +63,11 @@ class DeferredArray:
 
 
 def are_identical(a: Any, b: Any) -> bool:
-    """Whether two arrays, which may be deferred or split, have the same bits."""
-    if a is b or a.shape != b.shape or a.dtype.itemsize != b.dtype.itemsize:
-        return a is b
+    """Whether two arrays, which may be deferred or split, have the same dtype and bits."""
+    if a is b:
+        return True
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
     if type(a) is type(b) is DeferredArray and a.is_transposed == b.is_transposed:
         return a.has_bytes_of(b)
     bits = f"V{a.dtype.itemsize}"

@@ -230,3 +230,16 @@ def test_overrides_get_ordinary_arrays(tmp_path):
 def test_load_partial_takes_a_recorder_only_with_a_path():
     with pytest.raises(TypeError, match="a recorder needs a path"):
         Holder().load_partial(module_tree({}), recorder=PYTORCH)
+
+
+def test_load_partial_warns_of_a_recorder_in_the_place_of_keep_ids(tmp_path):
+    layer = nn.Linear(2, 2, backend=NumpyBackend())
+    layer.save_file(path := tmp_path / "layer.safetensors", PYTORCH)
+    with pytest.warns(UserWarning, match="is not used; write recorder="):
+        _ = layer.load_partial(path, PYTORCH)
+
+
+def test_a_tie_whose_places_have_the_same_bits_in_two_dtypes_is_refused():
+    param, ones = nn.Initializer.zeros().init(2, NumpyBackend()), np.ones(2, np.float32)
+    with pytest.raises(RecorderError, match="tied here, but differ"):
+        _ = Holder(a=param, b=param).load_record(module_tree({"a": ones, "b": ones.view("int32")}))

@@ -145,7 +145,7 @@ def test_what_safetensors_cannot_hold_is_refused(tree, message):
 
 def test_an_unsupported_dtype_is_named():
     header = {"w": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}}
-    with pytest.raises(RecorderError, match=r"'w'.*F8_E4M3"):
+    with pytest.raises(RecorderError, match=r"'w'.*F8_E4M3.*leave it out"):
         RECORDER.loads(safetensors_file(header, b"\0"))
 
 

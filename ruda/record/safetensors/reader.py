@@ -31,10 +31,16 @@ class StoredTensor(NamedTuple):
     opener: Opener
 
     def deferred(self) -> DeferredArray:
+        if self.dtype not in _DTYPE_NAMES:
+            raise RecorderError(
+                f"{brief(self.name)} has the dtype {brief(self.dtype)}, which is not one of "
+                f"{', '.join(_DTYPE_NAMES)}; convert it, or leave it out: map its name to None in "
+                "SafetensorsRecorder(names=...)"
+            )
         with attempting(f"read {brief(self.name)}"):
-            dtype = arrays.dtype_named(_DTYPE_NAMES.get(self.dtype, self.dtype))
+            dtype = arrays.dtype_named(_DTYPE_NAMES[self.dtype])
         needed, size = arrays.element_count(self.shape) * dtype.itemsize, self.stop - self.start
-        if needed != size or self.dtype not in _DTYPE_NAMES:
+        if needed != size:
             raise _damaged(
                 f"{brief(self.name)} has {size} bytes for the shape {self.shape} of {self.dtype}"
             )
