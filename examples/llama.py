@@ -44,6 +44,8 @@ class Llama(Module):
     """With the head tied to the tokens, as in the small models of the family."""
 
     def __init__(self, config, backend):
+        if (config["model_type"], config["hidden_act"]) != ("llama", "silu"):
+            raise ValueError("this is Llama with SiLU; other models' files may fit but differ")
         d, heads = config["hidden_size"], config["num_attention_heads"]
         d_head, epsilon = config.get("head_dim") or d // heads, config["rms_norm_eps"]
         rope = config.get("rope_parameters") or config.get("rope_scaling")

@@ -180,11 +180,6 @@ class Param:
         tensor = function(value := self.value)
         return self if tensor is value else Param.from_mapped_value(self._id, tensor, self._mapper)
 
-    @_stays_lazy
-    def _map_lazily(self, function: Callable[[Tensor], Tensor]) -> Param:
-        """`map` with a pure function that keeps the shape, and also takes a single element."""
-        return self.map(function)
-
     def _with_stored(self, values: Tensor) -> Param:
         """With other values in place of `_stored`, on its backend and in its dtype."""
         old = self._value if type(self._value) is lazy.LazyTensor else self._stored
@@ -316,6 +311,12 @@ def lazy_param(
     sample = Param(Tensor([0.0], backend, dtype))
     tensor = lazy.later(lambda: Param(compute())._value, shape, sample._value)
     return make_param(sample._id, tensor, sample._mapper)
+
+
+@_stays_lazy
+def map_lazily(param: Param, function: Callable[[Tensor], Tensor]) -> Param:
+    """`param.map` with a pure function that keeps the shape, and also takes a single element."""
+    return param.map(function)
 
 
 def held_by(leaf: Param | RunningState) -> Gradient:

@@ -1,6 +1,7 @@
 """`linear`, and the layers that are one matrix: `Linear` and `Embedding`."""
 
 from ..module import ForeignLayout, Module, Param
+from ..module.param import map_lazily
 from ..tensor import Backend, Tensor, where
 from . import checks, functional
 from .initializer import Initializer, expect_initializer, weight_and_bias
@@ -86,7 +87,7 @@ class Embedding(Module):
         self.weight = expect_initializer("Embedding", initializer).init(shape, backend)
         if row is not None:
             is_padding = Tensor.arange(shape[0], backend)[:, None] == row
-            self.weight = self.weight._map_lazily(lambda weight: where(is_padding, 0.0, weight))
+            self.weight = map_lazily(self.weight, lambda weight: where(is_padding, 0.0, weight))
 
     def forward(self, indices: Tensor) -> Tensor:
         return self._looked_up(self.weight, indices, SPARSE.of(self))

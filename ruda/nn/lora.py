@@ -1,8 +1,10 @@
 """Low-rank adaptation (Hu et al., 2021): train two thin matrices beside each frozen weight."""
 
 from collections.abc import Sequence
+from typing import Any, Self
 
 from ..module import ForeignLayout, Module, ModuleMapper, Param, ParamId
+from ..module.must_use import must_use
 from ..module.param import linked
 from ..module.visitors import transform
 from ..module.walker import matches
@@ -78,6 +80,16 @@ class LoraEmbedding(Embedding):
         like = base if isinstance(base, Param) else base.scales
         whole = _with_adapter(base.value, self.lora_a.value, self.lora_b.value, self.scale)
         return linked(like.id, whole, like._mapper._replace(cut=None))
+
+    @must_use
+    def replace(self, **fields: Any) -> Self:
+        """As for any module, except for `weight`."""
+        if "weight" in fields:
+            raise TypeError(
+                "LoraEmbedding: its `weight` includes the adapter, which a new one would get a "
+                "second time; replace it before you map Lora, or after MergeLora"
+            )
+        return super().replace(**fields)
 
     def forward(self, indices: Tensor) -> Tensor:
         y = self._looked_up(vars(self)["weight"], indices, SPARSE.of(self))
@@ -159,7 +171,10 @@ class Lora(ModuleMapper):
         for glob in others:
             if not matches(glob, choosing.paths_of(model, LoraEmbedding)):
                 layers = choosing.paths_of(model, Linear, LoraLinear, Embedding, LoraEmbedding)
-                raise choosing.no_match("Lora", glob, layers)
+                raise ValueError(
+                    f"{choosing.no_match('Lora', glob, layers)}. A subclass gets no adapter, and "
+                    "a layer in several places goes by its first path"
+                )
         return model
 
 
@@ -188,8 +203,10 @@ class MergeLora(ModuleMapper):
         merged = _with_adapter(base.value, a, b, module.scale)
         # The constructors would draw from the random stream.
         layer = object.__new__(Linear if isinstance(module, LoraLinear) else Embedding)
-        like = base if isinstance(base, Param) else base.scales
-        layer.weight = like.map(lambda _: merged)._with_id(ParamId())
+        if isinstance(base, Param):
+            layer.weight = base.map(lambda _: merged)._with_id(ParamId())
+        else:
+            layer.weight = Param(merged).no_grad()
         for name in ("bias",) if isinstance(layer, Linear) else ("sparse", "padding_idx"):
             setattr(layer, name, getattr(module, name))
         layer.training = module.training

@@ -75,6 +75,10 @@ def with_padding(
             f"{name}: a padding mask is True or 1 for a real element, and False or 0 for padding, "
             f"got {real.dtype}; floats to add to the scores go in `mask`"
         )
+    if real.dtype != bool:  # other integers may be scores to add, or the numbers of packed texts
+        real = functional.checked_places(
+            f"{name}: a padding mask holds 0 and 1, got {{index}}", real, 2
+        )
     real = real.astype(bool).reshape(shape[0], 1, 1, shape[3])
     if mask is None:
         return real

@@ -27,11 +27,14 @@ def _angles(
         checks.count(name, "start", start, least=0)
     if positions is None:
         positions = Tensor.arange(seq, x.backend)
-    elif x.ndim == 2 or checks.tensor(name, positions).ndim == 1:
+    elif checks.tensor(name, positions).dtype == bool:
+        raise TypeError(f"{name}: positions are numbers, got bool; a mask goes in padding_mask")
+    elif x.ndim == 2 or positions.ndim == 1:
         checks.shaped(name, positions, seq, what="positions")
     else:
-        checks.shaped(name, positions, x.shape[0], seq, what="positions")
-        positions = positions.reshape(x.shape[0], *[1] * (x.ndim - 3), seq)
+        if positions.shape != (1, seq):
+            checks.shaped(name, positions, x.shape[0], seq, what="positions")
+        positions = positions.reshape(positions.shape[0], *[1] * (x.ndim - 3), seq)
     wide = dtypes.working(x.dtype)  # half precision cannot count beyond 2,048
     return (positions + start).astype(wide).expand_dims(-1) * Tensor(rates, x.backend, wide)
 

@@ -89,4 +89,6 @@ class _SetWeights(ModuleMapper):
         self.by_path = by_path
 
     def map_module(self, path: str, module: Module) -> Module:
-        return module.replace(weight=self.by_path[path]) if path in self.by_path else module
+        if path not in self.by_path:
+            return module
+        return Module.replace(module, weight=self.by_path[path])  # which LoraEmbedding's refuses

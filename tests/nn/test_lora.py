@@ -230,3 +230,9 @@ def test_a_run_with_half_precision_adapters_resumes_on_float32_ones(backend):
     resumed = AdamW().init()
     model = TrainingRecord(old, optimizer=optim).restore(base.map(nn.Lora(2)), optimizer=resumed)
     assert_close(step(model, resumed)(x), step(old, optim)(x))
+
+
+def test_an_adapted_embedding_does_not_take_its_own_sum_as_a_base(backend):
+    layer = nn.Embedding(3, 2, backend=backend).map(nn.Lora(1))
+    with pytest.raises(TypeError, match="a second time"):
+        _ = layer.replace(weight=layer.weight)

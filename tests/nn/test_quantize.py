@@ -15,6 +15,7 @@ from ruda.record import (
     RecorderError,
     SafetensorsRecorder,
 )
+from tests.kernel.test_bounds import held_after
 from tests.oracles import assert_close, laid_out, normal
 
 
@@ -228,3 +229,33 @@ def test_loading_a_quantized_model_draws_no_floats(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 2000 * 512 * 4
     finally:
         tracemalloc.stop()
+
+
+def test_no_call_unfreezes_a_quantized_weight(backend):
+    model = Model(backend).map(nn.Quantize()).map(nn.Lora(2, targets="*.query"))
+    model = model.map(nn.MergeLora()).clone().astype("float64").require_grad()
+    matrices = [path for path, x in model.into_record(trainable_only=True).items() if x.ndim > 1]
+    assert matrices == ["body.layers.0.mha.query.weight"]
+    floats = model.map(nn.Dequantize()).require_grad()
+    assert all(param.is_trainable for _, param in floats.named_params())
+
+
+def test_a_record_of_another_matrix_with_the_same_groups_warns(backend):
+    def quantized(kind, *sizes, **options):
+        return kind(*sizes, backend=backend, **options).map(nn.Quantize())
+
+    with pytest.warns(UserWarning, match="saved with width=100, but the module has width=128"):
+        _ = quantized(nn.Linear, 128, 4).load_record(quantized(nn.Linear, 100, 4).into_record())
+    record = quantized(nn.Linear, 4, 4, bias=False).into_record()
+    with pytest.warns(UserWarning, match="saved with axis=0"):
+        _ = quantized(nn.Embedding, 4, 4).load_record(record)
+
+
+def test_no_tape_keeps_the_matrix():
+    backend = Autodiff(ruda.NumpyBackend())
+    layer = nn.Linear(512, 512, backend=backend).map(nn.Quantize())
+    x = Tensor(normal(40, 512), backend).require_grad()
+    for function in (layer, lambda x: nn.linear(x, layer.weight, layer.bias)):
+        function(x)
+        kept = []
+        assert held_after(lambda f=function, y=kept: y.append(f(x))) < 512 * 512 * 2

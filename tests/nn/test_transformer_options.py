@@ -140,6 +140,18 @@ def test_a_padding_mask_has_one_form(device):
         model(x, padding_mask=Tensor.ones((3, 3), device, bool))
     with pytest.raises(TypeError, match="True or 1 for a real element"):
         model(x, padding_mask=Tensor.zeros((2, 3), device))
+    for other in (-10000, 2):
+        with pytest.raises(IndexError, match=f"holds 0 and 1, got {other}"):
+            model(x, padding_mask=Tensor([[0, 0, other]] * 2, device)).numpy()
+
+
+def test_packed_texts_do_not_see_each_other(device):
+    model, x = encoder(device), Tensor(normal(2, 5, 8), device)
+    text, positions = Tensor([[1, 1, 2, 2, 2]] * 2, device), Tensor([[0, 1, 0, 1, 2]], device)
+    y = model(
+        x, mask=text[:, None, :, None] == text[:, None, None], causal=True, positions=positions
+    )
+    assert_close(y, ruda.concat([model(part, causal=True) for part in (x[:, :2], x[:, 2:])], 1))
 
 
 def test_a_decoder_with_padding_on_both_sides(device):
