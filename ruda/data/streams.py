@@ -50,6 +50,7 @@ class StreamSource:
         old = self._reader
         can_go_on = old is not None and old.key == (seed, epoch) and old.first <= offset
         if old and can_go_on and old.failure is None:
+            old.release(offset)  # or it would keep every sample on its way there
             return old
         noise = Stream(seed, f"data/{epoch}/stream")
         with using(noise):
@@ -78,7 +79,8 @@ class StreamSource:
 class Reader:
     """One pass over a stream, which keeps the samples from offset `first` to `count`.
 
-    Samples stay until they are released, so those that were read ahead survive the end of a loop.
+    Samples and their batches stay until they are released, so those that were made ahead survive
+    the end of a loop.
     """
 
     def __init__(
@@ -96,6 +98,7 @@ class Reader:
         self.count, self.has_ended = 0, False
         self.failure: Exception | None = None
         self._kept: dict[int, Any] = {}
+        self._batches: dict[int, _Once] = {}
         self._lock = threading.Lock()
 
     def read_to(self, stop: int) -> None:
@@ -127,10 +130,28 @@ class Reader:
             raise self.failure
         return [self._kept[at] for at in range(start, min(stop, self.count))]
 
+    def batch_at(self, start: int, make: Callable[[], Any]) -> Any:
+        """The first `make()` for this offset, since a collate function may change its samples."""
+        return self._batches.setdefault(start, _Once()).get(make)
+
     def release(self, offset: int) -> None:
         first, self.first = self.first, offset
-        for at in range(first, offset):
+        for at in range(first, min(offset, self.count)):
             self._kept.pop(at, None)
+            self._batches.pop(at, None)
+
+
+class _Once:
+    """A value that one thread makes, while any other that wants it waits."""
+
+    def __init__(self) -> None:
+        self._lock, self._is_made = threading.Lock(), False
+
+    def get(self, make: Callable[[], Any]) -> Any:
+        with self._lock:
+            if not self._is_made:
+                self._value, self._is_made = make(), True
+        return self._value
 
 
 def _shuffled(samples: Iterator[Any], size: int, random: np.random.RandomState) -> Iterator[Any]:
@@ -176,9 +197,9 @@ class StreamEpoch:
         if len(samples) < self._batching.smallest_step:  # a worker has run past the last step
             return Step(None, 0, start, True)
         own = [samples[at] for at in self._batching.share(np.arange(len(samples)))]
-        batch = self._collate(own) if own else without_rows(self._collate(samples[:1]))
+        batch = self._reader.batch_at(start, lambda: self._collate(own or samples[:1]))
         end = start + len(samples)
-        return Step(batch, len(own), end, not self.remaining(end))
+        return Step(batch if own else without_rows(batch), len(own), end, not self.remaining(end))
 
     def release(self, offset: int) -> None:
         self._reader.release(offset)

@@ -222,3 +222,36 @@ def test_the_record_of_another_stream_is_refused():
         DataLoader(range(9), 6, shuffle=True).load_record(record)
     with pytest.raises(RecorderError, match="the stream ends after 5"):
         epoch(DataLoader(numbers(5), 6, **SHUFFLED).load_record(record))
+
+
+def test_a_resume_after_a_look_at_the_first_batch_keeps_no_skipped_sample():
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def samples():
+        for at in itertools.count():
+            alive[at] = sample = np.array(at)
+            counts.append(len(alive))
+            yield sample
+
+    loader = DataLoader(samples, 2)
+    assert head(loader, 1) == [[0, 1]]
+    assert head(loader.load_record(loader.to_record() | {"offset": 100}), 1) == [[100, 101]]
+    assert max(counts) <= 3
+
+
+def test_samples_that_were_collated_ahead_are_not_collated_again():
+    is_ahead = threading.Event()
+
+    def doubled(samples):
+        for sample in samples:
+            sample *= 2
+        if samples[0] == 8:
+            is_ahead.set()
+        return np.stack(samples)
+
+    loader = DataLoader(map(np.array, range(6)), 2, collate=doubled, workers=1)
+    batches = iter(loader)
+    assert next(batches).tolist() == [0, 2]
+    assert is_ahead.wait(60)
+    batches.close()
+    assert epoch(loader) == [[4, 6], [8, 10]]
