@@ -16,7 +16,7 @@ from ..settings import COUNT, WHOLE, check_value
 from ..tensor.random import Stream, stream, using
 from .collate import Collate
 from .epoch import Batching, Epoch, Step, epoch_random
-from .order import IndexedEpoch, Order, Sampler, check_sampler, sampled_order
+from .order import IndexedEpoch, Order, Sampler, check_ranks_agree, check_sampler, sampled_order
 from .prefetch import prefetched
 from .source import Source
 from .streams import StreamEpoch, StreamSource, is_stream
@@ -94,6 +94,8 @@ class DataLoader:
         if isinstance(self._source, Source):
             if sampler is not None:
                 check_sampler(sampler, self._source.length, self._seed, int(batch_size))
+                if collective:
+                    check_ranks_agree(self._order(self._source.length, self._seed, 0), collective)
             self._current()  # which raises if there is no batch
 
     @property

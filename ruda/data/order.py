@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from ..tensor.random import Stream, using
 from .epoch import Batching, Step, announce_epoch, epoch_random
 from .samplers import LengthSampler, WeightedSampler
 from .source import Source
+
+if TYPE_CHECKING:
+    from ..distributed import Collective
 
 Sampler = Callable[[int, int, np.random.RandomState], Iterable[Any]] | Collection[Any]
 
@@ -81,6 +84,15 @@ def check_sampler(sampler: Sampler, length: int, seed: int, batch_size: int) -> 
             "DataLoader: the sampler gave two orders for one epoch, so a run could not resume; "
             "use WeightedSampler, LengthSampler, or a function (epoch, batch_size, random) "
             "that draws only from `random`"
+        )
+
+
+def check_ranks_agree(order: Order, collective: Collective) -> None:
+    """Ranks that cut their shares from different orders would repeat samples and lose others."""
+    if len(set(collective.all_gather_object(order.checksum()))) > 1:
+        raise ValueError(
+            "DataLoader: the sampler gives each rank another order. The loader shares out the "
+            "samples itself, so give all ranks the same seed and the same sampler, for all the data"
         )
 
 

@@ -187,3 +187,13 @@ def test_a_loader_that_was_pickled_before_samplers_goes_on():
 def test_bad_input(make, message):
     with pytest.raises((TypeError, ValueError), match=rf"^[\w.]+: .*{message}"):
         make()
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_ranks_with_different_orders_are_refused(is_split):
+    def make(collective):
+        own = range(collective.rank, 23, 2) if is_split else SAMPLERS["weighted"]
+        with pytest.raises(ValueError, match="gives each rank another order"):
+            loader_of(own, collective=collective, seed=0 if is_split else collective.rank)
+
+    on_ranks(2, make)
