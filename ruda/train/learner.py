@@ -247,6 +247,9 @@ class Learner(Generic[M]):
     def _run_epoch(self, limits: _Limits) -> bool:
         """Go on with the current epoch, and tell whether it was finished."""
         progress, train = self._progress, self._loaders["train"]
+        is_over = any(self._ranks.gather(self._is_done(limits)))
+        if is_over and progress.step == progress.last_row_step:
+            return False  # before a stream is opened, or read up to the position, for nothing
         if train.epoch == progress.epochs:  # otherwise only its validation is left
             self._is_mid_epoch = True
             if not self._run_batches(train, limits):
@@ -262,11 +265,10 @@ class Learner(Generic[M]):
         phase = self._display.phase(self._title(limits), total, done)
         with phase as advance, closing(iter(train)) as batches:
             while train.remaining:
-                own = limits.signals.received, self._is_told_to_stop
-                signals, requests = zip(*self._ranks.gather(own))
-                if any(signals):
+                own = limits.signals.received, self._is_done(limits)
+                is_signalled, is_over = map(any, zip(*self._ranks.gather(own)))
+                if is_signalled:
                     return False
-                is_over = any(requests) or progress.step >= limits.steps
                 if self._is_row_due(is_over):
                     self._close_window()
                     is_added = self._add_row("eval", limits)
@@ -278,6 +280,10 @@ class Learner(Generic[M]):
                     self._train_batch(next(batches), train)
                     advance(progress.trained.sums)
         return True
+
+    def _is_done(self, limits: _Limits) -> bool:
+        """Whether this rank has reached `max_steps` or was told to `stop`."""
+        return self._is_told_to_stop or self._progress.step >= limits.steps
 
     def _is_row_due(self, is_over: bool) -> bool:
         step, last, every = self._progress.step, self._progress.last_row_step, self._eval_every

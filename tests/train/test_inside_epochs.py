@@ -184,3 +184,19 @@ def test_rows_inside_epochs_are_plotted_over_the_steps(monkeypatch):
     run.plot("unused.png")
     (axes,) = saved[0].axes
     assert (axes.get_xlabel(), list(axes.lines[0].get_xdata())) == ("step", [2, 3])
+
+
+def test_a_run_that_is_over_reads_no_more_of_its_stream(tmp_path):
+    run = learner()
+    run.fit(DataLoader(zip(*TRAIN), 5), epochs=9, max_steps=5)  # an iterator has no second epoch
+    assert steps(run.history) == [(1, 5)]
+    opened = []
+
+    def endless():
+        opened.append(True)
+        return itertools.cycle(zip(*TRAIN))
+
+    for _ in range(2):
+        run = learner(folder=tmp_path)
+        run.fit(DataLoader(endless, 5), epochs=1, max_steps=3)
+        assert (steps(run.history), opened) == ([(1, 3)], [True])
