@@ -19,9 +19,8 @@ def host_array(owner: str, name: str, value: object) -> Array:
         value = value.detach().numpy()
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise TypeError(
-            f"{owner}: {name} must be a tensor or an array of numbers, got {type(value).__name__}"
-        )
+        found = f"an array of {array.dtype}" if array is value else type(value).__name__
+        raise TypeError(f"{owner}: {name} must be a tensor or an array of numbers, got {found}")
     # A view would keep all that it was cut from.
     return np.array(array, dtypes.working(array.dtype), ndmin=1)
 
@@ -32,9 +31,20 @@ def on_host(owner: str, name: str, value: object) -> Any:
         return {str(key): on_host(owner, name, item) for key, item in value.items()}
     if isinstance(value, tuple):
         return tuple(on_host(owner, name, item) for item in value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":  # texts, as a loader gives them
+        value = value.tolist()
     if isinstance(value, list) and not all(isinstance(row, Real) for row in value):
-        return [str(x) if isinstance(x, str) else host_array(owner, name, x) for x in value]
+        return [_row(owner, name, row) for row in value]
     return host_array(owner, name, value)
+
+
+def _row(owner: str, name: str, row: object) -> Array | str | list[str]:
+    """Numbers, a text, or a text for each token."""
+    if isinstance(row, str):
+        return str(row)
+    if isinstance(row, list | np.ndarray) and np.asarray(row).dtype.kind == "U":
+        return [str(word) for word in row]
+    return host_array(owner, name, row)
 
 
 def joined(owner: str, batches: Sequence[Any]) -> Any:
@@ -52,6 +62,12 @@ def joined(owner: str, batches: Sequence[Any]) -> Any:
         return tuple(joined(owner, column) for column in zip(*batches))
     if all(isinstance(x, np.ndarray) and x.shape[1:] == first.shape[1:] for x in batches):
         return np.concatenate(batches)
+    shapes = [batch.shape for batch in batches if isinstance(batch, np.ndarray)]
+    if len({len(shape) for shape in shapes}) > 1:
+        raise ValueError(
+            f"{owner}: one batch gave the shape {max(shapes, key=len)}, and another "
+            f"{min(shapes, key=len)}; if that is from squeeze(), name its axis"
+        )
     return [copy.copy(row) for batch in batches for row in batch]
 
 

@@ -290,3 +290,27 @@ def test_bad_arguments(options, message):
 def test_evaluate_says_when_the_metrics_get_nothing():
     with pytest.raises(ValueError, match="metrics need the loss function to return"):
         learner(loss=without("predictions", "targets")).evaluate(loader(VALID))
+
+
+def test_predictions_and_targets_may_be_texts(tmp_path):
+    names = np.array(list("abcde"))
+
+    def loss(model, batch):
+        values = classify(model, batch)
+        chosen = names[values["predictions"].argmax(-1).numpy()]
+        return values | {"predictions": chosen, "targets": [[x] for x in names[batch[1].numpy()]]}
+
+    def right(predictions, targets):
+        return np.mean([[x] == tags for x, tags in zip(predictions, targets, strict=True)])
+
+    for max_steps in (2, None):  # so that the texts go through a checkpoint
+        run = learner(0.0, loss, metrics={"right": right}, folder=tmp_path)
+        fit(run, 1, max_steps=max_steps)
+    chosen = logits_of(run.model, TRAIN[0]).argmax(-1)
+    assert run.history[-1]["train_right"] == sk.accuracy_score(TRAIN[1], chosen)
+    assert run.predict(loader(TRAIN, shuffle=True)) == names[chosen].tolist()
+
+
+def test_a_last_batch_that_lost_its_axis_is_not_taken_for_rows():
+    with pytest.raises(ValueError, match=r"shape \(6, 5\), and another \(5,\); .* squeeze"):
+        learner().predict(loader(VALID), function=lambda model, x: model(x[0]).numpy().squeeze())
