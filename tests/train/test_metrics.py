@@ -210,3 +210,17 @@ def test_tokens_that_look_like_labels_are_refused_once_their_number_changes():
     with pytest.raises(ValueError, match=r"2 labels, and another 3 labels.*\[batch, seq, 1\]"):
         metric.update([[1.0, 1, 1]], [[0, 0, 0]])
     assert metric.compute() == 0.5
+
+
+@pytest.mark.parametrize("kind", [Accuracy, FBeta])
+def test_one_hot_targets_are_not_read_as_labels_in_silence(kind):
+    targets = np.eye(3)[np.arange(30) % 3]
+    metric = kind()
+    for rows in np.split(targets, 3):
+        metric.update(rows + 2, rows)
+    with pytest.warns(UserWarning, match=r"targets\.argmax\(-1\)"):
+        metric.compute()
+    assert kind()(targets + 2, targets.argmax(-1)) == 1
+    assert kind(threshold=2.5)(targets + 2, targets) == 1
+    targets[0] = 1
+    assert kind()(targets * 4 - 2, targets) == 1

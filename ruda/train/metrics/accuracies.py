@@ -10,7 +10,7 @@ from ...settings import COUNT, check_value
 from ...tensor import Tensor
 from ...tensor.protocol import Array
 from .base import Input, Metric, Part
-from .inputs import Batch, Kind, check_ignore_index, check_threshold, read, warn_of_probabilities
+from .inputs import Batch, Evidence, Kind, check_ignore_index, check_threshold, read
 
 
 def accuracy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Accuracy(Metric):
             is_right = self._places(batch) < self._top_k
         counted = batch.kept.any(-1)
         hits = (is_right | ~batch.kept).all(-1) & counted
-        sums = [hits.sum(), counted.sum(), batch.nan_count(), *batch.range_counts()]
+        sums = [hits.sum(), counted.sum(), batch.nan_count(), *batch.evidence()]
         return {"form": batch.form, "sums": np.array([sums], np.int64)}
 
     def _places(self, batch: Batch) -> Array:
@@ -70,6 +70,6 @@ class Accuracy(Metric):
         return is_before.sum(-1, keepdims=True).numpy()
 
     def _compute(self, parts: list[Part]) -> float:
-        hits, count, nans, inside, outside = parts[0]["sums"][0].tolist()
-        warn_of_probabilities(self._name, self._threshold, inside, outside)
+        hits, count, nans, *evidence = parts[0]["sums"][0].tolist()
+        Evidence(*evidence).warn(self._name, self._threshold)
         return hits / count if count and not nans else math.nan

@@ -10,7 +10,7 @@ import numpy as np
 from ...settings import POSITIVE, check_value
 from ...tensor.protocol import Array
 from .base import Input, Metric, Part
-from .inputs import Kind, check_ignore_index, check_threshold, read, warn_of_probabilities
+from .inputs import Evidence, Kind, check_ignore_index, check_threshold, read
 
 
 class _Confusion(Metric):
@@ -46,14 +46,15 @@ class _Confusion(Metric):
             columns = (truth[decisions == truth], decisions, truth)
             counts = [np.bincount(x, minlength=classes) for x in columns]
         # These are totals of the batch, so only the first column has them.
-        totals = np.zeros((4, len(counts[0])), np.int64)
-        totals[:, 0] = kept.sum(), batch.nan_count(), *batch.range_counts()
+        first = [kept.sum(), batch.nan_count(), *batch.evidence()]
+        totals = np.zeros((len(first), len(counts[0])), np.int64)
+        totals[:, 0] = first
         return {"form": batch.form, "sums": np.vstack([*counts, totals])}
 
     def _compute(self, parts: list[Part]) -> float:
         counts, has_classes = parts[0]["sums"][:3], parts[0]["form"] == "classes"
-        total, nans, inside, outside = parts[0]["sums"][3:, 0].tolist()
-        warn_of_probabilities(self._name, self._threshold, inside, outside)
+        total, nans, *evidence = parts[0]["sums"][3:, 0].tolist()
+        Evidence(*evidence).warn(self._name, self._threshold)
         if nans or not total:
             return math.nan
         if self._average == "binary":

@@ -17,7 +17,7 @@ from ...tensor.protocol import Array
 from ..outputs import host_array
 from .base import Input
 
-# Fewer logits than this may well all lie between 0 and 1.
+# Fewer logits than this may well all lie between 0 and 1, and fewer rows all have one label.
 _ENOUGH_TO_TELL = 30
 
 
@@ -26,6 +26,29 @@ class Kind(Enum):
     BINARY = auto()  # one float or bool for each target
     LABELS = auto()  # floats or bools of [..., labels], for targets of that shape
     CLASSES = auto()  # integers of the targets' shape
+
+
+class Evidence(NamedTuple):
+    """Counts that show whether scores which meet a threshold were meant as something else."""
+
+    inside: int = 0  # the scores in [0, 1]
+    outside: int = 0
+    one_hot: int = 0  # the rows of targets that have exactly one label
+    other_rows: int = 0
+
+    def warn(self, owner: str, threshold: float | None) -> None:
+        if threshold is not None:
+            return
+        if self.one_hot >= _ENOUGH_TO_TELL and not self.other_rows:
+            warn(
+                f"{owner}: every row of the targets has one label, but the labels are judged "
+                "one by one; give targets.argmax(-1) for classes, or a threshold for labels"
+            )
+        elif self.inside >= _ENOUGH_TO_TELL and not self.outside:
+            warn(
+                f"{owner}: every prediction is in [0, 1], but they are read as logits, which are "
+                "positive above 0; give threshold=0.5 for probabilities, or threshold=0 for logits"
+            )
 
 
 class Batch(NamedTuple):
@@ -66,13 +89,14 @@ class Batch(NamedTuple):
             values = values.astype(np.float64) > (threshold or 0.0)
         return values.astype(np.int64)
 
-    def range_counts(self) -> tuple[int, int]:
-        """How many of the scores that meet a threshold lie in [0, 1], and how many outside."""
+    def evidence(self) -> Evidence:
         if self.kind is Kind.SCORES or not dtypes.is_float(self.predictions.dtype):
-            return 0, 0
+            return Evidence()
         values = self.predictions.numpy()[self.kept].astype(np.float64)
         inside = int(((values >= 0) & (values <= 1)).sum())
-        return inside, values.size - inside
+        rows = self.targets[self.kept.any(-1)]
+        one_hot = int((rows.sum(-1) == 1).sum()) if self.kind is Kind.LABELS else 0
+        return Evidence(inside, values.size - inside, one_hot, len(rows) - one_hot)
 
 
 def check_ignore_index(owner: str, value: int | None) -> int | None:
@@ -85,15 +109,6 @@ def check_threshold(owner: str, value: float | None) -> float | None:
     if value is None:
         return None
     return float(check_value(owner, "threshold", value, Range("finite", math.isfinite)))
-
-
-def warn_of_probabilities(owner: str, threshold: float | None, inside: int, outside: int) -> None:
-    """Probabilities that are read as logits would all count as positive."""
-    if threshold is None and inside >= _ENOUGH_TO_TELL and not outside:
-        warn(
-            f"{owner}: every prediction is in [0, 1], but they are read as logits, which are "
-            "positive above 0; give threshold=0.5 for probabilities, or threshold=0 for logits"
-        )
 
 
 def read(owner: str, predictions: Input, targets: Input, ignore_index: int | None) -> Batch:
