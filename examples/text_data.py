@@ -1,6 +1,8 @@
 """Labelled texts from a CSV file, as people and spreadsheets save it."""
 
 import csv
+import math
+import re
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -40,38 +42,61 @@ def find_header(lines, wanted):
 
 
 def numbered_rows(lines, skipped, separator):
-    """Each row that is not empty, with the line on which it starts."""
+    """Each row that is not empty, with the numbers of its lines."""
     reader = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True, strict=True)
     line = skipped + 1
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = skipped + reader.line_num + 1
+            cells, end = [cell.strip() for cell in row], skipped + reader.line_num + 1
+            if any(cells):
+                yield range(line, end), cells
+            line = end
     except csv.Error as error:
-        raise ValueError(
-            f"line {line} has a stray or unclosed quote ({error}); put a text that has quotes "
-            'in quotes, and double its own, as in "a ""good"" film"'
-        ) from None
+        raise quote_error(line, error) from None
+
+
+def quote_error(line, detail):
+    return ValueError(
+        f"line {line} has a stray or unclosed quote ({detail}); put a text that has quotes "
+        'in quotes, and double its own, as in "a ""good"" film"'
+    )
+
+
+def check_widths(rows, header, wanted, separator):
+    """A separator inside a text without quotes moves the rest of its row to the right."""
+    last_named = max(at for at, name in enumerate(header) if name)
+    last_wanted = max(map(header.index, wanted))
+    usual = Counter(len(cells) for _, cells in rows).most_common(1)[0][0] if rows else 0
+    for span, cells in rows:
+        is_wide = len(cells) > max(usual, len(header))
+        if any(cells[(last_wanted if is_wide else last_named) + 1 :]):
+            raise ValueError(
+                f"line {span[0]} has {len(cells)} cells, but the header names {last_named + 1}; "
+                f"put a text that contains {separator!r} in quotes, or name every column"
+            )
+
+
+def check_spans(rows, lines, label_at, separator):
+    """A stray quote that a later row happens to close makes one text of the rows in between."""
+    labels = {key(cells[label_at]) for _, cells in rows if any(cells[label_at : label_at + 1])}
+    for span, _ in rows:
+        # The padding gives each line a cell in the labels' column.
+        split = (lines[line - 1].split(separator) + [""] * label_at for line in span)
+        if len(span) > 1 and all(key(cells[label_at]) in labels for cells in split):
+            raise quote_error(span[0], f"it joins the rows down to line {span[-1]}")
 
 
 def labelled_rows(lines, columns):
     """The line, the text and the label of each row below the header."""
     wanted = [key(name) for name in columns]
     skipped, separator = find_header(lines, wanted)
-    rows = numbered_rows(lines, skipped, separator)
-    header = [key(cell) for cell in next(rows)[1]]
+    (_, names), *rows = numbered_rows(lines, skipped, separator)
+    header = [key(name) for name in names]
     if twice := [name for name in wanted if header.count(name) > 1]:
         raise ValueError(f"line {skipped + 1} has two columns named {twice[0]!r}; rename one")
-    for line, cells in rows:
-        if len(cells) > len(header):
-            raise ValueError(
-                f"line {line} has {len(cells)} cells, but the header has {len(header)}; "
-                f"put a text that contains {separator!r} in quotes"
-            )
+    check_widths(rows, header, wanted, separator)
+    check_spans(rows, lines, header.index(wanted[1]), separator)
+    for (line, *_), cells in rows:
         text, label = (dict(zip(header, cells)).get(name, "") for name in wanted)
         if not (text and label):
             raise ValueError(
@@ -81,14 +106,20 @@ def labelled_rows(lines, columns):
             yield line, text, label
 
 
+def number(label):
+    """The value of a label such as 7, -1 or 2.50, and infinity for any other."""
+    return float(label) if re.fullmatch(r"[-+]?\d+(\.\d*)?", label) else math.inf
+
+
 def parse(lines, columns):
     """The texts, the number of each one's class, and the names of the classes."""
     csv.field_size_limit(2**31 - 1)  # by default, a text of 128 KiB is an error
+    lines = [line.removeprefix("\ufeff") for line in lines]  # each of several joined files has one
     rows = list(labelled_rows(lines, columns))
     spellings = {}
     for _, _, label in rows:
         spellings.setdefault(key(label), Counter())[" ".join(label.split())] += 1
-    classes = sorted(spellings)
+    classes = sorted(spellings, key=lambda name: (number(name), name))  # so that 2 is before 10
     names = [spellings[name].most_common(1)[0][0] for name in classes]
     if len(classes) < 2:
         raise ValueError(f"a classifier needs at least two labels, but it has {names or 'no rows'}")
@@ -99,7 +130,7 @@ def parse(lines, columns):
                 "row each; correct it, or add another"
             )
     for name in classes:  # pandas writes 1.0 for 1 in a column that had a gap
-        if name.isdigit() and f"{name}.0" in spellings:
+        if number(name) < math.inf and f"{name}.0" in spellings:
             raise ValueError(f"it has both the labels {name} and {name}.0; write them one way")
     numbers = {name: at for at, name in enumerate(classes)}
     return [text for _, text, _ in rows], [numbers[key(label)] for _, _, label in rows], names

@@ -50,6 +50,8 @@ SAVED = {
     "other columns": table([[7, y, "a", x, ""] for x, y in ROWS], ("", "label", "by", "text", "")),
     "spaces after commas": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined files": table(ROWS[:2]) + table(ROWS[2:]),
+    "joined files with BOMs": "".join("\ufeff" + table([row]) for row in ROWS),
+    "a separator after each row": "text,label\n" + table(lineterminator=",\n").partition("\n")[2],
     "untidy labels": table([*ROWS[:2], ["007", " GOOD\xa0"], ["NA", "Bad "]]),
 }
 
@@ -68,6 +70,11 @@ def test_options_name_the_encoding_and_the_columns(read):
 def test_labels_stay_text_and_a_text_may_be_long(read):
     rows = [["word " * 40_000 + ".", label] for label in ("01", "1", "None") * 2]
     assert read(table(rows)) == ([rows[0][0]] * 6, [0, 1, 2] * 2, ["01", "1", "None"])
+
+
+def test_numbered_classes_keep_their_numbers(read):
+    _, labels, names = read(table([["a", label] for label in [*range(12)] * 2]))
+    assert (labels, names) == ([*range(12)] * 2, [*map(str, range(12))])
 
 
 def test_the_sample_is_read_by_default():
@@ -89,6 +96,11 @@ def test_the_sample_is_read_by_default():
         (table() + "yes, very,good\n", "line 7 has 3 cells, .* contains ',' in quotes"),
         (table() + '"unclosed,good\nnext,bad\n', "line 7 has a stray or unclosed quote"),
         (table() + '"so" good,good\n', "line 7 has a stray or unclosed quote"),
+        (table() + '"so,good\nfar,bad\na 12",good\n', "line 7 has a stray .* down to line 9"),
+        ('id\tlabel\ttext\n1\ta\t"so\n2\tb\tfar"\n3\tb\tc\n', "line 2 has a stray .* line 3"),
+        ("label,text,note\na,b,\na,yes, very,\nb,c,\n", "line 3 has 4 cells, .* in quotes"),
+        ("text,label\n1,a,good\n2,b,bad\n", "line 2 has 3 cells, .* name every column"),
+        (table([["a", label] for label in ("-1", "-1.0") * 2]), r"labels -1 and -1\.0"),
         (table() + "fine,godo\n", "only line 7 has the label 'godo'"),
         (table([["a", label] for label in ("1", "1.0") * 2]), r"both the labels 1 and 1\.0"),
         (table().encode("cp1252"), "name its encoding with --encoding"),
