@@ -70,7 +70,7 @@ def ruda_loader(call, path, dtype):
     import ruda.nn  # noqa: F401
     from ruda.record import MsgpackRecorder, SafetensorsRecorder
 
-    recorder = MsgpackRecorder() if path.name == NATIVE else SafetensorsRecorder(names=NAMES)
+    recorder = MsgpackRecorder() if path.name == NATIVE else SafetensorsRecorder(name_table=NAMES)
 
     def load():
         model = build(path.parent, dtype)
@@ -119,8 +119,8 @@ def write_files(folder):
 
     config, published = (Path(hf_hub_download(MODEL, x)) for x in ("config.json", PUBLISHED))
     (folder / config.name).write_bytes(config.read_bytes())
-    model = build(folder, "float32").load_file(published, SafetensorsRecorder(names=NAMES))
-    in_shards = SafetensorsRecorder(layout="pytorch", names=NAMES, max_shard_bytes=200 * 10**6)
+    model = build(folder, "float32").load_file(published, SafetensorsRecorder(name_table=NAMES))
+    in_shards = SafetensorsRecorder(layout="pytorch", name_table=NAMES, max_shard_bytes=200 * 10**6)
     model.save_file(folder / SHARDED, in_shards)
     model.save_file(folder / NATIVE)
     return {PUBLISHED: published, SHARDED: folder / SHARDED, NATIVE: folder / NATIVE}

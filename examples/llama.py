@@ -37,7 +37,7 @@ NAMES = {
     "model.layers.*.post_attention_layernorm": "body.layers.*.norm_2",
     "model.norm": "norm",
 }
-RECORDER = SafetensorsRecorder("bfloat16", layout="pytorch", names=NAMES)
+RECORDER = SafetensorsRecorder("bfloat16", layout="pytorch", name_table=NAMES)
 
 
 class Llama(Module):

@@ -71,7 +71,7 @@ class Classifier(Module):
 
 def load(backend):
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())
-    recorder = SafetensorsRecorder(layout="pytorch", names=NAMES)
+    recorder = SafetensorsRecorder(layout="pytorch", name_table=NAMES)
     return Bert(config, backend).load_file(hf_hub_download(MODEL, "model.safetensors"), recorder)
 
 

@@ -23,7 +23,8 @@ from .tensor import (
 from .transforms import scan
 
 if TYPE_CHECKING:
-    from . import array_api, data, distributed, export, linalg, nn, optim, record, signal, train
+    from . import array_api, data, distributed, export, linalg, nn, optim, record, train
+    from . import signal as signal
     from .capture import CaptureError, compile
     from .functions import categorical, cummax, cummin, lgamma, median, one_hot, permutation, unfold
     from .generation import generate
@@ -58,6 +59,7 @@ else:
 
 __version__ = "0.2.0"
 
+# `signal` is left out, since `from ruda import *` would hide the standard library's.
 __all__ = [
     "Autocast",
     "Autodiff",
@@ -106,7 +108,6 @@ __all__ = [
     "seed",
     "set_num_threads",
     "set_random_state",
-    "signal",
     "stack",
     "train",
     "unfold",

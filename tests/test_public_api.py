@@ -1,7 +1,9 @@
 """Programs written against a release keep working, so the public surface is pinned."""
 
 import inspect
+import sys
 
+import ruda
 from tests import public_api
 
 
@@ -16,3 +18,7 @@ def test_names_and_signatures_are_the_pinned_ones():
 def test_every_public_name_has_a_docstring():
     named = [(path, x) for path, x in public_api.entries() if x is not None and path[-2:] != "__"]
     assert [path for path, value in named if not inspect.getdoc(value)] == []
+
+
+def test_a_star_import_hides_no_module_of_the_standard_library():
+    assert set(ruda.__all__).isdisjoint(sys.stdlib_module_names)

@@ -192,7 +192,7 @@ def test_a_tensor_that_is_left_out_may_have_any_dtype():
         "scale": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]},
         "w": {"dtype": "U8", "shape": [1], "data_offsets": [1, 2]},
     }
-    tree = SafetensorsRecorder(names={"scale": None}).loads(safetensors_file(header, b"\1\7"))
+    tree = SafetensorsRecorder(name_table={"scale": None}).loads(safetensors_file(header, b"\1\7"))
     assert_identical(values_of(tree), {"w": np.array([7], np.uint8)})
 
 

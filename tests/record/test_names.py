@@ -39,14 +39,14 @@ def saved(paths, **options):
 )
 def test_a_table_works_both_ways_in_any_order(table, theirs, ours):
     for names in (table, dict(reversed(table.items()))):
-        assert loaded([theirs], names=names) == {ours}
-        assert saved([ours], names=names) == {theirs}
+        assert loaded([theirs], name_table=names) == {ours}
+        assert saved([ours], name_table=names) == {theirs}
 
 
 def test_an_entry_fits_only_whole_parts_at_the_start():
     others = {"a.b_1.w", "body.a.b.w", "a_b.w"}
-    assert loaded([*others, "a.b.w"], names={"a.b": "c"}) == {*others, "c.w"}
-    assert saved([*others, "a.b.w"], names={"c": "a.b"}) == {*others, "c.w"}
+    assert loaded([*others, "a.b.w"], name_table={"a.b": "c"}) == {*others, "c.w"}
+    assert saved([*others, "a.b.w"], name_table={"c": "a.b"}) == {*others, "c.w"}
 
 
 class Net(Module):
@@ -65,7 +65,7 @@ def test_one_recorder_loads_a_published_file_and_writes_it_again(name, tmp_path)
     safetensors.numpy.save_file(weights | extras, tmp_path / "theirs")
     names = {"model.wte": "tokens", "model.h.*.fc": "layers.*", "model.ln_f": "norm"}
     names |= {"lm_head": None, "model.h.*.mask": None, "pooler": None}
-    recorder = SafetensorsRecorder(layout="pytorch", names=names)
+    recorder = SafetensorsRecorder(layout="pytorch", name_table=names)
 
     model = Net().load_file(tmp_path / "theirs", recorder)
     assert np.array_equal(model.layers[1].weight.value.numpy(), weights["model.h.1.fc.weight"].T)
@@ -81,36 +81,36 @@ def test_one_recorder_loads_a_published_file_and_writes_it_again(name, tmp_path)
         ({"h.*": "body"}, ValueError, r"same number of \*"),
         ({"model.": ""}, ValueError, "no dot at its ends"),
         ({"**.a": "**.b"}, ValueError, r"at most one \*"),
-        ({"a": 1}, TypeError, "names must map"),
-        (["a"], TypeError, "names must map"),
+        ({"a": 1}, TypeError, "name_table must map"),
+        (["a"], TypeError, "name_table must map"),
     ],
 )
 def test_a_bad_table_is_refused_where_it_is_given(table, error, message):
     with pytest.raises(error, match=message):
-        SafetensorsRecorder(names=table)
+        SafetensorsRecorder(name_table=table)
 
 
 def test_a_table_and_rename_exclude_each_other():
     with pytest.raises(ValueError, match="names or rename"):
-        SafetensorsRecorder(names={"a": "b"}, rename={"b": "c"})
+        SafetensorsRecorder(name_table={"a": "b"}, rename={"b": "c"})
 
 
 def test_a_name_that_would_not_come_back_is_refused():
     with pytest.raises(RecorderError, match=r"turns 'head.w' into 'head.w'.*gives 'bert.head.w'"):
-        loaded(["bert.body.w", "head.w"], names={"bert": ""})
+        loaded(["bert.body.w", "head.w"], name_table={"bert": ""})
     with pytest.raises(RecorderError, match=r"turns 'pooler.w'.*leaves that out"):
-        saved(["pooler.w"], names={"pooler": None})
+        saved(["pooler.w"], name_table={"pooler": None})
 
 
 def test_a_name_that_fits_two_entries_equally_is_refused():
     with pytest.raises(RecorderError, match=r"'a.b.w' fits 'a.\*' and '\*.b' equally"):
-        loaded(["a.b.w"], names={"a.*": "x.*", "*.b": "y.*"})
+        loaded(["a.b.w"], name_table={"a.*": "x.*", "*.b": "y.*"})
 
 
 def test_a_misspelt_entry_warns_on_saving():
     with pytest.warns(UserWarning, match=r"\['norm.w'\] are saved under.*\['nrom'\] match nothing"):
-        saved(["norm.w", "tokens.w"], names={"ln": "nrom", "wte": "tokens"})
-    assert saved(["tokens.w"], names={"lm_head": "head", "wte": "tokens"}) == {"wte.w"}
+        saved(["norm.w", "tokens.w"], name_table={"ln": "nrom", "wte": "tokens"})
+    assert saved(["tokens.w"], name_table={"lm_head": "head", "wte": "tokens"}) == {"wte.w"}
 
 
 @pytest.mark.parametrize("convert", [loaded, saved])
@@ -126,5 +126,5 @@ def test_a_function_renames_and_leaves_out(convert):
 
 def test_a_tie_outlives_its_first_place():
     data = SafetensorsRecorder().dumps(module_tree({"a": VALUE}, ties={"b": "a", "c": "a"}))
-    tree = SafetensorsRecorder(names={"a": None}).loads(data)
+    tree = SafetensorsRecorder(name_table={"a": None}).loads(data)
     assert_same(tree, module_tree({"b": VALUE}, ties={"c": "b"}))

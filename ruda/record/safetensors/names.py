@@ -94,7 +94,7 @@ class _Entry(NamedTuple):
 
 
 class NameTable:
-    """`SafetensorsRecorder`'s `names`: the starts of a file's names, and those of the module's."""
+    """`SafetensorsRecorder`'s `name_table`: the starts of a file's names, and the module's."""
 
     def __init__(self, table: Mapping[str, str | None]) -> None:
         _check_table(table)
@@ -112,8 +112,8 @@ class NameTable:
         unlisted = [name for name in names if not _entries_for(name, self._saving)]
         if unused and unlisted:
             warn(
-                f"names: {brief(unlisted)} are saved under the module's names, and the entries "
-                f"for {brief(unused)} match nothing; correct those, or remove them"
+                f"name_table: {brief(unlisted)} are saved under the module's names, and the "
+                f"entries for {brief(unused)} match nothing; correct those, or remove them"
             )
         return _both_ways(names, self._saving, self._loading)
 
@@ -122,22 +122,24 @@ def _check_table(table: Mapping[str, str | None]) -> None:
     if not isinstance(table, Mapping) or not all(
         isinstance(theirs, str) and isinstance(ours, str | None) for theirs, ours in table.items()
     ):
-        raise TypeError(f"names must map a file's names to a module's or to None, not {table!r}")
+        raise TypeError(
+            f"name_table must map a file's names to a module's or to None, not {table!r}"
+        )
     sources: dict[str, str] = {}
     for theirs, ours in table.items():
         for start in filter(None, [theirs, ours]):
             if any(not part or part.count("*") > 1 for part in start.split(".")):
                 raise ValueError(
-                    f"names: {start!r} must be the start of a name, such as 'layers.*.mlp', with "
-                    "no dot at its ends and at most one * between two dots"
+                    f"name_table: {start!r} must be the start of a name, such as 'layers.*.mlp', "
+                    "with no dot at its ends and at most one * between two dots"
                 )
         if ours is None:
             continue
         if theirs.count("*") != ours.count("*"):
-            raise ValueError(f"names: {theirs!r} and {ours!r} must have the same number of *")
+            raise ValueError(f"name_table: {theirs!r} and {ours!r} must have the same number of *")
         if sources.setdefault(ours, theirs) != theirs:
             raise ValueError(
-                f"names: both {sources[ours]!r} and {theirs!r} stand for {ours!r}, so a save "
+                f"name_table: both {sources[ours]!r} and {theirs!r} stand for {ours!r}, so a save "
                 "could not choose; for a weight that the file has twice, map one of them to None"
             )
 
@@ -150,9 +152,9 @@ def _both_ways(names: list[str], forth: list[_Entry], back: list[_Entry]) -> New
             if (returned := _translate(new, back)) != name:
                 outcome = "leaves that out" if returned is None else f"gives {brief(returned)}"
                 raise RecorderError(
-                    f"names turns {brief(name)} into {brief(new)}, but in the other direction it "
-                    f"{outcome}; add an entry that gives {brief(name)} a name of its own, or "
-                    "leave it out of a load with None"
+                    f"name_table turns {brief(name)} into {brief(new)}, but in the other "
+                    f"direction it {outcome}; add an entry that gives {brief(name)} a name of its "
+                    "own, or leave it out of a load with None"
                 )
             result[name] = new
     return result
@@ -162,7 +164,7 @@ def _translate(name: str, entries: list[_Entry]) -> str | None:
     found = _entries_for(name, entries)
     if len({entry.apply(name) for entry in found}) > 1:
         raise RecorderError(
-            f"names: {brief(name)} fits {' and '.join(repr(x.start) for x in found)} equally "
+            f"name_table: {brief(name)} fits {' and '.join(repr(x.start) for x in found)} equally "
             "well; add a longer entry for it"
         )
     return found[0].apply(name) if found else name

@@ -35,7 +35,7 @@ class StoredTensor(NamedTuple):
             raise RecorderError(
                 f"{brief(self.name)} has the dtype {brief(self.dtype)}, which is not one of "
                 f"{', '.join(_DTYPE_NAMES)}; convert it, or leave it out: map its name to None in "
-                "SafetensorsRecorder(names=...)"
+                "SafetensorsRecorder(name_table=...)"
             )
         with attempting(f"read {brief(self.name)}"):
             dtype = arrays.dtype_named(_DTYPE_NAMES[self.dtype])

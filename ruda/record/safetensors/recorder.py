@@ -38,7 +38,7 @@ class SafetensorsRecorder(Checked):
             is loaded or saved. A match must start and end at a dot or at an end of the name.
             A rule for "^" adds a prefix, and one for "$" a suffix. Or a function from each name
             to the new one, or to None to leave that tensor out.
-        names: in place of `rename`, one table for loading and saving. It maps the start of a
+        name_table: in place of `rename`, one table for loading and saving. It maps the start of a
             name in the file to that in the module, or to None to leave it out. A `*` stands for
             any text without a dot, such as a layer's number. The longest entry that fits counts.
         max_shard_bytes: the most tensor data in one shard, 5 GB by default. A larger tensor
@@ -50,15 +50,15 @@ class SafetensorsRecorder(Checked):
     layout: Annotated[Literal["ruda", "burn", "pytorch"] | None, (None, *modules.LAYOUTS)] = None
     rename: Rename = field(default_factory=dict, hash=False)
     max_shard_bytes: Annotated[int | None, COUNT] = None
-    names: Mapping[str, str | None] | None = field(default=None, hash=False)
+    name_table: Mapping[str, str | None] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_rename(self.rename)
-        if self.names is not None:
-            NameTable(self.names)
+        if self.name_table is not None:
+            NameTable(self.name_table)
             if self.rename:
-                raise ValueError("SafetensorsRecorder: give names or rename, not both")
+                raise ValueError("SafetensorsRecorder: give name_table or rename, not both")
 
     def save(self, record: object, path: FilePath) -> None:
         """Write a module. On failure, `path` and its shards are as they were."""
@@ -162,11 +162,15 @@ class SafetensorsRecorder(Checked):
             )
 
     def _for_file(self, names: list[str]) -> NewNames:
-        return NameTable(self.names).for_file(names) if self.names else renamed(self.rename, names)
+        return (
+            NameTable(self.name_table).for_file(names)
+            if self.name_table
+            else renamed(self.rename, names)
+        )
 
     def _for_module(self, names: list[str]) -> NewNames:
-        if self.names:
-            return NameTable(self.names).for_module(names)
+        if self.name_table:
+            return NameTable(self.name_table).for_module(names)
         return renamed(self.rename, names)
 
 
