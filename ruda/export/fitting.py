@@ -7,47 +7,56 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .formulas import Column, Formula, Size, applied
 
-RECENT = 10  # so many of the latest sizes are combined with each other, besides the inputs'
+RECENT, INPUTS = 8, 4  # so many of the latest and the first sizes are combined with each other
+MOST_DIVISOR = 2048
 STRIDES = range(2, 513)
 
 
-class Fitter:
-    """Holds the sizes that are known at some step of a program, for the formulas of later ones.
+class Piecewise(NamedTuple):
+    """A formula with steps or a bend. Others like it may give the same values in the traces so far.
 
-    `period` is the largest divisor in a formula that was found although the traces lack some
-    remainders by it. Traces at those could still show it to be wrong.
+    `is_open` means that the traces lack remainders by its divisor, so that is certainly so.
     """
+
+    formula: Formula
+    is_open: bool = False
+
+
+class Fitter:
+    """Holds the sizes that are known at some step of a program, for the formulas of later ones."""
 
     def __init__(self) -> None:
         self._sizes: dict[Column, Formula] = {}
         self._floats: dict[Column, Formula] = {}
-        self.period = 0
+        self.piecewise: list[Piecewise] = []
 
-    def copy(self) -> "Fitter":
-        other = Fitter()
-        other._sizes, other._floats = self._sizes.copy(), self._floats.copy()
-        return other
-
-    def learn(self, size: Size) -> Size:
-        return self._sizes.setdefault(size.values, size) if isinstance(size, Formula) else size
+    def scoped(self) -> "Fitter":
+        """For the body of a loop, whose sizes are not known after it."""
+        inner = Fitter()
+        inner._sizes, inner._floats = self._sizes.copy(), self._floats.copy()
+        inner.piecewise = self.piecewise
+        return inner
 
     def measured(self, column: Column) -> Size:
         """The size of an axis of a result. It needs no formula, since the graph can look."""
-        return column[0] if len(set(column)) == 1 else self.learn(Formula(column))
+        if len(set(column)) == 1:
+            return int(column[0])
+        return self._sizes.setdefault(column, Formula(column, operands=[len(self._sizes)]))
 
     def fitted(self, column: Column) -> float | Formula | None:
         """None if no formula gives these values."""
         first = column[0]
         if all(x == first for x in column) or all(x != x for x in column):
-            return first  # type: ignore[no-any-return]
+            constant: float = first
+            return constant
         if type(first) is int:
             return self._integer(column)
         if not all(map(math.isfinite, column)):
@@ -63,88 +72,91 @@ class Fitter:
     def _integer(self, column: Column) -> Formula | None:
         if column in self._sizes:
             return self._sizes[column]
+        rows = range(len(column))
         guesses = itertools.chain(
-            self._linear(column, range(len(column))),
-            (_line(product, column, range(len(column))) for product in self._products()),
-            self._clamped(column),
+            self._lines(column, rows),
+            self._clamped(column, self._lines),
             self._rounded(column),
+            self._sums(column, rows),
+            (_line(product, column, rows) for product in self._products()),
             self._halved(column),
             self._wrapped(column),
+            self._clamped(column, self._sums),
+            self._extremes(),
         )
         for guess in guesses:
-            if type(guess) is Formula and guess.values == column:
-                return self._sizes.setdefault(column, guess)
+            formula = guess.formula if isinstance(guess, Piecewise) else guess
+            if type(formula) is Formula and formula.values == column:
+                if isinstance(guess, Piecewise):
+                    self.piecewise.append(guess)
+                return self._sizes.setdefault(column, formula)
         return None
 
+    def _latest(self) -> list[Formula]:
+        """A number is most likely computed from the size that came last."""
+        return list(self._sizes.values())[::-1]
+
     def _combinable(self) -> list[Formula]:
-        sizes = list(self._sizes.values())
-        return list(dict.fromkeys(sizes[:4] + sizes[-RECENT:]))
+        sizes = self._latest()
+        return list(dict.fromkeys(sizes[:RECENT] + sizes[-INPUTS:]))
 
     def _products(self) -> Iterator[Formula]:
         for count in (2, 3, 4):
             for factors in itertools.combinations_with_replacement(self._combinable(), count):
                 yield functools.reduce(operator.mul, factors)
 
-    def _linear(self, column: Column, rows: Sequence[int]) -> Iterator[Any]:
-        """a·p + c, a·p + b·q + c and so on, which give the values in these rows."""
-        for size in list(self._sizes.values()):
-            yield _line(size, column, rows)
-        wanted = np.array([column[row] for row in rows], float)
+    def _lines(self, column: Column, rows: Sequence[int]) -> Iterator[Any]:
+        """a·p + c, which give the values in these rows."""
+        return (_line(size, column, rows) for size in self._latest())
+
+    def _sums(self, column: Column, rows: Sequence[int]) -> Iterator[Any]:
+        """The same with two or three sizes."""
+        wanted = np.array(column, float)[rows]
+        arrays = {size: np.array(size.values, float)[rows] for size in self._combinable()}
         for count in (2, 3):
-            for terms in itertools.combinations(self._combinable(), count):
-                matrix = np.array([*(x.values for x in terms), [1] * len(column)], float).T[rows]
+            for terms in itertools.combinations(arrays, count):
+                matrix = np.stack([*map(arrays.__getitem__, terms), np.ones(len(rows))], 1)
                 solution = np.linalg.lstsq(matrix, wanted, rcond=None)[0].round()
                 if np.array_equal(matrix @ solution, wanted):
                     *factors, offset = map(int, solution)
                     yield sum(map(operator.mul, terms, factors), offset)
 
-    def _clamped(self, column: Column) -> Iterator[Any]:
+    def _clamped(
+        self, column: Column, inside: Callable[[Column, Sequence[int]], Iterator[Any]]
+    ) -> Iterator[Piecewise]:
         """As the ends of a slice are."""
         for function, limit in (("minimum", max(column)), ("maximum", min(column))):
             rows = [row for row, value in enumerate(column) if value != limit]
-            for guess in self._linear(column, rows):
-                yield None if guess is None else applied(function, guess, limit)
-            for p, q in itertools.combinations(self._combinable(), 2):
-                yield applied(function, p, q)
+            for guess in inside(column, rows):
+                if guess is not None:
+                    yield Piecewise(applied(function, guess, limit))
 
-    def _rounded(self, column: Column) -> Iterator[Any]:
+    def _extremes(self) -> Iterator[Piecewise]:
+        for p, q in itertools.combinations(self._combinable(), 2):
+            yield from (Piecewise(applied(function, p, q)) for function in ("minimum", "maximum"))
+
+    def _rounded(self, column: Column) -> Iterator[Piecewise]:
         """unit·⌊(a·p + c) / k⌋ + b·p + d: a count of windows, a padded size or a remainder."""
-        for size, slope in itertools.product(list(self._sizes.values()), (0, 1, -1)):
+        for size, slope in itertools.product(self._latest(), (0, 1, -1)):
             rest = [value - slope * p for value, p in zip(column, size.values)]
             unit = math.gcd(*(value - rest[0] for value in rest))
-            if unit and (quotient := self._quotient(size, [x // unit for x in rest], unit)):
-                yield quotient[0] * unit + size * slope + rest[0] % unit
+            if unit and (found := _quotient(size, [x // unit for x in rest], unit)):
+                yield found._replace(formula=found.formula * unit + size * slope + rest[0] % unit)
 
-    def _quotient(self, size: Formula, wanted: Sequence[int], unit: int) -> list[Size]:
-        """⌊(a·size + c) / k⌋, if there is one."""
-        (first, low), *_, (last, high) = sorted(zip(size.values, wanted))
-        slope = Fraction(high - low, last - first)
-        if not slope:
-            return []
-        sign, near = (1 if slope > 0 else -1), round(1 / abs(slope))
-        ratios = [slope.limit_denominator(most) for most in (4, 16, 100)]
-        ratios += [Fraction(sign, k) for k in (unit, near, near - 1, near + 1) if k > 0]
-        for a, k in (ratio.as_integer_ratio() for ratio in ratios):
-            offsets = [value * k - a * p for value, p in zip(wanted, size.values)]
-            if (spread := max(offsets) - min(offsets)) < k:
-                if spread < k - 1:  # so more than one c fits
-                    self.period = max(self.period, k)
-                return [(size * a + max(offsets)) // k]
-        return []
-
-    def _halved(self, column: Column) -> Iterator[Any]:
+    def _halved(self, column: Column) -> Iterator[Piecewise]:
         """⌊max(c - (p - 1) mod k, 0) / 2⌋: one side of the "same" padding of a strided window."""
         reaches = 2 * max(column), 2 * max(column) + 1
-        for size, k, c in itertools.product(self._sizes.values(), STRIDES, reaches):
+        for size, k, c in itertools.product(self._latest(), STRIDES, reaches):
             if all(max(c - (p - 1) % k, 0) // 2 == x for p, x in zip(size.values, column)):
-                yield applied("maximum", c - (size - 1) % k, 0) // 2
+                yield Piecewise(applied("maximum", c - (size - 1) % k, 0) // 2)
 
-    def _wrapped(self, column: Column) -> Iterator[Any]:
+    def _wrapped(self, column: Column) -> Iterator[Piecewise]:
         """c mod p, as the shift of a roll is."""
         for size in self._combinable():
             if min(size.values) > 0:
                 largest, value = max(zip(size.values, column))
-                yield from (applied("remainder", c, size) for c in (value, value - largest))
+                for c in (value, value - largest):
+                    yield Piecewise(applied("remainder", c, size))
 
     def _float(self, column: Column) -> Formula | None:
         """±(a·p + c)^power, where p is a size, a logarithm, a ratio or a product of sizes."""
@@ -153,7 +165,7 @@ class Fitter:
         else:
             powers, sign = [1.0, -1.0, -0.5, 0.5], math.copysign(1.0, column[0])
         bases = {power: [(sign * x) ** (1 / power) for x in column] for power in powers}
-        sizes = list(self._sizes.values())
+        sizes = self._latest()
         positive = [size for size in sizes if min(size.values) > 0]
         logs = (applied("log", size) for size in positive)
         ratios = (applied("divide", p, q) for p in (1, *self._combinable()) for q in positive)
@@ -167,6 +179,23 @@ class Fitter:
 
 def _are_whole(column: Column) -> bool:
     return all(value.is_integer() and abs(value) < 2**53 for value in column)
+
+
+def _quotient(size: Formula, wanted: Sequence[int], unit: int) -> Piecewise | None:
+    """⌊(a·size + c) / k⌋, if that gives the `wanted` values."""
+    (first, low), *_, (last, high) = sorted(zip(size.values, wanted))
+    slope = Fraction(high - low, last - first)
+    if not slope:
+        return None
+    sign, near = (1 if slope > 0 else -1), round(1 / abs(slope))
+    ratios = [Fraction(sign, k) for k in (unit, near, near - 1, near + 1) if 0 < k <= MOST_DIVISOR]
+    ratios += [slope.limit_denominator(most) for most in (4, 16, 100)]
+    for a, k in (ratio.as_integer_ratio() for ratio in ratios):
+        offsets = [value * k - a * p for value, p in zip(wanted, size.values)]
+        if (spread := max(offsets) - min(offsets)) < k:
+            gap = math.gcd(k, *(x - offsets[0] for x in offsets))  # between remainders that occur
+            return Piecewise((size * a + max(offsets)) // k, is_open=spread < k - gap)
+    return None
 
 
 def _line(size: Any, column: Column, rows: Sequence[int]) -> Any:

@@ -29,16 +29,17 @@ class NotFixed(Exception):
 
 
 class Formula:
-    """`function` of `operands`, or without them the size of an axis of some tensor.
+    """`function` of `operands`, or without a function the size of an axis of some tensor.
 
     It acts as a number does. Two are equal if they are so in every trace, and arithmetic whose
-    result is the same in all of them gives a plain number.
+    result is the same in all of them gives a plain number. `key` tells how it is computed.
     """
 
-    __slots__ = ("function", "operands", "values")
+    __slots__ = ("function", "key", "operands", "values")
 
     def __init__(self, values: Column, function: str = "", operands: Sequence[Any] = ()) -> None:
         self.values, self.function, self.operands = values, function, operands
+        self.key: int = hash((function, *(x.key if type(x) is Formula else x for x in operands)))
 
     @property
     def is_float(self) -> bool:

@@ -10,7 +10,7 @@ from .probes import Probes
 from .program import Form, Program, Step, map_leaves
 from .subject import Sizes, Subject
 
-LONGEST_PERIOD = 2048
+FILLED_IN = 256, 512, 1024, 2048, 4096  # the sizes in a row that each round has tried
 
 
 class General(NamedTuple):
@@ -23,21 +23,26 @@ class General(NamedTuple):
 
 
 def generalized(subject: Subject, probes: Probes) -> General:
-    covered = 0
-    while True:
-        general, period = _attempt(subject, probes)
-        if period <= covered:
+    """A piecewise formula counts only once it has held at many sizes that it was not fitted to."""
+    general, merger = _attempt(subject, probes)
+    if not merger.fitter.piecewise:
+        return general
+    for count in FILLED_IN:
+        before = merger.keys()
+        for axis in merger.piecewise_axes():
+            probes.fill_in(axis, count)
+        general, merger = _attempt(subject, probes)
+        is_open = count < FILLED_IN[-1] and any(x.is_open for x in merger.fitter.piecewise)
+        if merger.keys() == before and not is_open:
             return general
-        if period > LONGEST_PERIOD:
-            raise refusal(
-                f"the module seems to divide a dynamic size by {period}, which is too large for "
-                "each remainder to be checked",
-                "leave that axis out of dynamic_axes",
-            )
-        probes.cover_period(covered := period)
+    names = ", ".join(repr(subject.axes[axis]) for axis in merger.piecewise_axes())
+    raise refusal(
+        f"the module rounds sizes that depend on {names} in a way for which no formula held",
+        "leave such an axis out of dynamic_axes",
+    )
 
 
-def _attempt(subject: Subject, probes: Probes) -> tuple[General, int]:
+def _attempt(subject: Subject, probes: Probes) -> tuple[General, "_Merger"]:
     path = probes.general_path()
     traces = probes.paths[path]
     others = [list(found) for other, found in probes.paths.items() if other is not path]
@@ -52,7 +57,7 @@ def _attempt(subject: Subject, probes: Probes) -> tuple[General, int]:
         others.append([sizes for sizes in traces if sizes not in wider])
         merger = _Merger(subject, wider)
         program = merger.program(path.structure)
-    return General(program, path.output_names, others), merger.fitter.period
+    return General(program, path.output_names, others), merger
 
 
 class _Merger:
@@ -66,6 +71,19 @@ class _Merger:
     def program(self, structure: Program) -> Program:
         inputs = self._forms(structure.inputs)
         return Program(inputs, tuple(map(self._step, structure.steps)), structure.outputs)
+
+    def keys(self) -> list[int]:
+        return [x.formula.key for x in self.fitter.piecewise]
+
+    def piecewise_axes(self) -> list[int]:
+        """Those along which such a formula changes while the others stay."""
+        rows = list(zip(*(x.formula.values for x in self.fitter.piecewise)))
+
+        def matters(axis: int) -> bool:
+            others = [sizes[:axis] + sizes[axis + 1 :] for sizes in self._sizes]
+            return len(set(zip(others, rows))) > len(set(others))
+
+        return list(filter(matters, range(len(self._subject.axes))))
 
     def _forms(self, forms: Sequence[Form]) -> tuple[Form, ...]:
         measured: tuple[Form, ...] = map_leaves(
@@ -85,10 +103,8 @@ class _Merger:
         return step._replace(inputs=inputs, attrs=attrs, results=self._forms(step.results))
 
     def _body(self, structure: Program) -> Program:
-        """What is measured inside a loop is not known after it."""
-        outer, self.fitter = self.fitter, self.fitter.copy()
+        outer, self.fitter = self.fitter, self.fitter.scoped()
         body = self.program(structure)
-        outer.period = max(outer.period, self.fitter.period)
         self.fitter = outer
         return body
 

@@ -108,10 +108,11 @@ class Probes:
             for sizes in itertools.product(*corners[:MOST_CORNER_AXES]):
                 self._works_at((*sizes, *self._base[MOST_CORNER_AXES:]))
 
-    def cover_period(self, period: int) -> None:
-        """Try every remainder of each axis by `period`."""
-        for axis, start in enumerate(self._base):
-            self._sweep(axis, range(start, start + period + 1))
+    def fill_in(self, axis: int, count: int) -> None:
+        """Try the first `count` sizes of an axis, and some larger ones that no earlier call has."""
+        draws, start = Random(count), min(sizes[axis] for x in self.paths.values() for sizes in x)
+        larger = [round(count * 2 ** draws.uniform(0, 8)) for _ in range(count // 4)]
+        self._sweep(axis, [*range(start, start + count), *larger])
 
     def _choose_base(self, axis: int) -> None:
         """The size that the axis keeps while others change. It is not 1 and not that of another

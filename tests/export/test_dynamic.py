@@ -58,6 +58,8 @@ FOLLOWED = {
     "clamped slices": lambda x: (x[:, :5].flatten(1), x[:, -LIMIT:], x[:, 3:].sum(1)),
     "fractions": lambda x: (x[:, : x.shape[1] // 2], x[:, x.shape[1] * 2 // 3 :], x[:, 1::2]),
     "a large divisor": lambda x: x[:, : x.shape[1] // (len("frame") * 13)].sum(1),
+    "a remainder of a clamped size": lambda x: (y := x[:, -70:])[:, y.shape[1] % 33 :],
+    "a fraction of a fraction": lambda x: (y := x[:, ::6])[:, : y.shape[1] * 4 // 7 + 1],
     "a multiple": padded_to_multiple,
     "concat": lambda x: ruda.concat([x, x[:, :1], x * 2], 1).flip(1).flatten(0, 1),
     "lesser axis": lambda x: x[:, : len(x)],
