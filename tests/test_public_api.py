@@ -20,5 +20,5 @@ def test_every_public_name_has_a_docstring():
     assert [path for path, value in named if not inspect.getdoc(value)] == []
 
 
-def test_a_star_import_hides_no_module_of_the_standard_library():
-    assert set(ruda.__all__).isdisjoint(sys.stdlib_module_names)
+def test_a_star_import_hides_no_further_module_of_the_standard_library():
+    assert sys.stdlib_module_names & set(ruda.__all__) <= {"profile"}  # which 0.1.0 had

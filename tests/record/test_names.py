@@ -91,7 +91,7 @@ def test_a_bad_table_is_refused_where_it_is_given(table, error, message):
 
 
 def test_a_table_and_rename_exclude_each_other():
-    with pytest.raises(ValueError, match="names or rename"):
+    with pytest.raises(ValueError, match="name_table or rename"):
         SafetensorsRecorder(name_table={"a": "b"}, rename={"b": "c"})
 
 
