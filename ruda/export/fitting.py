@@ -21,9 +21,9 @@ STRIDES = range(2, 513)
 
 
 class Piecewise(NamedTuple):
-    """A formula with steps or a bend. Others like it may give the same values in the traces so far.
+    """A formula with steps or a bend. Others like it may fit the traces so far just as well.
 
-    `is_open` means that the traces lack remainders by its divisor, so that is certainly so.
+    `is_open` means that others surely do, since the traces lack some remainders by its divisor.
     """
 
     formula: Formula
@@ -160,10 +160,9 @@ class Fitter:
 
     def _float(self, column: Column) -> Formula | None:
         """±(a·p + c)^power, where p is a size, a logarithm, a ratio or a product of sizes."""
-        if 0 in column or min(column) < 0 < max(column):
-            powers, sign = [1.0], 1.0
-        else:
-            powers, sign = [1.0, -1.0, -0.5, 0.5], math.copysign(1.0, column[0])
+        powers, sign = [1.0], (1.0 if max(column) > 0 else -1.0)
+        if not min(column) < 0 < max(column):
+            powers += [0.5] if 0 in column else [0.5, -0.5, -1.0]
         bases = {power: [(sign * x) ** (1 / power) for x in column] for power in powers}
         sizes = self._latest()
         positive = [size for size in sizes if min(size.values) > 0]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .errors import ExportError, refusal
+from .errors import refusal
 from .fitting import Fitter
 from .formulas import Column
 from .probes import Probes
@@ -44,20 +44,9 @@ def generalized(subject: Subject, probes: Probes) -> General:
 
 def _attempt(subject: Subject, probes: Probes) -> tuple[General, "_Merger"]:
     path = probes.general_path()
-    traces = probes.paths[path]
     others = [list(found) for other, found in probes.paths.items() if other is not path]
-    try:
-        merger = _Merger(subject, traces)
-        program = merger.program(path.structure)
-    except ExportError:
-        # An axis of size 1 broadcasts, so it may have numbers of its own on the same path.
-        wider = {sizes: numbers for sizes, numbers in traces.items() if 1 not in sizes}
-        if not 1 < len(wider) < len(traces):
-            raise
-        others.append([sizes for sizes in traces if sizes not in wider])
-        merger = _Merger(subject, wider)
-        program = merger.program(path.structure)
-    return General(program, path.output_names, others), merger
+    merger = _Merger(subject, probes.paths[path])
+    return General(merger.program(path.structure), path.output_names, others), merger
 
 
 class _Merger:

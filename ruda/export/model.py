@@ -27,6 +27,8 @@ ALIGNMENT = 4096  # of external data, so that a runtime can map it
 
 
 class Model:
+    """`weights` are the large initializers, which are read only when they are needed."""
+
     def __init__(self, subject: Subject, general: General) -> None:
         program, self._name = general.program, type(subject.module).__name__
         check_exportable(program)

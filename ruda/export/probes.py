@@ -15,15 +15,7 @@ from .subject import Sizes, Subject, Trace
 from .tracer import TooManySteps
 
 SMALL = range(1, 21)
-LARGE = (
-    100,
-    257,
-    1000,
-    4099,
-    30_011,
-    65_536,
-    1_000_003,
-)  # a trace computes nothing, so they are free
+LARGE = 100, 257, 1000, 4099, 30_011, 65_536, 1_000_003  # they cost a trace no more
 JOINT = 24  # so many probes change all axes at once
 MOST_CORNER_AXES = 4  # so many are tried in every combination of small, usual and large
 MOST_NEW_PATHS = 8  # in a row, before the module is taken to have a path for every size
@@ -109,7 +101,7 @@ class Probes:
                 self._works_at((*sizes, *self._base[MOST_CORNER_AXES:]))
 
     def fill_in(self, axis: int, count: int) -> None:
-        """Try the first `count` sizes of an axis, and some larger ones that no earlier call has."""
+        """Try `count` sizes of an axis in a row, from its least, and some larger ones at random."""
         draws, start = Random(count), min(sizes[axis] for x in self.paths.values() for sizes in x)
         larger = [round(count * 2 ** draws.uniform(0, 8)) for _ in range(count // 4)]
         self._sweep(axis, [*range(start, start + count), *larger])

@@ -50,7 +50,7 @@ FOLLOWED = {
     "roots": lambda x: x / math.sqrt(x.shape[1]) + x * (len(x) * x.shape[1] * 4) ** -0.5,
     "logarithm": lambda x: x * math.log(x.shape[1]) - 1 / (x.shape[1] + 0.5),
     "ratios": lambda x: x * (x.shape[1] / (x.shape[1] + 1)) + len(x) / x.shape[1],
-    "statistics": lambda x: (x.mean((0, 1)), x.var(1), x.std((0, 1, 2), ddof=1)),
+    "statistics": lambda x: (x.mean((0, 1)), x.var(1), x.std((0, 1, 2), ddof=1), x.std(1, ddof=1)),
     "size as a tensor": lambda x: x * (Tensor(len(x), x.backend) / x.shape[1]).cos(),
     "positions": lambda x: x + (arange(x.shape[1], x) / x.shape[1])[:, None],
     "triangle": lambda x: (x @ x.mT).tril(-1) + Tensor.eye(x.shape[1], x.backend),
@@ -155,7 +155,7 @@ REFUSED = {
     "one size": (lambda x: -x if x.shape[1] == 77 else x, "seq = 77"),
     "half of one size": (lambda x: -x if x[:, ::2].shape[1] == 50 else x, "seq = 100"),
     "a setting": (Windowed(), "seq = 287"),
-    "size 1": (lambda x: x * (2.0 if len(x) == 1 else 1.5), "batch = 1"),
+    "size 1": (lambda x: x * (2.0 if len(x) == 1 else 1.5), "no formula.*batch = 1"),
     "equal axes": (lambda x: -x if len(x) == x.shape[1] else x, OTHER_OPS),
     "a corner": (lambda x: -x if len(x) == 1 and x.shape[1] > 10**5 else x, "too large to check"),
     "odd sizes": (lambda x: -x if x.shape[1] % 2 else x, OTHER_OPS),
@@ -167,7 +167,7 @@ REFUSED = {
     "chunks": (lambda x: sum(x[:, at : at + 50].sum(1) for at in range(0, x.shape[1], 50)), LOOP),
     "array": (lambda x: x + Tensor(np.arange(x.shape[1]), x.backend)[:, None], "Tensor.arange"),
     "fixed size": (lambda x: x.reshape(len(x), 28), "'seq' cannot change.*reshape"),
-    "adaptive bins": (lambda x: nn.AdaptiveMaxPool1d(3)(x.mT), OTHER_OPS),
+    "adaptive bins": (lambda x: nn.AdaptiveMaxPool1d(2)(x.mT), OTHER_OPS),
     "stride": (lambda x: nn.conv1d(x.mT, x[:1, :1].mT, stride=x.shape[1]), "fixed in ONNX"),
 }
 

@@ -145,6 +145,13 @@ def test_padding_that_is_not_a_number_is_not_read(device, tmp_path):
     exported.check(q, k, mask)
 
 
+@pytest.mark.parametrize("low", [-1e4, -1e30, np.finfo("float32").min, -np.inf])
+def test_a_float_mask_that_lowers_a_whole_row(low, device, tmp_path):
+    module = Function(lambda q, mask: nn.attention(q, q, q, mask))
+    q, mask = normal(1, 2, 2, 4).round(), np.array([[0, low], [low, low]], "float32")
+    Exported(tmp_path, module, device, [q, mask]).check(q, mask)
+
+
 def test_large_weights_go_into_a_second_file(device, tmp_path, monkeypatch):
     monkeypatch.setattr("ruda.export.model.MOST_BYTES", 5000)
     model = nn.Sequential(*(nn.Linear(33, 33, backend=device) for _ in range(2)))

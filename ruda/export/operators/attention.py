@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ...tensor import Tensor
 from ...tensor.composites.attention import ATTENTION, Settings, is_padding
 from ...tensor.dtypes import BOOL, INT64
@@ -47,6 +49,10 @@ def _attention(
     bias = zero if mask is None else mask.name
     if is_bool:
         bias = graph.add("Where", bias, zero, hidden)
+    elif mask is not None:  # onnxruntime takes the lowest float for -inf
+        lowest = np.finfo(q.dtype).min
+        is_lowest = graph.add("Equal", bias, graph.array(lowest, q.dtype))
+        bias = graph.add("Where", is_lowest, graph.array(np.nextafter(lowest, 0), q.dtype), bias)
     if settings.causal or length is not None:
         end = graph.operand(keys if length is None else length, INT64)
         if settings.causal:
