@@ -8,7 +8,7 @@ from .contraction import Kernel
 from .intrinsics import across, load, load_one, number, operand, prefetch, store, store_one, word
 from .vectors import LANES, Vector, size_of
 
-AHEAD = 2048  # bytes of codes. Rows are short, and the CPU alone fetches them too late
+AHEAD = 16384  # bytes of codes. Rows are short, and the CPU alone fetches them too late
 
 
 @Inlined
@@ -59,7 +59,7 @@ def few_rows(dtype: str, bits: int, is_ragged: bool, height: int) -> Kernel:
                     scale = [load_one(dtype, scales + at * size) for at in own]
                     offset = [load_one(dtype, offsets + at * size) for at in own]
                     for j in unrolled(together):
-                        prefetch(codes + own[j] * run + AHEAD, 1)
+                        prefetch(codes + own[j] * run + AHEAD, 2)
                     for at in range(0, run, LANES):
                         count = run - at if is_ragged else None
                         right = [
