@@ -70,12 +70,19 @@ def _in_frame(frame: FrameType) -> set[int]:
     return found
 
 
+def _is_library(frame: FrameType) -> bool:
+    """Each hint costs traces. A named tuple's constructor has a module of its own, and would give
+    every integer that ruda keeps in one."""
+    module = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] in _LIBRARIES or module.startswith("namedtuple_")
+
+
 @contextlib.contextmanager
 def watching(found: set[int]) -> Iterator[None]:
     """Add the literals, variables and globals of the user's functions that run meanwhile."""
 
     def on_call(frame: FrameType, event: str, argument: object) -> Any:
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        if _is_library(frame):
             return None
         frame.f_trace_lines = False
         return on_return

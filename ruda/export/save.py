@@ -1,5 +1,6 @@
 """`save_onnx`."""
 
+import os
 from collections.abc import Sequence
 
 from ..module import Module
@@ -37,6 +38,8 @@ def save_onnx(
     from .checking import check_other_paths
     from .model import Model
 
+    if not isinstance(path, str | os.PathLike):  # before the work, which may take minutes
+        raise TypeError(f"save_onnx: path must be the path of a file, got {type(path).__name__}")
     subject = Subject(module, inputs, dynamic_axes)
     probes = Probes(subject)
     probes.explore()

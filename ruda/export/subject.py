@@ -56,11 +56,18 @@ class Subject:
         self._arguments = trees.map_leaves(_for_inference, tuple(arguments))
         named = named_leaves(self.module)
         self._paths = {_key(leaf): paths[0] for paths, leaf in named}
+        self._draw_first_weights()
         self.inputs = list(self._inputs(_checked_axes(dynamic_axes, len(arguments))))
         if not self.inputs:
             raise ValueError("save_onnx: inputs has no tensor; give an example of each argument")
         sizes = _example_sizes(self.inputs)
         self.axes, self.example = list(sizes), tuple(sizes.values())
+
+    def _draw_first_weights(self) -> None:
+        """In a trace, `hints` would take the integers of that work for the module's."""
+        for _, leaf in named_leaves(self.module):
+            if isinstance(leaf, Param):
+                _ = leaf.value
 
     def _inputs(self, dynamic_axes: DynamicAxes) -> Iterator[Input]:
         taken = set(self._paths.values())
@@ -74,8 +81,7 @@ class Subject:
             for axis in axes:
                 shapes.axis_of(f"save_onnx: input {position}", axis, widest)
             for path, x in tensors:
-                own = {at % x.ndim: axes[at] for at in axes if -x.ndim <= at < x.ndim}
-                yield Input(_unique(path, taken), x, own)
+                yield Input(_unique(path, taken), x, _axes_of(path, x, axes))
 
     def shapes_at(self, sizes: Sizes) -> list[Shape]:
         by_name = dict(zip(self.axes, sizes))
@@ -190,6 +196,18 @@ def _checked_axes(dynamic_axes: DynamicAxes | None, count: int) -> DynamicAxes:
                 "which count from 0"
             )
     return dynamic_axes
+
+
+def _axes_of(path: str, x: Tensor, axes: Mapping[int, str]) -> dict[int, str]:
+    """Those that `x` has, counted from its first."""
+    own: dict[int, str] = {}
+    for at, name in axes.items():
+        if -x.ndim <= at < x.ndim and (first := own.setdefault(at % x.ndim, name)) != name:
+            raise ValueError(
+                f"save_onnx: axis {at % x.ndim} of {path} is named both {first!r} and {name!r}; "
+                "count the axes from one end"
+            )
+    return own
 
 
 def _example_sizes(inputs: Sequence[Input]) -> dict[str, int]:

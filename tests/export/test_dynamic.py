@@ -136,6 +136,23 @@ def test_a_decoding_step_with_its_cache(device, tmp_path):
         cache = ruda.trees.with_leaves(cache, exported.run(normal(2, length, 8), cache)[1:])
 
 
+def test_the_integers_of_ruda_itself_cost_no_traces(device, tmp_path):
+    """The first weights are still undrawn at the first export, which also makes kernels."""
+    model, sizes = nn.Linear(300, 300, backend=device).map(nn.Quantize()), set()
+
+    def function(model, x):
+        sizes.add(len(x))
+        return model(x)
+
+    def tried():
+        sizes.clear()
+        Exported(tmp_path, Function(function, model), device, [normal(2, 300)], {0: {0: "batch"}})
+        return sorted(sizes)
+
+    first = tried()
+    assert len(first) < 50 and first == tried()
+
+
 class Windowed(Module):
     def __init__(self):
         self.window = 143
