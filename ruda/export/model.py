@@ -90,13 +90,12 @@ class Model:
         with attempting(f"save {os.fspath(path)!r}"), contextlib.ExitStack() as stack:
             temporary = stack.enter_context(files.replacing(path))
             if sum(map(_bytes, self.weights.values())) <= MOST_BYTES:
-                for name, weight in self.weights.items():
-                    proto.graph.initializer.append(_tensor_proto(name, weight))
+                _write_with_weights(proto, self.weights, temporary)
             else:  # both files are complete before either replaces an old one
                 data = Path(f"{expanded(path)}.data")
                 staged = stack.enter_context(files.replacing(data))
                 proto.graph.initializer.extend(_write_external(self.weights, staged, data.name))
-            temporary.write_bytes(proto.SerializeToString())
+                temporary.write_bytes(proto.SerializeToString())
 
 
 def _bytes(x: Tensor | Array) -> int:
@@ -107,6 +106,46 @@ def _tensor_proto(name: str, x: Tensor | Array) -> onnx.TensorProto:
     return numpy_helper.from_array(np.asarray(x), name)
 
 
+def _without_values(name: str, x: Tensor | Array) -> onnx.TensorProto:
+    data_type = helper.np_dtype_to_tensor_dtype(x.dtype)
+    return onnx.TensorProto(name=name, dims=x.shape, data_type=data_type)
+
+
+def _raw(x: Tensor | Array) -> Array:
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def _field_start(number: int, length: int) -> bytes:
+    """What protobuf writes before a field of `length` bytes: its number and kind, and the length in
+    groups of 7 bits."""
+    start = bytearray([number << 3 | 2])
+    while length > 0x7F:
+        start.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*start, length])
+
+
+def _write_with_weights(
+    proto: onnx.ModelProto, weights: Mapping[str, Tensor | Array], path: Path
+) -> None:
+    """One weight at a time. Serializing a message that has them all would copy each thrice."""
+    starts = []
+    for name, weight in weights.items():
+        tensor = _without_values(name, weight).SerializeToString()
+        tensor += _field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, _bytes(weight))
+        length = len(tensor) + _bytes(weight)
+        starts.append(_field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, length) + tensor)
+    graph = proto.graph.SerializeToString()
+    length = len(graph) + sum(map(len, starts)) + sum(map(_bytes, weights.values()))
+    proto.ClearField("graph")
+    with files.EagerWriter(path) as file:
+        file.write(proto.SerializeToString())
+        file.write(_field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
+        for start, weight in zip(starts, weights.values()):
+            file.write(start)
+            file.write(_raw(weight))
+
+
 def _write_external(
     weights: Mapping[str, Tensor | Array], path: Path, location: str
 ) -> list[onnx.TensorProto]:
@@ -115,16 +154,11 @@ def _write_external(
     with files.EagerWriter(path) as file:
         for name, weight in weights.items():
             file.write(bytes(-file.tell() % ALIGNMENT))
-            array = np.ascontiguousarray(weight)
-            proto = onnx.TensorProto(
-                name=name,
-                dims=array.shape,
-                data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
-                data_location=onnx.TensorProto.EXTERNAL,
-            )
-            place = {"location": location, "offset": file.tell(), "length": array.nbytes}
+            proto = _without_values(name, weight)
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            place = {"location": location, "offset": file.tell(), "length": _bytes(weight)}
             for key, value in place.items():
                 proto.external_data.add(key=key, value=str(value))
-            file.write(array.reshape(-1).view(np.uint8))
+            file.write(_raw(weight))
             protos.append(proto)
     return protos

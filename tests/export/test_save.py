@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -161,6 +162,20 @@ def test_large_weights_go_into_a_second_file(device, tmp_path, monkeypatch):
     exported.check(normal(3, 33))
 
 
+def test_weights_are_written_one_at_a_time(device, tmp_path):
+    sizes = [(600, 600)] * 7 + [(600, 1), (1, 4096)]  # whose lengths take 2 and 3 bytes
+    model = nn.Sequential(*(nn.Linear(*size, backend=device) for size in sizes))
+    exported = Exported(tmp_path, model, device, [normal(1, 600)])
+    exported.check(normal(1, 600, seed=1))
+    tracemalloc.start()
+    try:
+        save_onnx(model, (Tensor(normal(1, 600), device),), exported.path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < exported.path.stat().st_size / 2
+
+
 @pytest.mark.slow
 def test_a_model_above_2_gib(device, tmp_path):
     rows = 2**21 + 2**16
@@ -233,6 +248,8 @@ def test_bad_arguments(device, tmp_path):
         (ValueError, "axis 2 is out of range", (layer, (x,), path, {0: {2: "batch"}})),
         (ValueError, "is no tensor", (layer, (x, 3), path, {1: {0: "batch"}})),
         (ValueError, "both 2 and 3", (layer, (x,), path, {0: {0: "n", 1: "n"}})),
+        (ValueError, "named both 'a' and 'b'", (layer, (x,), path, {0: {0: "a", -2: "b"}})),
+        (TypeError, "path must be", (layer, (x,), None)),
         (ValueError, "is empty", (layer, (x[:0],), path, BATCH)),
         (ValueError, "Linear: expected", (nn.Linear(4, 1, backend=device), (x,), path)),
         (RecorderError, "not a regular file", (layer, (x,), tmp_path)),
