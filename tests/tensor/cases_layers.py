@@ -3,6 +3,8 @@
 import math
 
 from ruda import concat, nn
+from ruda.tensor.composites.quantized import QUANTIZED_PRODUCT
+from ruda.tensor.dispatch import apply
 from tests.oracles import normal
 from tests.tensor.drawing import Call, case, shape_of
 
@@ -42,6 +44,28 @@ def linear(draw):
         nn.linear,
         lambda t, x, weight, bias=None: t.nn.functional.linear(x, weight.T, bias),
         [normal(*shape, seed=at) for at, shape in enumerate(shapes[: draw.integer(2, 3)])],
+    )
+
+
+@case
+def quantized_product(draw):
+    (rows, groups, run), bits, by_rows = draw.integers(1, 3, 3), draw.pick(4, 8), draw.flag()
+    width = draw.integer(1, groups * run * 8 // bits)
+
+    def theirs(t, x, codes, scales, offsets):
+        levels = codes if bits == 8 else t.cat([codes % 16, codes // 16], -1)
+        matrix = (levels * scales[..., None] + offsets[..., None]).flatten(1)[:, :width]
+        return x @ (matrix.T if by_rows else matrix)
+
+    return Call(
+        lambda *inputs: apply(QUANTIZED_PRODUCT, *inputs, bits=bits, width=width, by_rows=by_rows),
+        theirs,
+        [
+            normal(*shape_of(draw, max_dims=2), width if by_rows else rows),
+            (abs(normal(rows, groups, run)) * 1000 % 256).astype("uint8"),
+            normal(rows, groups, seed=1) / 2**bits,
+            normal(rows, groups, seed=2),
+        ],
     )
 
 

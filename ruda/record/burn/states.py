@@ -86,6 +86,10 @@ def _state_of(entry: dict[str, Any]) -> State:
     for name, value in state.items():
         if name == "time":
             _check_time(value)
+        elif isinstance(value, dict) and "codes" in value:
+            raise RecorderError(
+                f'Burn has no state_dtype="int8", as {name} has; use MsgpackRecorder'
+            )
         elif type(value) is not StoredArray:
             raise RecorderError(f"{name} must be an array, but is {brief(value)}")
     if "square_avg" in state:
