@@ -167,7 +167,12 @@ class Fitter:
         sizes = self._latest()
         positive = [size for size in sizes if min(size.values) > 0]
         logs = (applied("log", size) for size in positive)
-        ratios = (applied("divide", p, q) for p in (1, *self._combinable()) for q in positive)
+        # Any other size is tried above the line only if it gives the first value, to save time.
+        pairs = itertools.chain(
+            itertools.product((1, *self._combinable()), positive),
+            ((p, q) for p in sizes for q in positive if p.values[0] / q.values[0] == column[0]),
+        )
+        ratios = (applied("divide", p, q) for p, q in pairs)
         for term in itertools.chain(sizes, logs, self._products(), ratios):
             for power in powers if type(term) is Formula else ():
                 if (base := _float_line(term, bases[power])) is not None:

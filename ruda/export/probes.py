@@ -38,7 +38,8 @@ class Probes:
         self._subject = subject
         self.paths: dict[Path, dict[Sizes, list[float]]] = {}
         self._outcomes: dict[Sizes, Path | Exception] = {}
-        self._hints = hints.settings_of(subject.module)
+        self._special: set[Sizes] = set()  # tried just because they may have a path of their own
+        self._hints = hints.Hints(hints.settings_of(subject.module))
         with hints.watching(self._hints):
             trace = subject.trace(subject.example)
         check_exportable(trace.program)
@@ -86,7 +87,7 @@ class Probes:
         for axis in axes:
             self._choose_base(axis)
         shapes = (form.shape for step in self._example.steps for form in step.results)
-        self._hints.update(itertools.chain.from_iterable(shapes))
+        self._hints.sizes.update(itertools.chain.from_iterable(shapes))
         working = [self._sweep(axis, self._candidates(axis)) for axis in axes]
         for axis in axes:
             self._check_varies(axis, working[axis])
@@ -99,6 +100,19 @@ class Probes:
             corners = [(1, size, sizes[-1]) for size, sizes in zip(self._base, working)]
             for sizes in itertools.product(*corners[:MOST_CORNER_AXES]):
                 self._works_at((*sizes, *self._base[MOST_CORNER_AXES:]))
+            self._try_shapes()
+
+    def _try_shapes(self) -> None:
+        """Several axes at once at sizes that the module knows, as for the image size at which
+        its table of positions needs no resizing."""
+        for shape in sorted(self._hints.shapes):
+            parts = (itertools.combinations(shape, count) for count in range(2, len(shape) + 1))
+            for part in itertools.chain.from_iterable(parts):
+                for start in range(len(self._base) - len(part) + 1):
+                    sizes = (*self._base[:start], *part, *self._base[start + len(part) :])
+                    if max(part) < LARGE[-1] and sizes not in self._outcomes:
+                        self._special.add(sizes)
+                        self._works_at(sizes)
 
     def fill_in(self, axis: int, count: int) -> None:
         """Try `count` sizes of an axis in a row, from its least, and some larger ones at random."""
@@ -120,7 +134,7 @@ class Probes:
         own = self._subject.example[axis]
         multiples = [own * factor for factor in (1, 2, 3, 5, 16, 1024)]
         steps = [own + step for step in (-1, 1, 16, 32, 1024)]
-        named = [size + step for size in self._hints for step in (0, 1) if size < LARGE[-1]]
+        named = [size + step for size in self._hints.sizes for step in (0, 1) if size < LARGE[-1]]
         return sorted({*SMALL, *LARGE, *multiples, *steps, *named} - {0})
 
     def _sweep(self, axis: int, candidates: Iterable[int]) -> list[int]:
@@ -154,7 +168,7 @@ class Probes:
         """That of the largest sizes, since only small ones can be checked by running the graph."""
         found = [(sizes, path) for sizes, path in self._outcomes.items() if isinstance(path, Path)]
         found.sort(key=lambda pair: math.prod(pair[0]))
-        largest = [path for _, path in found[-7:]]
+        largest = [path for sizes, path in found if sizes not in self._special][-7:]
         path = max(largest, key=largest.count)
         for at, name in enumerate(self._subject.axes):
             if len({sizes[at] for sizes in self.paths[path]}) < 2:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import types
 
 import numpy as np
 import pytest
@@ -45,7 +46,14 @@ def nested_scans(x):
     return ruda.scan(row, x[0, 0], x)
 
 
+def ratio_of_early_sizes(x):
+    """As between the levels of a U-Net, with many other sizes before and after them."""
+    parts = [x[:, ::step] for step in range(1, 16)]
+    return sum(part.sum(1) for part in parts) * (parts[4].shape[1] / parts[5].shape[1])
+
+
 FOLLOWED = {
+    "a ratio of early sizes": ratio_of_early_sizes,
     "len": lambda x: x.reshape(len(x) * x.shape[1], -1) / len(x),
     "roots": lambda x: x / math.sqrt(x.shape[1]) + x * (len(x) * x.shape[1] * 4) ** -0.5,
     "logarithm": lambda x: x * math.log(x.shape[1]) - 1 / (x.shape[1] + 0.5),
@@ -161,6 +169,7 @@ class Windowed(Module):
         return -x if x.shape[1] == 2 * self.window + 1 else x
 
 
+CONFIG, TABLE = types.SimpleNamespace(text=types.SimpleNamespace(limit=777)), {"limit": 555}
 OTHER_OPS, LOOP = "applies other ops than at larger sizes", "as a Python loop"
 REFUSED = {
     "threshold": (lambda x: x.exp() if x.shape[1] > LIMIT else x, OTHER_OPS),
@@ -172,6 +181,11 @@ REFUSED = {
     "one size": (lambda x: -x if x.shape[1] == 77 else x, "seq = 77"),
     "half of one size": (lambda x: -x if x[:, ::2].shape[1] == 50 else x, "seq = 100"),
     "a setting": (Windowed(), "seq = 287"),
+    "a global object": (lambda x: -x if x.shape[1] == CONFIG.text.limit else x, "seq = 777"),
+    "a global dict": (lambda x: -x if x.shape[1] == TABLE["limit"] else x, "seq = 555"),
+    "one shape": (lambda x: -x if x.shape == (48, 70, 4) else x, "batch = 48, seq = 70"),
+    "one square": (lambda x: -x if len(x) == x.shape[1] == 53 else x, "batch = 53, seq = 53"),
+    "a square's area": (lambda x: -x if len(x) ** 2 == x.shape[1] ** 2 == 529 else x, "seq = 23"),
     "size 1": (lambda x: x * (2.0 if len(x) == 1 else 1.5), "no formula.*batch = 1"),
     "equal axes": (lambda x: -x if len(x) == x.shape[1] else x, OTHER_OPS),
     "a corner": (lambda x: -x if len(x) == 1 and x.shape[1] > 10**5 else x, "too large to check"),
