@@ -80,6 +80,11 @@ def embedding(
     return functions.where((rows == padding_idx)[..., None], vectors.detach(), vectors)
 
 
+def is_being_exported(x: Tensor) -> bool:
+    """Whether its sizes may be dynamic, so that arrays which are made from them would not do."""
+    return x.backend._keeps_views
+
+
 def dropout(x: Tensor, p: float) -> Tensor:
     if p == 0:
         return x

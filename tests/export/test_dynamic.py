@@ -161,6 +161,22 @@ def test_the_integers_of_ruda_itself_cost_no_traces(device, tmp_path):
     assert len(first) < 50 and first == tried()
 
 
+@pytest.mark.parametrize("to", [2, 1.5, 0.5, "size", "other input"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "corners"])
+def test_upsampling_of_any_size(mode, to, device, tmp_path):
+    def function(x, other):
+        sizes = {"size": 12, "other input": other.shape[2]}
+        target = {"size": sizes[to]} if to in sizes else {"scale_factor": to}
+        if mode == "corners":
+            return nn.Upsample(**target, mode="linear", align_corners=True)(x)
+        return nn.Upsample(**target, mode=mode)(x)
+
+    example, axes = [normal(1, 2, 4), normal(1, 1, 8)], {0: {2: "old"}, 1: {2: "new"}}
+    exported = Exported(tmp_path, Function(function), device, example, axes)
+    for old, new in [(2, 1), (3, 123), (12, 12), (37, 75), (301, 29)]:
+        exported.check(normal(1, 2, old), normal(1, 1, new))
+
+
 class Windowed(Module):
     def __init__(self):
         self.window = 143
