@@ -188,7 +188,7 @@ def test_what_does_not_fit_says_why():
         Adam().init(state_dtype="int8", groups=[ParamGroup("w", Muon())])
     optim = Adam().init(state_dtype="int8")
     model = step(optim, 0.1, weights(Autodiff(NumpyBackend()), w=np.ones(300)), w=np.ones(300))
-    with pytest.raises(RecorderError, match="moment_1 must be an array"):
+    with pytest.raises(RecorderError, match='state_dtype="int8", as moment_1 has'):
         BurnRecorder().dumps(optim.to_record())
     for damage in ({"block": 0}, {"block": 64}, {"scales": np.ones(1)}, {"codes": np.ones(300)}):
         tree = optim.to_record().to_tree()

@@ -12,7 +12,6 @@ from sklearn.datasets import load_digits
 
 from ruda import Autodiff, Module, NumpyBackend, Tensor, nn, optim
 from ruda.module import ParamId
-from ruda.optim import AdamW, GradientsParams
 from ruda.record import BurnpackRecorder, BurnRecorder, RecorderError, load_any
 from tests.record.helpers import (
     FIRST_ID,
@@ -347,12 +346,3 @@ def test_a_real_file_classifies_digits(real_file):
         Mnist(BACKEND).load_file(real_file).valid()(strokes.pad([(0, 0), (0, 0), (4, 4), (4, 4)]))
     )
     assert (logits.argmax(1).numpy() == digits.target[:200]).mean() > 0.7
-
-
-def test_state_in_8_bits_is_refused_by_name():
-    backend = Autodiff(NumpyBackend())
-    model, optim = nn.Linear(128, 64, backend=backend), AdamW().init(state_dtype="int8")
-    loss = model(Tensor.ones(128, backend))
-    _ = optim.step(0.1, model, GradientsParams.from_grads(loss.backward(), model))
-    with pytest.raises(RecorderError, match=r'state_dtype="int8".*use MsgpackRecorder'):
-        RECORDER.dumps(optim.to_record())
