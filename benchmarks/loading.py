@@ -1,6 +1,6 @@
 """Peak memory to build SmolLM2-135M and load its weights: ruda against transformers.
 
-    python benchmarks/loading.py [--folder DIR]
+    python -m benchmarks.loading [--folder DIR]
 
 Every measurement runs in a fresh process. The peak is the resident memory above that after the
 imports, with mapped files, until every weight has been read once. Linux only.
@@ -14,15 +14,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = {
-    "model.embed_tokens": "tokens",
-    "model.norm": "norm",
-    "model.layers.*.input_layernorm": "layers.*.norm_1",
-    "model.layers.*.post_attention_layernorm": "layers.*.norm_2",
-    "model.layers.*.self_attn.*_proj": "layers.*.attention.*",
-    "model.layers.*.mlp.*_proj": "layers.*.feed_forward.*",
-}
+from huggingface_hub import hf_hub_download
+
+from examples.llama import MODEL, NAMES, Llama
+from ruda import Autodiff, NumpyBackend
+from ruda.record import MsgpackRecorder, SafetensorsRecorder
+
 PUBLISHED, SHARDED, NATIVE = "model.safetensors", "model.safetensors.index.json", "model.ruda"
 # The call, the file and the model's dtype. The published file has bfloat16, and the others float32.
 CASES = [
@@ -40,36 +37,11 @@ CASES = [
 
 
 def build(folder, dtype):
-    """Stock layers with the shapes of the model's."""
-    from ruda import Autodiff, Module, NumpyBackend, nn
-
     config = json.loads((folder / "config.json").read_bytes())
-    d, d_ff = config["hidden_size"], config["intermediate_size"]
-    shared = d // config["num_attention_heads"] * config["num_key_value_heads"]
-    backend = Autodiff(NumpyBackend(float_dtype=dtype))
-
-    def linears(**shapes):
-        return {name: nn.Linear(*x, bias=False, backend=backend) for name, x in shapes.items()}
-
-    class Layer(Module):
-        def __init__(self):
-            self.norm_1, self.norm_2 = (nn.RmsNorm(d, backend=backend) for _ in range(2))
-            self.attention = linears(q=(d, d), k=(d, shared), v=(d, shared), o=(d, d))
-            self.feed_forward = linears(gate=(d, d_ff), up=(d, d_ff), down=(d_ff, d))
-
-    class Llama(Module):
-        def __init__(self):
-            self.tokens = nn.Embedding(config["vocab_size"], d, backend=backend)
-            self.layers = [Layer() for _ in range(config["num_hidden_layers"])]
-            self.norm = nn.RmsNorm(d, backend=backend)
-
-    return Llama()
+    return Llama(config, Autodiff(NumpyBackend(float_dtype=dtype)))
 
 
 def ruda_loader(call, path, dtype):
-    import ruda.nn  # noqa: F401
-    from ruda.record import MsgpackRecorder, SafetensorsRecorder
-
     recorder = MsgpackRecorder() if path.name == NATIVE else SafetensorsRecorder(name_table=NAMES)
 
     def load():
@@ -113,10 +85,6 @@ def measure(call, path, dtype):
 
 def write_files(folder):
     """The path of each file, with config.json beside it."""
-    from huggingface_hub import hf_hub_download
-
-    from ruda.record import SafetensorsRecorder
-
     config, published = (Path(hf_hub_download(MODEL, x)) for x in ("config.json", PUBLISHED))
     (folder / config.name).write_bytes(config.read_bytes())
     model = build(folder, "float32").load_file(published, SafetensorsRecorder(name_table=NAMES))
@@ -140,7 +108,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         paths = write_files(Path(scratch))
         for call, name, dtype in CASES:
-            command = [sys.executable, __file__, "--worker", call, paths[name], dtype]
+            command = [sys.executable, "-m", __spec__.name, "--worker", call, paths[name], dtype]
             run = json.loads(subprocess.check_output(command))
             if checksums.setdefault(dtype, run["checksum"]) != run["checksum"]:
                 raise SystemExit(f"{call} loaded other weights from {name}")
