@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import trees
 from ..module import Module, ModuleMapper, Param, RunningState
-from ..module.visitors import named_leaves, running_states, with_weights_at_hand
+from ..module.visitors import named_leaves, params_of, running_states, with_weights_at_hand
 from ..tensor import Tensor, shapes
 from ..tensor.shapes import Shape
 from ..tensor.tracing import captured_by
@@ -65,9 +65,8 @@ class Subject:
 
     def _draw_first_weights(self) -> None:
         """In a trace, `hints` would take the integers of that work for the module's."""
-        for _, leaf in named_leaves(self.module):
-            if isinstance(leaf, Param):
-                _ = leaf.value
+        for param in params_of(self.module):
+            _ = param.value
 
     def _inputs(self, dynamic_axes: DynamicAxes) -> Iterator[Input]:
         taken = set(self._paths.values())

@@ -157,11 +157,12 @@ class _Stack(Module):
         return cache
 
     def _cached(
-        self, x: Tensor, cache: Sequence[Any], *masks: Tensor | None, **options: Any
+        self, x: Tensor, cache: Sequence[Any], *layer_masks: Tensor | None, **options: Any
     ) -> tuple[Tensor, list[Any]]:
         cache, x, extended = self._checked_cache(cache), self._checked(x), []
+        options = checks.given(**options)
         for layer, entry in zip(self.layers, cache):
-            x, entry = layer.forward_cached(x, entry, *masks, **checks.given(**options))
+            x, entry = layer.forward_cached(x, entry, *layer_masks, **options)
             extended.append(entry)
         return x, extended
 

@@ -93,11 +93,12 @@ class Upsample(Module):
         old = x.shape[axis]
         if self.scale_factor and all(float(factor).is_integer() for factor in self.scale_factor):
             return x.repeat(new // old, axis)
+        is_exported = functional.is_being_exported(x)
+        if not is_exported and new % old == 0 and (new <= 2 * old or step == old / new):
+            return x.repeat(new // old, axis)
         # In float32, as in PyTorch, so that a place on a boundary falls to the same side.
         rounded = (_counted(x, new).astype(np.float32) * step).astype(np.int64).clip(0, old - 1)
-        if not functional.is_being_exported(x):
-            if new % old == 0 and (new <= 2 * old or step == old / new):
-                return x.repeat(new // old, axis)
+        if not is_exported:
             return x.take(rounded, axis)
         count = Tensor(new, x.backend)  # the same choice, made by the exported graph
         is_repeated = (count % old == 0) & ((count <= 2 * old) | bool(self.size))

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ruda.record.arrays import Array, StoredArray, byte_view
+from ruda.record.arrays import Array, StoredArray
 from ruda.record.burn import values
+from ruda.record.deferred import are_identical
 from ruda.record.errors import RecorderError, brief
 from ruda.record.modules import add_settings, module_parts, module_tree
 
@@ -43,7 +44,7 @@ def tree_of_params(
     for path, (param_id, value) in places:
         first = first_paths.setdefault(param_id, path) if param_id else path
         # Burn can leave two values under one id. Both are kept, for the module to judge.
-        if first != path and _same_bits(params[first]["value"], value):
+        if first != path and are_identical(params[first]["value"], value):
             ties[path] = first
         else:
             params[path] = {"id": param_id, "value": value}
@@ -55,9 +56,3 @@ def check_path(path: str) -> None:
     """Raise if a path is longer than any module needs."""
     if len(path) > MAX_PATH:
         raise RecorderError(f"the path {brief(path)} is over the limit of {MAX_PATH} characters")
-
-
-def _same_bits(left: Array, right: Array) -> bool:
-    if (left.dtype, left.shape) != (right.dtype, right.shape):
-        return False
-    return byte_view(left) == byte_view(right)

@@ -3,7 +3,6 @@
 import io
 import itertools
 import struct
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple
@@ -99,9 +98,8 @@ def read(file: io.BufferedIOBase) -> Pack[Array]:
         file.seek(data_start + tensor.start)
         if file.readinto(arrays.byte_view(array)) != array.nbytes:
             raise RecorderError(_TRUNCATED)  # by another program, since its size was taken
-        if sys.byteorder == "big":
-            array.byteswap(inplace=True)
-        pack.tensors[tensor.name] = Identified(tensor.id, array.astype(tensor.dtype, copy=False))
+        array = arrays.swap_if_big_endian(array).astype(tensor.dtype, copy=False)
+        pack.tensors[tensor.name] = Identified(tensor.id, array)
     return pack
 
 
